@@ -1,0 +1,61 @@
+"""The errors that a user can cause. Each says what went wrong, where, and the way out."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DistillError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class InputError(DistillError):
+    """An argument is missing, unexpected or of the wrong kind."""
+
+
+class UnknownVariable(DistillError):
+    """A name matches no variable."""
+
+
+class AmbiguousVariable(DistillError):
+    """A name matches several variables."""
+
+
+class NameClash(DistillError):
+    """Two things would get one name."""
+
+
+class ShapeMismatch(DistillError):
+    """Tensors that must line up do not."""
+
+
+class RecordingError(DistillError):
+    """A model failed while it was recorded. Its own exception is the cause."""
+
+
+class Unsupported(DistillError):
+    """What was asked cannot be done exactly for this model."""
+
+
+class GuardFailed(DistillError):
+    """A recorded program was given something that it does not hold for."""
+
+
+class ReplayMismatch(DistillError):
+    """A teacher's copied ops and its own Python gave different values."""
+
+
+class StaleOptimizer(DistillError):
+    """An optimiser trains the student, and nothing trains an adapter or a loss."""
+
+
+class ConfigError(DistillError):
+    """A setting of a run is wrong."""
+
+
+class TrainingError(DistillError):
+    """A run cannot go on."""
+
+
+def nearest(name: str, known: Iterable[str], count: int = 3) -> list[str]:
+    """The known names that a user who typed `name` most likely meant."""
+    return get_close_matches(name, list(known), n=count, cutoff=0.0)

@@ -1,0 +1,240 @@
+"""Run a model's own Python, and tap its variables as they are made."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from distill.errors import Unsupported
+from distill.graph import control, hooks, modes, operators, recurrent, sites, trees
+from distill.graph.hooks import OUTPUT
+from distill.graph.names import Names
+from distill.graph.program import Call, Side, Value
+from distill.graph.record import Arguments
+from distill.graph.taps import Matcher, Slot, Tap, combine
+
+_ENCODER_FORWARD = nn.TransformerEncoder.forward.__code__
+
+
+class _Done(BaseException):
+    """Unwinds a teacher that has nothing more to give. No `except Exception` stops it."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Permission to stop once every tap has its value."""
+
+    # The module call that shows that the tapped loops have ended.
+    after_loops: Tap | None
+
+
+@lru_cache(maxsize=4096)
+def _op_name(func: Any) -> str:
+    return operators.variable_name(operators.raw_name(func))
+
+
+class _Run(TorchFunctionMode):
+    """One live run. It is only entered as a mode where an op needs it."""
+
+    def __init__(
+        self, names: Names, taps: Sequence[Tap], root: FrameType, stop: Stop | None
+    ) -> None:
+        super().__init__()
+        self.values: dict[Tap, list[tuple[Any, Any]]] = {tap: [] for tap in taps}
+        # The calls of modules that no earlier run reached.
+        self.unseen: list[Call] = []
+        self.groups: dict[tuple[str, Side], tuple[Matcher, list[Tap]]] = {}
+        self._names, self._root, self._stop = names, root, stop
+        self._gradients = torch.is_grad_enabled()
+        self._pending = set(taps)
+        self._copying = False
+        self._ops: dict[str, set[str]] = defaultdict(set)
+        self._opened: set[str] = set()
+        for tap in taps:
+            if tap.slots and tap.key != OUTPUT:
+                group = self.groups.setdefault((tap.key, tap.side), (Matcher(tap.slots), []))
+                group[1].append(tap)
+                if (call := tap.slots[0].calls[0]).module is None:
+                    scope, _, name = tap.key.rpartition("/")
+                    (self._opened if call.fused else self._ops[name]).add(scope)
+
+    @property
+    def taps_ops(self) -> bool:
+        return bool(self._ops or self._opened)
+
+    def capture(self, key: str, side: Side, value: Any) -> None:
+        matcher, taps = self.groups[key, side]
+        slot, exact = matcher.match(sites.current_site(self._root))
+        for tap in taps:
+            if tap.takes(slot):
+                part = trees.pick(value, tap.path)
+                self.values[tap].append((self._snapshot(part), self._awaiting_gradient(part)))
+                if exact and not tap.looped:
+                    self._pending.discard(tap)
+        self._stop_if_done()
+
+    def _snapshot(self, value: Any) -> Any:
+        """A copy, since the model may go on to change the value in place."""
+        self._copying = True
+        try:
+            return trees.map_tensors(self._copy, value)
+        finally:
+            self._copying = False
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_nested:
+            return tensor.clone()
+        # On its fused path, `nn.TransformerEncoder` hands its layers nested tensors.
+        callers = (f for f in sites.frames(self._root) if f.f_code is _ENCODER_FORWARD)
+        size = next((frame.f_locals["src"].shape[:2] for frame in callers), None)
+        return tensor.to_padded_tensor(0.0, size and (*size, tensor.size(-1)))
+
+    def _awaiting_gradient(self, value: Any) -> Any:
+        """`value`, if a reentrant checkpoint has put its gradient off."""
+        put_off = self._gradients and not torch.is_grad_enabled()
+        if put_off and sites.in_reentrant_checkpoint(self._root):
+            return value, [tensor._version for tensor in trees.tensors_in(value)]
+        return None
+
+    def note_unseen(self, key: str, side: Side, value: Any) -> None:
+        if side == "input":
+            site = self._names.loops.locate(self._root)
+            call = Call(key, site, None, self._names.modules[key], self._snapshot(value))
+            call.looped = bool(self._names.loops.over_steps(site))
+            self.unseen.append(call)
+        else:
+            call = next(call for call in reversed(self.unseen) if call.key == key)
+            call.output = self._snapshot(value)
+
+    def loops_ended(self, matcher: Matcher, slots: tuple[Slot, ...], _: Any) -> None:
+        slot, exact = matcher.match(sites.current_site(self._root))
+        if exact and slot in slots:
+            self._pending -= {tap for tap, values in self.values.items() if tap.looped and values}
+            self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
+        if self._stop is not None and not self._pending:
+            raise _Done
+
+    def _scope(self) -> str:
+        keys = self._names.keys
+        return next((keys[m] for m in sites.running_modules(self._root) if m in keys), "")
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = control.control_name(func)
+        if name is not None:
+            result = self._control(control.ControlCall.unpack(name, args))
+        elif (name := _op_name(func)) in recurrent.KERNELS and self._scope() in self._opened:
+            result = self._by_layer(func, args)
+        else:
+            result = func(*args, **(kwargs or {}))
+        if name in self._ops and not self._copying and trees.tensors_in(result, 0):
+            if (scope := self._scope()) in self._ops[name]:
+                self.capture(f"{scope}/{name}", "output", result)
+        return result
+
+    def _refuse_checkpoint(self, what: str) -> None:
+        if self._gradients and sites.is_checkpointed(self._root):
+            raise Unsupported(
+                f"{self._names.role} runs {what} under activation checkpointing, whose second "
+                "pass would not match the first. Leave that part out of the checkpoint."
+            )
+
+    def _control(self, call: control.ControlCall) -> Any:
+        self._refuse_checkpoint(call.name)
+
+        def body(index: int, *operands: Any) -> control.Outcome:
+            with self:
+                return call.body(index, *operands)
+
+        return call.structured(call.run([partial(body, i) for i in range(len(call.functions))]))
+
+    def _by_layer(self, kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
+        caller = recurrent.stock_caller(self._root)
+        if caller is None:
+            return kernel(*args)
+        self._refuse_checkpoint("an RNN with a tapped inner layer")
+        result, layers = recurrent.run_by_layer(kernel, args, recurrent.batch_order(caller))
+        for index, layer in enumerate(layers):
+            if (key := recurrent.layer_key(self._scope(), index), "output") in self.groups:
+                self.capture(key, "output", layer)
+        return result
+
+
+def _settled(tap: Tap, copy: Any, original: Any) -> Any:
+    """The tapped value. What a reentrant checkpoint returns gets its gradient only afterwards."""
+    if original is None:
+        return copy
+    value, versions = original
+    tensors = trees.tensors_in(value)
+    if [x._version for x in tensors] == versions and any(x.requires_grad for x in tensors):
+        return value
+    raise Unsupported(
+        f"'{tap.name}' is made inside a reentrant checkpoint, where it has no gradient. "
+        "Checkpoint with use_reentrant=False."
+    )
+
+
+def _described(value: Any) -> Any:
+    return trees.abstract(lambda x: Value(x.shape, x.dtype) if isinstance(x, Tensor) else x, value)
+
+
+def run_live(
+    model: nn.Module,
+    names: Names,
+    arguments: Arguments,
+    taps: Sequence[Tap],
+    *,
+    control_flow: bool,
+    compiled: bool,
+    stop: Stop | None = None,
+) -> tuple[Any, dict[str, Any]]:
+    """Returns the model's output (None if it was stopped), and each tap's value by name."""
+    run = _Run(names, taps, sys._getframe(), stop)
+    unseen = {tap.key for tap in taps if not tap.slots}
+    output = None
+    with ExitStack() as stack:
+        attach = {"input": hooks.before_call, "output": hooks.after_call}
+        for key, side in run.groups:
+            if key in names.modules:
+                attach[side](stack, names.modules[key], partial(run.capture, key, side))
+        for key in unseen:
+            for side in ("input", "output"):
+                attach[side](stack, names.modules[key], partial(run.note_unseen, key, side))
+        if stop is not None and (sign := stop.after_loops) is not None:
+            ended = partial(run.loops_ended, Matcher(sign.slots), sign.chosen)
+            hooks.before_call(stack, names.modules[sign.key], ended)
+        if control_flow or (compiled and (run.groups or unseen)):
+            stack.enter_context(modes.uncompiled(True))
+        if control_flow or run.taps_ops:
+            stack.enter_context(run)
+        try:
+            output = model(*arguments[0], **arguments[1])
+        except _Done:
+            pass
+
+    found: dict[str, Any] = {}
+    if run.unseen:
+        names.learn_calls(
+            Call(x.key, x.site, None, x.module, _described(x.input), _described(x.output), looped=x.looped)
+            for x in run.unseen
+        )
+    for tap, captured in run.values.items():
+        values = [_settled(tap, *pair) for pair in captured]
+        if tap.key == OUTPUT:
+            values = [trees.pick(output, tap.path)]
+        elif not tap.slots:
+            tap = names.tap(tap.name) or tap
+            values = [tap.part(call) for call in tap.select(run.unseen)]
+        found[tap.name] = combine(tap.name, values, tap.looped, tap.step)
+    return output, found

@@ -1,0 +1,125 @@
+"""The ambient state that ops run under: eval flags, gradients, autocast and random numbers."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Autocast = tuple[tuple[str, torch.dtype], ...]
+_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+
+
+def autocast_state() -> Autocast:
+    """The dtype of each device type for which autocast is on."""
+    enabled = filter(torch.is_autocast_enabled, _DEVICE_TYPES)
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The modes that a model set for one of its ops; None where it left them alone."""
+
+    gradients: bool | None
+    autocast: Autocast | None
+
+
+def run_within(context: Context, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        if context.gradients is not None:
+            stack.enter_context(torch.set_grad_enabled(context.gradients))
+        if context.autocast is not None:
+            for device, dtype in (dict.fromkeys(dict(autocast_state())) | dict(context.autocast)).items():
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+        return target(*args, **kwargs)
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Like `model.modules()`, in any order, but quick enough for every step."""
+    found, seen = [model], {model}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def _set_flag(module: nn.Module, training: bool) -> None:
+    if "training" in module.__dict__:
+        module.__dict__["training"] = training  # `Module.__setattr__` is ten times slower
+    else:
+        module.training = training
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Put `model` in train or eval mode, and give each module its own flag back afterwards."""
+    modules = all_modules(model)
+    flipped = [module for module in modules if module.training != training]
+    custom = [module for module in flipped if type(module).train is not nn.Module.train]
+    flags = [(module, module.training) for module in (modules if custom else flipped)]
+    try:
+        for module in custom:
+            module.train(training)
+        for module, _ in flags:
+            _set_flag(module, training)
+        yield
+    finally:
+        for module in custom:
+            module.train(not training)
+        for module, flag in flags:
+            _set_flag(module, flag)
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients: how a teacher always runs."""
+    try:
+        with in_mode(model, training=False), torch.no_grad():
+            yield
+    finally:
+        # Autocast would hand the student a shared weight's cached cast, which has no gradient.
+        torch.clear_autocast_cache()
+
+
+def uncompiled(needed: bool) -> AbstractContextManager[Any]:
+    """Make `torch.compile` a no-op, so that hooks and function modes see the model's Python."""
+    return torch.compiler.set_stance("force_eager") if needed else nullcontext()
+
+
+def compiler_is_loaded() -> bool:
+    """False means that nothing is compiled yet. Loading the compiler takes a second or two."""
+    return "torch._dynamo" in sys.modules
+
+
+class RandomState:
+    """The state of PyTorch's default generators at one moment."""
+
+    def __init__(self) -> None:
+        generators = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._states: dict[torch.Generator, Tensor] = {
+            generator: generator.get_state() for generator in (torch.default_generator, *generators)
+        }
+
+    def same_as(self, other: "RandomState") -> bool:
+        return all(torch.equal(state, other._states[key]) for key, state in self._states.items())
+
+    def restore(self) -> None:
+        for generator, state in self._states.items():
+            generator.set_state(state)
+
+
+@contextmanager
+def preserved_random_state() -> Iterator[None]:
+    """Put back the default generators of PyTorch, Python and NumPy."""
+    with ExitStack() as undo:
+        undo.callback(RandomState().restore)
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        yield

@@ -1,0 +1,95 @@
+"""Drop the ops that no tap needs.
+
+Dataflow alone is not enough: an op with no users may write through a view, or draw random
+numbers that the student would draw otherwise, or be a guard that chose a needed op.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from distill.graph import sites
+from distill.graph.bytecode import Loop
+from distill.graph.program import Body, Mark, Op, Program, Value, values_in
+from distill.graph.taps import Tap
+
+
+@dataclass
+class Plan:
+    """What of a program to copy."""
+
+    taps: Sequence[Tap]
+    # At each mark: the index of a tap, and the part of the value that it takes.
+    tapped: Mapping[Mark, list[tuple[int, Any]]]
+    ops: set[Op] = field(default_factory=set)
+    values: set[Value] = field(default_factory=set)
+    # Tapped values that change later, and so must be copied at their mark.
+    overwritten: set[tuple[Mark, Value]] = field(default_factory=set)
+
+
+def _find_marks(program: Program, taps: Sequence[Tap]) -> dict[Mark, list[tuple[int, Any]]]:
+    marks: dict[tuple[str, str], dict[Any, Mark]] = {(tap.key, tap.side): {} for tap in taps}
+    for step in program.body.walk():
+        if isinstance(step, Mark) and (step.call.key, step.side) in marks:
+            marks[step.call.key, step.side][step.call] = step
+    tapped: dict[Mark, list[tuple[int, Any]]] = {}
+    for index, tap in enumerate(taps):
+        own = marks[tap.key, tap.side]
+        for call in tap.select(own):
+            tapped.setdefault(own[call], []).append((index, tap.part(call)))
+    return tapped
+
+
+class _Liveness:
+    def __init__(self, plan: Plan, program: Program, keep_all: bool) -> None:
+        self._plan = plan
+        self._keep_all = keep_all
+        self._read: set[int] = set()
+        # The student or its optimiser may change a stored tensor while a tap is still held.
+        self._written = {value.storage for value in program.stored}
+        # A guard after the last needed op only matters if it could bring more calls of a tap.
+        found = {index for parts in plan.tapped.values() for index, _ in parts}
+        self._every_guard = len(found) < len(plan.taps)
+        self._tapped_loops: set[Loop] = {
+            loop
+            for mark, parts in plan.tapped.items()
+            if any(plan.taps[index].looped for index, _ in parts)
+            for loop in sites.loops_around(mark.call.site)
+        }
+
+    def _need(self, values: Sequence[Value]) -> None:
+        self._plan.values.update(values)
+        self._read.update(value.storage for value in values)
+
+    def _is_needed(self, op: Op) -> bool:
+        plan = self._plan
+        if self._keep_all or op.random or op.writes & self._read:
+            return True
+        if not plan.values.isdisjoint((*op.results, *op.layers)):
+            return True
+        if op.guard is not None:
+            return self._every_guard or bool(self._tapped_loops & set(sites.loops_around(op.site)))
+        return any(step in plan.tapped for body in op.bodies for step in body.walk())
+
+    def sweep(self, body: Body) -> None:
+        self._need(values_in(body.outputs))
+        for step in reversed(body.steps):
+            if isinstance(step, Mark):
+                if step in self._plan.tapped:
+                    values = values_in([part for _, part in self._plan.tapped[step]])
+                    self._need(values)
+                    self._plan.overwritten |= {(step, x) for x in values if x.storage in self._written}
+                    self._every_guard = True
+            elif self._is_needed(step):
+                self._plan.ops.add(step)
+                self._every_guard = True
+                self._written |= step.writes
+                self._need(step.reads)
+                for inner in step.bodies:
+                    self.sweep(inner)
+
+
+def drop_dead_ops(program: Program, taps: Sequence[Tap], keep_all: bool = False) -> Plan:
+    plan = Plan(taps, _find_marks(program, taps))
+    _Liveness(plan, program, keep_all).sweep(program.body)
+    return plan

@@ -1,0 +1,159 @@
+"""The record of one run of a model: blocks of ops, and the calls that give variables names."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from distill.graph import trees
+from distill.graph.modes import Context
+from distill.graph.sites import LoopKinds, Site
+
+Side = Literal["input", "output"]
+BlockKind = Literal["main", "loop", "branch"]
+
+
+class Value:
+    """A tensor as the program sees it: an input, a stored tensor, or a result of an op."""
+
+    __slots__ = ("axis", "body", "dtype", "dynamic", "name", "shape", "storage", "stored")
+
+    def __init__(self, shape: torch.Size, dtype: torch.dtype, body: "Body | None" = None) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.body = body
+        # Values with the same number share memory.
+        self.storage = id(self)
+        # Its shape may depend on the inputs' contents.
+        self.dynamic = False
+        # The axis of its channels or features, where the ops that made it tell.
+        self.axis: int | None = None
+        # A parameter, buffer or other tensor that outlives the run, and its name.
+        self.stored: Tensor | None = None
+        self.name = ""
+
+
+def values_in(tree: Any) -> list[Value]:
+    return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Value)]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What Python saw of an op's result, and so what later ops may depend on."""
+
+    expected: Any
+    of_length: bool = False
+
+
+@dataclass(eq=False)
+class Op:
+    """One call of a PyTorch function. Its arguments hold `Value`s in place of tensors."""
+
+    target: Callable[..., Any]
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    scope: str
+    site: Site
+    reads: list[Value]
+    # Each resulting value, with the indices that lead to it in what the target returns.
+    results: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+    writes: set[int] = field(default_factory=set)
+    random: bool = False
+    context: Context | None = None
+    guard: Guard | None = None
+    # For a fused RNN: each layer's steps, and the order that restores a packed batch.
+    layers: list[Value] = field(default_factory=list)
+    order: Value | None = None
+
+    @property
+    def bodies(self) -> list["Body"]:
+        return [argument for argument in self.args if isinstance(argument, Body)]
+
+
+@dataclass(eq=False)
+class Block:
+    """A model's main block, or a loop or branch in it."""
+
+    name: str
+    kind: BlockKind
+    parent: "Block | None" = None
+    origin: str = ""
+
+    @property
+    def looped(self) -> bool:
+        return self.kind == "loop" or (self.parent is not None and self.parent.looped)
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module or of a named op."""
+
+    key: str
+    site: Site
+    parent: "Call | None"
+    module: torch.nn.Module | None = None
+    input: Any = None
+    output: Any = None
+    # Readings of the recorder's clock.
+    start: int = 0
+    end: int = 0
+    # It lies in a body that the example did not reach, traced only for its shapes.
+    speculative: bool = False
+    # It is an inner layer of a fused RNN.
+    fused: bool = False
+    # It is one step of a loop; a fused layer holds all its steps at once, and so is not.
+    looped: bool = False
+    block: Block | None = None
+
+
+@dataclass(eq=False)
+class Mark:
+    """The point in a body at which a call's input or output has its named value."""
+
+    call: Call
+    side: Side
+
+
+class Body:
+    """A straight run of ops: the whole model, or a function given to a control-flow op.
+
+    A Python loop is unrolled here. Its `Block` and its calls' `looped` make it one loop again.
+    """
+
+    def __init__(self, parent: "Body | None" = None) -> None:
+        self.parent = parent
+        self.inputs: list[Value] = []
+        self.steps: list[Op | Mark] = []
+        # None where the function could not be traced.
+        self.outputs: list[Any] | None = None
+
+    def within(self, other: "Body | None") -> bool:
+        return other is self or (self.parent is not None and self.parent.within(other))
+
+    def walk(self) -> Iterator[Op | Mark]:
+        """Every step, those of sub-blocks included."""
+        for step in self.steps:
+            yield step
+            if isinstance(step, Op):
+                for body in step.bodies:
+                    yield from body.walk()
+
+
+@dataclass(eq=False)
+class Program:
+    body: Body
+    calls: list[Call]
+    blocks: list[Block]
+    stored: list[Value]
+    loops: LoopKinds
+    # Whether the Python state and the stored tensors are still as they were recorded.
+    holds: Callable[[], bool]
+    # Why its ops cannot stand in for the model's Python, if they cannot.
+    obstacle: str | None
+    # The clock at the last thing it did that outlasts the run; infinite where unknown.
+    last_effect: float
+    # The run filled a cache. This is the program of a second run, which changed nothing.
+    settles: bool = False

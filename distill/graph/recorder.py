@@ -1,0 +1,341 @@
+"""The function mode that turns one run of a model into ops and calls."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+from distill.graph import control, layout, operators, recurrent, sites, trees
+from distill.graph.effects import Effects
+from distill.graph.hooks import OUTPUT
+from distill.graph.modes import Context, RandomState, autocast_state
+from distill.graph.program import Body, Call, Guard, Mark, Op, Value, values_in
+from distill.graph.state import State
+from distill.graph.tracker import Tracker, version_of
+from distill.graph.watch import Watcher
+
+log = logging.getLogger("distill")
+
+
+def _names_its_ops(module: nn.Module) -> bool:
+    """A stock layer is one variable; `conv1/conv2d` would only repeat `conv1`."""
+    is_stock = type(module).__module__.startswith("torch.nn.modules.")
+    return not is_stock or bool(module._modules)
+
+
+class Recorder(TorchFunctionMode):
+    """Records while it is the active mode and its `watcher` is installed.
+
+    With `frozen`, gradients do not matter, so a custom autograd function is just its ops.
+    """
+
+    def __init__(
+        self, model: nn.Module, state: State, root: FrameType, frozen: bool, debug: bool
+    ) -> None:
+        super().__init__()
+        self.tracker = Tracker(model, state, self.obstruct)
+        self.watcher = Watcher(state, self, follow_functions=not frozen)
+        self.effects = Effects()
+        self.loops = sites.LoopKinds()
+        self.obstacle: str | None = None
+        self.calls: list[Call] = []
+        # The site of each tensor value that Python read.
+        self.reads: list[tuple[Call, sites.Site]] = []
+        self._open = [Call(OUTPUT, (), None, model)]
+        self._root = root
+        self._frozen = frozen
+        self._debug = debug
+        self._gradients = torch.is_grad_enabled()
+        self._autocast = autocast_state()
+        self._random = RandomState()
+        self._speculating = False
+        self._function: tuple[Op, dict[int, Tensor]] | None = None
+
+    def obstruct(self, what: str, lasting: bool = False) -> None:
+        """Note something that a replay would get wrong; `lasting` if it outlasts the run."""
+        if lasting:
+            self.effects.happened()
+        if self.obstacle is None:
+            site = sites.current_site(self._root)
+            self.obstacle = f"it {what} at {sites.where(site)}" if site else f"it {what}"
+
+    def _abstract(self, value: Any) -> Any:
+        return trees.abstract(lambda x: self.tracker.value(x) if isinstance(x, Tensor) else x, value)
+
+    def _tick(self) -> int:
+        return self.effects.tick(self._open[-1].module)
+
+    @property
+    def _scope(self) -> str:
+        return self._open[-1].key if len(self._open) > 1 else ""
+
+    # Modules
+
+    def enter_module(self, key: str, module: nn.Module, first: Any) -> None:
+        if self.watcher.paused:  # inside an op, which is replayed whole
+            return
+        with self.watcher.pausing():
+            call = Call(key, self.loops.locate(self._root), self._open[-1], module)
+            call.start, call.speculative = self._tick(), self._speculating
+            call.input = self._abstract(first)
+            self.tracker.body.steps.append(Mark(call, "input"))
+            self._open.append(call)
+            self._tick()
+            if self._function is not None:
+                self.obstruct("calls a module inside an autograd function (a reentrant checkpoint?)")
+
+    def leave_module(self, output: Any) -> None:
+        if not self.watcher.paused:
+            with self.watcher.pausing():
+                self._tick()
+                self._close(self._open.pop(), self._abstract(output))
+
+    def finish(self, output: Any) -> None:
+        self._close(self._open[0], self._abstract(output))
+        self.tracker.body.outputs = []
+
+    def _close(self, call: Call, output: Any) -> None:
+        call.output, call.end = output, self._tick()
+        self.tracker.body.steps.append(Mark(call, "output"))
+        self.calls.append(call)
+        if self._debug:
+            log.info("%s %s", call.key, [list(value.shape) for value in values_in(output)])
+
+    # Ops
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        watcher = self.watcher
+        if watcher.paused or func is torch._C._set_grad_enabled:
+            return func(*args, **(kwargs or {}))
+        watcher.paused = True
+        try:
+            if name := control.control_name(func):
+                return self._control(control.ControlCall.unpack(name, args))
+            return self._op(func, tuple(args), kwargs or {})
+        finally:
+            watcher.paused = False
+
+    def _op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raw = operators.raw_name(func)
+        tensors = trees.tensors_in((args, kwargs))
+        reads = [self.tracker.value(tensor) for tensor in tensors]
+        dynamic = any(value.dynamic for value in reads)
+        if (
+            raw in operators.METADATA
+            or (raw in operators.SIZES and not dynamic)
+            or (raw in operators.AUTOGRAD and self._frozen)
+        ):
+            result = func(*args, **kwargs)
+            if not isinstance(result, Tensor):  # `x.type(dtype)` is an op; `x.type()` is not
+                return result
+        op = self._new_op(func, operators.variable_name(raw), args, kwargs)
+        written = operators.written(func, raw, args, kwargs)
+        self._note_writes(op, [self.tracker.value(tensor) for tensor in written])
+        versions = list(map(version_of, tensors))
+        result = func(*args, **kwargs)
+        bumped = zip(reads, tensors, versions, strict=True)
+        self._note_writes(op, [value for value, x, was in bumped if version_of(x) != was])
+        before, self._random = self._random, RandomState()
+        if not before.same_as(self._random):
+            op.random = True
+            self.effects.happened()
+
+        self._check(op, raw, args, kwargs)
+        if raw == "view_as" and self._function is not None:
+            self._function[1][id(args[0])] = result
+        dynamic = dynamic or operators.may_be_shaped_by_data(func, op.name, tensors)
+        if self._bind_results(op, result, dynamic):
+            if dynamic and isinstance(result, (tuple, list)) and op.name not in recurrent.KERNELS:
+                op.guard = Guard(len(result), of_length=True)
+            self._add(op, result)
+            if op.name in recurrent.KERNELS:
+                self._add_layers(op, args, result[0])
+        elif op.writes or (raw == "register_hook" and not self._frozen):
+            self.tracker.body.steps.append(op)
+        elif tensors:
+            if not all(map(trees.is_plain, trees.leaves(result))):
+                self.obstruct(f"reads a tensor's {raw}")
+            op.guard = Guard(trees.abstract(lambda leaf: leaf, result))
+            self.tracker.body.steps.append(op)
+            if raw not in operators.SIZES:
+                self.reads.append((self._open[-1], op.site))
+        return result
+
+    def _new_op(self, target: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        args, kwargs = self._abstract((args, kwargs))
+        site = self.loops.locate(self._root)
+        op = Op(target, name, args, kwargs, self._scope, site, values_in((args, kwargs)))
+        gradients, autocast = torch.is_grad_enabled(), autocast_state()
+        if gradients != self._gradients or autocast != self._autocast:
+            op.context = Context(
+                None if gradients == self._gradients else gradients,
+                None if autocast == self._autocast else autocast,
+            )
+        self._tick()
+        return op
+
+    def _note_writes(self, op: Op, values: Sequence[Value]) -> None:
+        if self._speculating:  # fake tensors: nothing is really written
+            op.writes |= {value.storage for value in values}
+            return
+        storages = {value.storage for value in values} - op.writes
+        op.writes |= storages
+        if name := self.tracker.before_write(storages):
+            self.effects.happened()
+            if self._frozen:
+                self.obstruct(f"writes to {name}")
+
+    def _check(self, op: Op, raw: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Note whatever about an op would make its copy differ from it."""
+        if raw in operators.ESCAPES:
+            self.obstruct(operators.ESCAPES[raw])
+        if raw == "__set__" and op.target.__self__.__name__ != "requires_grad":
+            self.obstruct(f"assigns a tensor's {op.target.__self__.__name__}")
+        if self._frozen and torch.is_grad_enabled():
+            self.obstruct("turns gradients on")
+        for leaf in trees.leaves((args, kwargs)):
+            if not (isinstance(leaf, (Tensor, type)) or trees.is_plain(leaf)):
+                cells = getattr(leaf, "__closure__", None) or ()
+                held = trees.tensors_in([cell.cell_contents for cell in cells])
+                if raw != "register_hook" or any(map(self.tracker.knows, held)):
+                    self.obstruct(f"gives {op.name} a {type(leaf).__name__}")
+
+    def _bind_results(self, op: Op, result: Any, dynamic: bool) -> bool:
+        for path, tensor in operators.results_of(result):
+            value = self.tracker.bind_result(tensor)
+            value.dynamic, value.axis = dynamic, layout.feature_axis(op, value)
+            op.results[value] = path
+        return bool(op.results)
+
+    def _add(self, op: Op, result: Any) -> None:
+        """Append an op that has results, and make it a variable."""
+        self.tracker.body.steps.append(op)
+        owner = self._open[-1]
+        assert owner.module is not None
+        if self._function is None and (owner.parent is None or _names_its_ops(owner.module)):
+            values = iter(op.results)
+            output = trees.abstract(lambda x: next(values) if isinstance(x, Tensor) else x, result, 0)
+            self._close(self._call(f"{op.scope}/{op.name}", op), output)
+
+    def _call(self, key: str, op: Op) -> Call:
+        return Call(key, op.site, self._open[-1], start=self._tick(), speculative=self._speculating)
+
+    def _add_layers(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
+        if caller := recurrent.stock_caller(self._root):
+            op.order = self._abstract(recurrent.batch_order(caller))
+            op.reads += values_in(op.order)
+            for index, shape in enumerate(recurrent.layer_shapes(args, output)):
+                op.layers.append(Value(shape, output.dtype, self.tracker.body))
+                op.layers[-1].axis = 2
+                call = self._call(recurrent.layer_key(op.scope, index), op)
+                call.fused = True
+                self._close(call, op.layers[-1])
+
+    # Custom autograd functions: one op each, so that a copy keeps their backward
+
+    def enter_function(self, function: Any, args: tuple[Any, ...]) -> None:
+        op = self._new_op(function.apply, function.__name__, args, {})
+        op.context = None  # autograd has turned gradients off for `forward` itself
+        self._check(op, "apply", args, {})
+        self._function = op, {}
+        self.tracker.body = Body(self.tracker.body)
+
+    def leave_function(self, returned: Any) -> None:
+        assert self._function is not None and self.tracker.body.parent is not None
+        (op, views), self._function = self._function, None
+        inner, self.tracker.body = self.tracker.body, self.tracker.body.parent
+        op.writes = {x for step in inner.walk() if isinstance(step, Op) for x in step.writes}
+        # Autograd replaces an argument that was returned as it came with a view of it.
+        for path, tensor in operators.results_of(returned):
+            value = self.tracker.bind(views.get(id(tensor), tensor))
+            value.dynamic, value.axis = True, layout.feature_axis(op, value)
+            op.results[value] = path
+        self.tracker.body.steps.append(op)
+
+    # torch.cond, while_loop, scan and map
+
+    def _control(self, call: control.ControlCall) -> Any:
+        op = self._new_op(control.RUNNERS[call.name], call.name, (call.lead, call.operands), {})
+        bodies = [Body(self.tracker.body) for _ in call.functions]
+        traced = [partial(self._body, call, bodies, index) for index in range(len(bodies))]
+        if self._speculating:
+            results = self._run_blind(call, traced, predicate=True)
+        else:
+            results = call.run(traced)
+        result = call.structured(results)
+        if any(body.outputs is None for body in bodies):
+            # Like PyTorch's own tracer, run what the example did not reach on fake tensors.
+            # A body that needs real values stays untraced, and fails a guard when reached.
+            with suppress(Exception), self._speculation():
+                self._run_blind(call, traced, predicate=bodies[0].outputs is None)
+        if call.name == "cond" and len({str(shape) for shape in call.structures.values()}) > 1:
+            self.obstruct("has a torch.cond whose branches return different structures")
+        if not all(isinstance(leaf, Tensor) or leaf is None for leaf in results):
+            self.obstruct(f"carries a Python number, not a tensor, through {call.name}")
+        lead, operands = op.args
+        op.args = (*lead, *bodies, *operands)
+        inner = [step for body in bodies for step in body.walk() if isinstance(step, Op)]
+        op.random = any(step.random for step in inner)
+        op.writes = {storage for step in inner for storage in step.writes}
+        for index, leaf in enumerate(results):
+            if isinstance(leaf, Tensor):
+                value = self.tracker.bind(leaf)
+                value.dynamic = True
+                op.results[value] = (0, index)
+        self._add(op, result)
+        return result
+
+    @staticmethod
+    def _run_blind(
+        call: control.ControlCall, traced: Sequence[control.BodyFunction], predicate: bool
+    ) -> Sequence[Any]:
+        """Run without reading any value: one given branch, or one trip of a `while_loop`."""
+        if call.name == "while_loop":
+            answers = iter((True, False))
+            return call.run([lambda *carry: ([next(answers)], traced[0](*carry)[1]), traced[1]])
+        return call.run(traced, predicate) if call.name == "cond" else call.run(traced)
+
+    @contextmanager
+    def _speculation(self) -> Iterator[None]:
+        if self._speculating:
+            yield
+            return
+        self._speculating = True
+        try:
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                yield
+        finally:
+            self._speculating = False
+
+    def _body(
+        self, call: control.ControlCall, bodies: list[Body], index: int, *operands: Any
+    ) -> control.Outcome:
+        """Run one trip of a body. The first is the sub-block; later ones only add calls."""
+        outer, first = self.tracker.body, bodies[index]
+        body = self.tracker.body = Body(outer)
+        try:
+            # New objects, so that an operand is not mistaken for a tensor that the body captures.
+            given = [x[...] if isinstance(x, Tensor) else x for x in operands]
+            for operand, tensor in zip(operands, given, strict=True):
+                if isinstance(tensor, Tensor):
+                    body.inputs.append(self.tracker.bind_operand(tensor, operand))
+            with self, self.watcher.pausing(False):
+                results, _ = call.body(index, *given)
+            body.outputs = self._abstract(list(results))
+        finally:
+            self.tracker.body = outer
+        kinds = [[(x.shape, x.dtype) for x in each.inputs] for each in (first, body)]
+        if first.outputs is None:
+            bodies[index] = body
+        elif kinds[0] != kinds[1]:
+            self.obstruct(f"changes a shape or dtype between the steps of {call.name}")
+        return results, []

@@ -1,0 +1,321 @@
+"""A model inside a merged program, and how it gives its variables: live, or from copied ops."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from distill.errors import DistillError, RecordingError, ReplayMismatch
+from distill.graph import guards, hooks, modes, sites, trees
+from distill.graph.copy import Builder, copy_program
+from distill.graph.hooks import OUTPUT
+from distill.graph.live import Stop, run_live
+from distill.graph.names import Names
+from distill.graph.passes.drop_dead_ops import drop_dead_ops
+from distill.graph.program import Op, Program
+from distill.graph.reach import reaches_control_flow
+from distill.graph.record import Arguments, distinct_tensors, record
+from distill.graph.taps import Tap
+
+CHECK_EVERY = 100
+# A teacher keeps this many programs. Each new one uses up one of as many credits; a replay that
+# fails midway uses an eighth, and a passed check earns one back. With none left it runs live.
+MOST_PROGRAMS = 8
+MOST_RECORDINGS_IN_A_ROW = 4
+
+
+class Model:
+    """A model that runs live. The student is one: only its Python defines its gradients."""
+
+    frozen = False
+
+    def __init__(self, module: nn.Module, role: str, example: Arguments, debug: bool) -> None:
+        self.module, self.role, self.example, self.debug = module, role, example, debug
+        self.live = True
+        self.why = "only its own Python is sure to give its gradients"
+        self._control_flow = reaches_control_flow(module)
+        self._compiled = modes.compiler_is_loaded() and hooks.is_compiled(module)
+        self._tried_both_modes = self.frozen
+        try:
+            self._materialise()
+            self.program = self._record_example()
+        except DistillError:
+            raise
+        except Exception as error:
+            raise RecordingError(
+                f"{role} fails on the example inputs: {type(error).__name__}: {error}"
+            ) from error
+        self.names = Names(module, role, self.program)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Programs refer to code objects and to the identity of tensors, so a copy records anew.
+        return type(self), (self.module, self.role, self.example, self.debug)
+
+    def record(self, arguments: Arguments) -> Program:
+        return record(
+            self.module, arguments, frozen=self.frozen, eager=self._control_flow, debug=self.debug
+        )
+
+    def _materialise(self) -> None:
+        """Give lazy modules their weights now, so that an optimiser can be built."""
+        if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
+            args, kwargs = trees.copy_tensors(self.example, Tensor.clone)
+            with modes.frozen(self.module):
+                self.module(*args, **kwargs)
+
+    def _record_example(self) -> Program:
+        try:
+            return self.record(self.example)
+        except (ValueError, AssertionError, RuntimeError) as error:
+            # BatchNorm refuses to train on a batch of 1, and a detector without targets.
+            try:
+                with modes.in_mode(self.module, training=False):
+                    return self.record(self.example)
+            except (ValueError, AssertionError, RuntimeError):
+                raise error from error.__cause__
+
+    def try_other_mode(self) -> bool:
+        """Learn the names that only exist in train or in eval mode. False if already done."""
+        if self._tried_both_modes:
+            return False
+        self._tried_both_modes = True
+        for training in (True, False):
+            try:
+                with modes.in_mode(self.module, training):
+                    self.names.learn(self.record(self.example))
+            except (ValueError, AssertionError, RuntimeError, TypeError):
+                continue  # the example does not suit that mode, so it has no names to give
+        return True
+
+    def resolve(self, wanted: Sequence[str]) -> tuple[list[Tap], dict[str, Tensor]]:
+        """The taps among `wanted`, and the parameters and buffers."""
+        taps = {name: self.names.tap(name) for name in wanted}
+        stored = {name: self.names.stored()[name] for name, tap in taps.items() if tap is None}
+        return [tap for tap in taps.values() if tap is not None], stored
+
+    def _run_live(
+        self, arguments: Arguments, taps: Sequence[Tap], stop: Stop | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        flags = {"control_flow": self._control_flow, "compiled": self._compiled}
+        return run_live(self.module, self.names, arguments, taps, stop=stop, **flags)
+
+    def run(self, arguments: Arguments, wanted: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+        """The model's output, and the wanted variables by name."""
+        taps, stored = self.resolve(wanted)
+        output, found = self._run_live(arguments, taps)
+        return output, found | stored
+
+
+@dataclass(eq=False)
+class _Copy:
+    signature: guards.Signature
+    program: Program
+    # One graph for each set of wanted names.
+    graphs: dict[tuple[str, ...], fx.GraphModule] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.random = any(isinstance(x, Op) and x.random for x in self.program.body.steps)
+
+
+def _own_copy(arguments: Arguments) -> Arguments:
+    """A teacher may write to its inputs, and the student must not see that."""
+    copied: Arguments = trees.copy_tensors(arguments, Tensor.clone)
+    return copied
+
+
+def _agree(copied: Any, own: Any) -> bool:
+    """Equal but for rounding: fused kernels and atomic adds differ in their last digits."""
+    first, second = trees.leaves(copied), trees.leaves(own)
+    for one, other in zip(first, second, strict=False):
+        if not isinstance(one, Tensor) or not isinstance(other, Tensor):
+            if type(one) is not type(other) or (trees.is_plain(one) and repr(one) != repr(other)):
+                return False
+        elif (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        elif one.numel() and not one.is_meta and not torch.equal(one, other):
+            if not (one.is_floating_point() or one.is_complex()):
+                return False
+            slack = math.sqrt(torch.finfo(one.dtype).eps)
+            scale = float(other.abs().nan_to_num(0, 0, 0).max())
+            if not torch.allclose(one, other, slack, slack * scale, equal_nan=True):
+                return False
+    return len(first) == len(second)
+
+
+class Teacher(Model):
+    """A frozen model. Its copied ops run wherever they are sure to equal its Python."""
+
+    frozen = True
+
+    def __init__(self, module: nn.Module, role: str, example: Arguments, debug: bool) -> None:
+        self._copies: list[_Copy] = []
+        self._credit = float(MOST_PROGRAMS)
+        self._in_a_row = self._replays = 0
+        self._for_good = False
+        self._stops: dict[tuple[str, ...], Stop | None] = {}
+        super().__init__(module, role, example, debug)
+        self._set_live(None)
+        if not self._set_live(self._temporary_obstacle(example)):
+            with modes.frozen(module):
+                self._adopt(self.program, guards.signature(_own_copy(example)))
+
+    def _record_example(self) -> Program:
+        with modes.frozen(self.module):
+            return self.record(self.example)
+
+    def _set_live(self, reason: str | None) -> bool:
+        self.live = reason is not None
+        self.why = reason or "its copied ops run, under guards"
+        return self.live
+
+    def keep_live(self, reason: str) -> None:
+        self._for_good = True
+        self._copies.clear()
+        self._set_live(reason)
+
+    def _temporary_obstacle(self, arguments: Arguments) -> str | None:
+        hook = hooks.user_hook(self.module)
+        return f"there is a user's hook on {hook}" if hook else guards.unguardable(arguments)
+
+    def _adopt(self, program: Program, signature: guards.Signature) -> _Copy | None:
+        self.program, self._stops = program, {}
+        self.names.learn(program)
+        if program.obstacle is not None:
+            self.keep_live(program.obstacle)
+        if program.obstacle is not None or program.settles:
+            return None
+        self._copies = [_Copy(signature, program), *self._copies][:MOST_PROGRAMS]
+        return self._copies[0]
+
+    def run(self, arguments: Arguments, wanted: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+        taps, stored = self.resolve(wanted)
+        found = {name: tensor.detach().clone() for name, tensor in stored.items()}
+        if taps:
+            with modes.frozen(self.module):
+                copied = None if self._for_good else self._run_copied(arguments, taps)
+                if copied is None:
+                    taps = self.resolve(wanted)[0]
+                    copied = self._run_live(_own_copy(arguments), taps, self._stop(taps))[1]
+            found |= trees.map_tensors(_usable, copied)
+        return None, found
+
+    def _run_copied(self, arguments: Arguments, taps: Sequence[Tap]) -> dict[str, Any] | None:
+        """The taps' values from copied ops, or None if this run must be live."""
+        if self._set_live(guards.unguardable(arguments)):
+            return None
+        own = _own_copy(arguments)
+        signature, change = guards.signature(own), "its inputs' shapes or types keep changing"
+        for copy in [copy for copy in self._copies if copy.signature == signature]:
+            if hooks.has_global_hooks() and self._set_live(self._temporary_obstacle(arguments)):
+                return None
+            if not copy.program.holds():
+                self._copies.remove(copy)
+                change = "its attributes, globals or closure values keep changing"
+                continue
+            if (found := self._replay(copy, own, arguments, taps)) is not None:
+                self._in_a_row = 0
+                return found
+            own, change = _own_copy(arguments), "its path keeps changing with its inputs' values"
+            self._credit -= 1 / MOST_PROGRAMS
+            if self._credit < 0:
+                break
+        if self._set_live(self._temporary_obstacle(arguments)):
+            return None
+        if self._credit < 1 or self._in_a_row >= MOST_RECORDINGS_IN_A_ROW:
+            self.keep_live(change)
+            return None
+        program = self.record(arguments)  # an input that the model refuses costs no credit
+        self._credit -= 1
+        self._in_a_row += 1
+        fresh = self._adopt(program, signature)
+        if fresh is None:
+            return None
+        found = self._replay(fresh, own, arguments, taps)
+        if found is None:
+            self.keep_live("its copied ops do not hold even for the input that they came from")
+        return found
+
+    def _graph(self, copy: _Copy, wanted: tuple[str, ...]) -> fx.GraphModule:
+        if wanted not in copy.graphs:
+            if len(copy.graphs) >= MOST_PROGRAMS:
+                del copy.graphs[next(iter(copy.graphs))]
+            builder, program = Builder(), copy.program
+            inputs = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
+            plan = drop_dead_ops(program, self.resolve(wanted)[0])
+            found = copy_program(builder, program, plan, inputs, "teacher_")
+            copy.graphs[wanted] = builder.finish([found[name] for name in wanted], "Teacher")
+        return copy.graphs[wanted]
+
+    def _replay(
+        self, copy: _Copy, own: Arguments, arguments: Arguments, taps: Sequence[Tap]
+    ) -> dict[str, Any] | None:
+        wanted = tuple(tap.name for tap in taps)
+        graph = self._graph(copy, wanted)
+        check = (self._replays + 1) % CHECK_EVERY == 0
+        before = modes.RandomState() if copy.random or check else None
+        try:
+            found = dict(zip(wanted, graph.forward(*distinct_tensors(own)), strict=True))
+        except (DistillError, RuntimeError, IndexError, ValueError):
+            # A failed guard, or an input that the model's own Python will refuse more clearly.
+            if before is not None:
+                before.restore()
+            return None
+        self._replays += 1
+        self._copies.remove(copy)
+        self._copies.insert(0, copy)
+        if check and before is not None:
+            before.restore()
+            self._check(found, arguments)
+        return found
+
+    def _check(self, found: dict[str, Any], arguments: Arguments) -> None:
+        own = self._run_live(_own_copy(arguments), self.resolve(list(found))[0])[1]
+        for name, value in found.items():
+            if not _agree(value, own[name]):
+                self.keep_live(f"its copied ops gave another '{name}' than its own Python")
+                raise ReplayMismatch(
+                    f"The copied ops of {self.role} give another '{name}' than its own Python, so "
+                    f"it reads something that no guard covers, and up to {CHECK_EVERY} steps may "
+                    "be wrong. It runs live from here on; merged.keep_live() does so from the start."
+                )
+        self._credit = min(self._credit + 1, MOST_PROGRAMS)
+
+    def _stop(self, taps: Sequence[Tap]) -> Stop | None:
+        wanted = tuple(tap.name for tap in taps)
+        if wanted not in self._stops:
+            self._stops[wanted] = _plan_stop(self.program, self.names, taps)
+        return self._stops[wanted]
+
+
+def _usable(tensor: Tensor) -> Tensor:
+    """A teacher's value as a loss can take it: without a gradient, and fit to be saved."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return tensor.clone()
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _plan_stop(program: Program, names: Names, taps: Sequence[Tap]) -> Stop | None:
+    """How a live run may be cut short without losing a tap or a lasting effect."""
+    calls = {tap: tap.select(program.calls) for tap in taps}
+    if any(tap.key == OUTPUT or not own for tap, own in calls.items()):
+        return None
+    last = max(call.start if t.side == "input" else call.end for t in taps for call in calls[t])
+    steps = [call for tap in taps if tap.looped for call in calls[tap]]
+    sign = None
+    if steps:
+        loops = {loop for call in steps for loop in sites.loops_around(call.site)}
+        ended = max(call.end for call in steps)
+        later = [
+            call
+            for call in program.calls
+            if call.start > ended and call.key in names.modules and not call.looped
+            if loops.isdisjoint(sites.loops_around(call.site))
+        ]
+        if not later:
+            return None
+        first = min(later, key=lambda call: call.start)
+        sign, last = names.tap_of(first), max(last, first.start)
+    return Stop(sign) if program.last_effect <= last else None

@@ -1,0 +1,147 @@
+"""Call sites: where in the model's own code something runs, as a chain of places.
+
+A variable is tied to its site, not to a count of calls, so that a branch taken or not taken
+never makes a name mean something else.
+"""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from distill.graph import control
+from distill.graph.bytecode import Flow, Loop
+
+Site = tuple[tuple[Flow, int], ...]
+
+_GRAPH = os.path.dirname(__file__)
+_TORCH = os.path.dirname(torch.__file__)
+_OWN_AND_TORCH = (_GRAPH + os.sep, _TORCH + os.sep, "<frozen ")
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+# By the id of a code object, which the entry keeps alive. The control-flow runners count as
+# the model's own code, which makes their loops and branches like any other.
+CONTROL_FLOWS = {Flow(runner.__code__): name for name, runner in control.RUNNERS.items()}
+_flows: dict[int, tuple[CodeType, Flow | None]] = {
+    id(flow.code): (flow.code, flow) for flow in CONTROL_FLOWS
+}
+
+
+def is_library(code: CodeType) -> bool:
+    """Whether `code` is PyTorch's, NumPy's, Python's or ours, and so not the model's."""
+    path = code.co_filename
+    if path.startswith(_OWN_AND_TORCH) or f"-packages{os.sep}numpy{os.sep}" in path:
+        return True
+    return path.startswith(_STDLIB) and "-packages" not in path
+
+
+def frames(root: FrameType) -> Iterator[FrameType]:
+    """The running frames above `root`, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not root:
+        yield frame
+        frame = frame.f_back
+
+
+def current_site(root: FrameType) -> Site:
+    steps = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not root:
+        code = frame.f_code
+        known = _flows.get(id(code))
+        if known is None:
+            known = _flows[id(code)] = code, None if is_library(code) else Flow(code)
+        if flow := known[1]:
+            steps.append((flow, flow.place(frame.f_lasti)))
+        frame = frame.f_back
+    return tuple(steps[::-1])
+
+
+def running_modules(root: FrameType) -> Iterator[nn.Module]:
+    """The modules being called, innermost first."""
+    return (frame.f_locals["self"] for frame in frames(root) if frame.f_code is _MODULE_CALL)
+
+
+def is_checkpointed(root: FrameType) -> bool:
+    return any(frame.f_code.co_filename == _CHECKPOINT for frame in frames(root))
+
+
+def in_reentrant_checkpoint(root: FrameType) -> bool:
+    return any(frame.f_code is CheckpointFunction.forward.__code__ for frame in frames(root))
+
+
+def where(site: Site) -> str:
+    """The innermost line of the model's code, as `file:line`."""
+    own = [flow.where(place) for flow, place in site if flow not in CONTROL_FLOWS]
+    return own[-1] if own else "PyTorch's own code"
+
+
+def loops_around(site: Site) -> list[Loop]:
+    return [loop for flow, place in site for loop in flow.loops_at(place)]
+
+
+def exclusive(first: Site, second: Site) -> bool:
+    """Whether two sites are alternatives: one pass through the code cannot reach both."""
+    for (flow, place), (other_flow, other_place) in zip(first, second, strict=False):
+        if flow is not other_flow:
+            return True
+        if place != other_place:
+            return flow.exclusive(place, other_place)
+    return False
+
+
+def _holds_layers(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        return any(map(_holds_layers, value))
+    return isinstance(value, (nn.Module, nn.Parameter))
+
+
+def _picks_layers(loop: Loop, frame: FrameType) -> bool:
+    variables = frame.f_locals
+    if loop.looks_up or any(_holds_layers(variables.get(name)) for name in loop.targets):
+        return True
+    for first, *attributes in loop.indexed:
+        value = variables.get(first)
+        for attribute in attributes:
+            value = getattr(value, attribute, None) if isinstance(value, nn.Module) else None
+        # A parameter indexed by the step is a table of positions, not a list of layers.
+        if not isinstance(value, nn.Parameter) and _holds_layers(value):
+            return True
+    return False
+
+
+class LoopKinds:
+    """Tells a loop over layers, which is no block, from a loop over steps."""
+
+    def __init__(self) -> None:
+        self.over_layers: set[Loop] = set()
+        # Loops that hand their counter to other code, which may pick a layer by it.
+        self.counting: set[Loop] = set()
+        self._seen: set[Site] = set()
+
+    def locate(self, root: FrameType) -> Site:
+        """The current site, after looking at the variables of the loops around it."""
+        site = current_site(root)
+        if site not in self._seen:
+            self._seen.add(site)
+            own = (frame for frame in frames(root) if _flows.get(id(frame.f_code), (0, None))[1])
+            for frame, (flow, place) in zip(own, reversed(site), strict=True):
+                for loop in flow.loops_at(place):
+                    if loop in self.over_layers or _picks_layers(loop, frame):
+                        self.over_layers.add(loop)
+                    elif any(type(frame.f_locals.get(name)) is int for name in loop.passed_on):
+                        self.counting.add(loop)
+        return site
+
+    def over_steps(self, site: Site) -> list[Loop]:
+        return [loop for loop in loops_around(site) if loop not in self.over_layers]

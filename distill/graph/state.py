@@ -1,0 +1,322 @@
+"""The Python state that a run can read: attributes, globals, closures and what they hold.
+
+One snapshot serves three ends. It shows what a run changed, it undoes those changes, and it
+later tells whether a recorded program still holds.
+"""
+
+import os
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from operator import getitem, is_
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distill.graph import trees
+from distill.graph.references import references
+
+_CONTAINERS = (dict, list, set, deque)
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_OBJECT_DEPTH = 4
+# Objects from these modules keep books of their own, which no result depends on.
+_BOOKKEEPERS = frozenset({"logging", "typing", "torch._ops", "_io", "weakref", "warnings"})
+_TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy"}
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a value was reached."""
+
+    path: str
+    # The last attribute or variable on the way.
+    attribute: str
+    # The global, closure or class variable that the way began at; empty for the model itself.
+    root: str = ""
+    depth: int = 0
+
+    def attribute_of(self, name: str, cost: int = 0) -> "Origin":
+        path = f"{self.path}.{name}" if self.path else name
+        return Origin(path, name, self.root, self.depth + cost)
+
+    def item(self, key: Any) -> "Origin":
+        return Origin(f"{self.path}[{key}]", self.attribute, self.root, self.depth)
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """State that is read and written through functions, indexed like the dicts beside it."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+
+    def __getitem__(self, _: Any) -> Any:
+        return self.read()
+
+    def __setitem__(self, _: Any, value: Any) -> None:
+        self.write(value)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is tuple:
+        return len(first) == len(second) and all(map(_same, first, second))
+    return trees.is_plain(first) and bool(first == second)
+
+
+def _contents(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _differing(container: Any, saved: Any) -> list[Any]:
+    """The keys at which a dict changed; for another container, `[None]` if it did."""
+    if isinstance(container, dict):
+        keys = {**saved, **container}
+        return [k for k in keys if not _same(saved.get(k, _MISSING), container.get(k, _MISSING))]
+    return [] if _same(tuple(saved), tuple(container)) else [None]
+
+
+def _numpy_generator(value: Any) -> _Probe:
+    holder = getattr(value, "bit_generator", None) or value._bit_generator
+    states: dict[str, Any] = {}
+
+    def read() -> str:
+        state = holder.state
+        states.setdefault(repr(state), state)
+        return repr(state)
+
+    return _Probe(read, lambda text: setattr(holder, "state", states[text]))
+
+
+def _probe(value: Any) -> _Probe | None:
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _Probe(value.getstate, value.setstate)
+    if isinstance(value, (np.random.Generator, np.random.RandomState)):
+        return _numpy_generator(value)
+    if isinstance(value, torch.Generator):
+        return _Probe(
+            lambda: bytes(value.get_state().numpy()),
+            lambda data: value.set_state(torch.tensor(list(data), dtype=torch.uint8)),
+        )
+    if isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
+        return _Probe(
+            value.tobytes,
+            lambda data: np.copyto(value, np.frombuffer(data, value.dtype).reshape(value.shape)),
+        )
+    if isinstance(value, ContextVar):
+        return _Probe(partial(value.get, None), value.set)
+    return None
+
+
+class State:
+    """A snapshot that grows as a run reaches more code."""
+
+    def __init__(self, model: nn.Module, inputs: Any) -> None:
+        self.tensors: dict[int, tuple[Tensor, str]] = {}
+        self.iterators: list[Origin] = []
+        self.read: set[str] = {"forward", "__call__"}
+        self._tallied: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        # (container, a copy of it, origin, whether its keys are attributes)
+        self._wholes: list[tuple[Any, Any, Origin, bool]] = []
+        self._items: dict[tuple[int, Any], tuple[Any, Any, Any, Origin]] = {}
+        self._namespaces: list[Any] = []
+        self._functions: dict[CodeType, list[FunctionType]] = {}
+        self._running: set[CodeType] = set()
+        self._waiting: deque[tuple[Any, Origin]] = deque()
+        self._watch(model, Origin("", ""))
+        objects = [leaf for leaf in trees.leaves(inputs, 0) if not isinstance(leaf, Tensor)]
+        self._watch(objects, Origin("inputs", "inputs"))
+
+    def enter(self, frame: FrameType) -> None:
+        """Watch what the code of `frame` names, before it runs."""
+        code, used = frame.f_code, references(frame.f_code)
+        self._running.add(code)
+        self.read |= used.read
+        self._tallied |= used.tallied
+        names = used.read | used.tallied | set(code.co_names)
+        for name in names & frame.f_globals.keys():
+            self._watch_item(frame.f_globals, name, Origin(name, name, name))
+        for namespace in self._namespaces:
+            self._watch_names(namespace, names)
+        for function in self._functions.get(code, ()):
+            self._watch_closure(function)
+        self._drain()
+
+    def _watch(self, value: Any, origin: Origin) -> None:
+        self._waiting.append((value, origin))
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._waiting:
+            value, origin = self._waiting.popleft()
+            if id(value) not in self._seen and not trees.is_plain(value):
+                self._seen[id(value)] = value
+                self._waiting.extend(self._visit(value, origin))
+
+    def _visit(self, value: Any, origin: Origin) -> Iterator[tuple[Any, Origin]]:
+        if isinstance(value, Tensor):
+            self.tensors[id(value)] = value, origin.path
+        elif isinstance(value, (*_CONTAINERS, tuple)):
+            if not isinstance(value, tuple):
+                self._keep(value, origin, attributes=False)
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((item, origin.item(key)) for key, item in items if not trees.is_plain(item))
+        elif isinstance(value, (type, ModuleType)):
+            self._watch_namespace(value)
+        elif isinstance(value, FunctionType):
+            self._functions.setdefault(value.__code__, []).append(value)
+            if value.__code__ in self._running:
+                self._watch_closure(value)
+            yield getattr(value, "__wrapped__", None), origin
+        elif isinstance(value, (MethodType, classmethod, staticmethod, property, partial)):
+            for name in ("__func__", "__self__", "fget", "func", "args", "keywords"):
+                yield getattr(value, name, None), origin
+        elif probe := _probe(value):
+            self._watch_item(probe, None, origin)
+        elif type(value).__module__ not in _BOOKKEEPERS:
+            if isinstance(value, Iterator):
+                self.iterators.append(origin)
+            yield from self._visit_object(value, origin)
+
+    def _visit_object(self, value: Any, origin: Origin) -> Iterator[tuple[Any, Origin]]:
+        is_module = isinstance(value, nn.Module)
+        attributes = getattr(value, "__dict__", None)
+        if type(attributes) is not dict or (not is_module and origin.depth >= _OBJECT_DEPTH):
+            return
+        self._keep(attributes, origin, attributes=True)
+        yield type(value), origin
+        for name, item in attributes.items():
+            if is_module and name in _MEMBERS:
+                if isinstance(item, dict):
+                    self._keep(item, origin, attributes=True)
+                yield from ((member, origin.attribute_of(key)) for key, member in item.items())
+            elif not trees.is_plain(item):
+                yield item, origin.attribute_of(str(name), cost=not is_module)
+
+    def _keep(self, container: Any, origin: Origin, attributes: bool) -> None:
+        saved = dict(container) if isinstance(container, dict) else list(container)
+        self._wholes.append((container, saved, origin, attributes))
+
+    def _watch_item(self, holder: Any, key: Any, origin: Origin, owner: Any = None) -> None:
+        identity = id(holder if owner is None else owner), key
+        if identity not in self._items:
+            self._items[identity] = holder, key, holder[key], origin
+            self._waiting.append((holder[key], origin))
+
+    def _watch_namespace(self, namespace: type | ModuleType) -> None:
+        is_class = isinstance(namespace, type)
+        package = str(namespace.__module__ if is_class else namespace.__name__).partition(".")[0]
+        if package not in _TRUSTED_PACKAGES:
+            self._namespaces.append(namespace)
+            self._watch_names(namespace, self.read | self._tallied)
+        elif namespace is os:
+            self._waiting.append((os.environ, Origin("os.environ", "environ", "environ")))
+        elif isinstance(namespace, type) and issubclass(namespace, nn.Module):
+            self._watch_names(namespace, {"forward"})
+        if isinstance(namespace, type):
+            self._waiting.extend((base, Origin("", "")) for base in namespace.__bases__)
+
+    def _watch_names(self, namespace: Any, names: frozenset[str] | set[str]) -> None:
+        members = vars(namespace)
+        for name in names & members.keys():
+            holder = _Probe(partial(members.get, name), partial(setattr, namespace, name))
+            origin = Origin(f"{namespace.__name__}.{name}", name, name)
+            self._watch_item(holder, name, origin, owner=namespace)
+
+    def _watch_closure(self, function: FunctionType) -> None:
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            read = partial(cell_contents, cell)
+            holder = _Probe(read, partial(setattr, cell, "cell_contents"))
+            self._watch_item(holder, None, Origin(name, name, name), owner=cell)
+        name = function.__name__
+        self._waiting.append(((function.__defaults__, function.__kwdefaults__), Origin(name, name)))
+
+    def drop_tallies(self) -> list[Origin]:
+        """Stop watching counters and logs outside the model that its code never reads.
+
+        They count how often the Python really ran, and cannot change a result. One that
+        collects tensors is different: its owner wants them. Those are kept, and returned.
+        """
+        tallies = self._tallied - self.read
+        collectors = [
+            origin
+            for container, saved, origin, _ in self._wholes
+            if origin.root in tallies and len(trees.tensors_in(list(_contents(container))))
+            > len(trees.tensors_in(saved))
+        ]  # fmt: skip
+        tallies -= {origin.root for origin in collectors}
+        self._wholes = [entry for entry in self._wholes if entry[2].root not in tallies]
+        self._items = {key: item for key, item in self._items.items() if item[3].root not in tallies}
+        return collectors
+
+    def changes(self) -> list[tuple[Origin, Any]]:
+        """What differs from the snapshot, each with the container that holds it."""
+        found = []
+        for container, saved, origin, attributes in self._wholes:
+            if container or saved:
+                for key in _differing(container, saved):
+                    found.append((origin.attribute_of(key) if attributes else origin, container))
+        for holder, key, saved, origin in self._items.values():
+            if not _same(_get(holder, key), saved):
+                found.append((origin, holder))
+        return found
+
+    def restore(self) -> None:
+        for container, saved, _, _ in self._wholes:
+            if (container or saved) and _differing(container, saved):
+                container.clear()
+                if isinstance(container, dict):
+                    for key, value in saved.items():
+                        container[key] = value
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(saved)
+        for holder, key, saved, _ in self._items.values():
+            if not _same(_get(holder, key), saved):
+                holder[key] = saved
+
+    def guard(self) -> Callable[[], bool]:
+        """A test, quick enough for every step, that the state is still as it is now."""
+        empty = [entry[0] for entry in self._wholes if not entry[0]]
+        filled = [entry[0] for entry in self._wholes if entry[0]]
+        views = list(map(_contents, filled))
+        holders = [item[0] for item in self._items.values()]
+        keys = [item[1] for item in self._items.values()]
+
+        def read() -> list[Any]:
+            return [*chain.from_iterable(views), *map(getitem, holders, keys)]
+
+        lengths, saved = list(map(len, filled)), read()
+
+        def holds() -> bool:
+            if any(empty) or list(map(len, filled)) != lengths:
+                return False
+            try:
+                now = read()
+            except KeyError:  # a global was deleted
+                return False
+            return all(map(is_, now, saved)) or all(map(_same, now, saved))
+
+        return holds
+
+
+def _get(holder: Any, key: Any) -> Any:
+    return holder.get(key, _MISSING) if isinstance(holder, Mapping) else holder[key]
+
+
+def cell_contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None

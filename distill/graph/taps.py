@@ -1,0 +1,158 @@
+"""Taps: which calls make up a variable, and how their values become one."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distill.errors import AmbiguousVariable, ShapeMismatch
+from distill.graph import sites, trees
+from distill.graph.program import Call, Side
+from distill.graph.sites import Site
+
+
+@dataclass(eq=False)
+class Slot:
+    """What `key@k` means: one call, or every step of a call in a loop."""
+
+    calls: list[Call]
+    # Which call at its site it is, for a site that runs repeatedly outside any loop of steps.
+    nth: int = 0
+    sites: set[Site] = field(default_factory=set)
+
+    @property
+    def looped(self) -> bool:
+        return self.calls[0].looped
+
+    def admits(self, site: Site) -> bool:
+        """Whether a call at another site is this one, reached along another path.
+
+        A module is itself wherever it is called from; an op is a place in the code.
+        """
+        is_module = self.calls[0].module is not None or self.calls[0].fused
+        return all(
+            sites.exclusive(own, site) and (is_module or own[-1:] == site[-1:])
+            for own in self.sites
+        )
+
+
+def _shared_tail(first: Site, second: Site) -> int:
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+class Matcher:
+    """Sorts the calls of one key into its slots, as they come in one run."""
+
+    def __init__(self, slots: Iterable[Slot] = ()) -> None:
+        self.slots: list[Slot] = []
+        self._exact: dict[tuple[Site, int | None], Slot] = {}
+        self._counts: Counter[Site] = Counter()
+        self._filled: set[Slot] = set()
+        for slot in slots:
+            self._add(slot)
+
+    def _add(self, slot: Slot) -> None:
+        self.slots.append(slot)
+        self._exact |= {(site, None if slot.looped else slot.nth): slot for site in slot.sites}
+
+    def match(self, site: Site) -> tuple[Slot | None, bool]:
+        """The slot of the next call, and whether the example made that very call."""
+        if slot := self._exact.get((site, None)):
+            return slot, True
+        nth = self._counts[site]
+        self._counts[site] += 1
+        if slot := self._exact.get((site, nth)):
+            self._filled.add(slot)
+            return slot, True
+        unfilled = (s for s in self.slots if s not in self._filled and (s.looped or s.nth == nth))
+        others = [s for s in unfilled if s.admits(site)]
+        best = max(others, key=lambda s: _shared_tail(s.calls[0].site, site), default=None)
+        return best, False
+
+    def learn(self, call: Call) -> None:
+        """Put a call of the example in its slot, or in a new one."""
+        slot, exact = self.match(call.site)
+        if slot is None or not (exact or _interchangeable(slot.calls[0], call)):
+            self._add(Slot([call], self._counts[call.site] - 1, {call.site}))
+            return
+        slot.calls.append(call)
+        slot.sites.add(call.site)
+        self._exact[call.site, None if slot.looped else slot.nth] = slot
+
+
+def _interchangeable(first: Call, second: Call) -> bool:
+    # Calls that both ran in one pass were no alternatives, whatever their sites suggest.
+    one_pass = not (first.looped or first.speculative or second.speculative)
+    return first.looped == second.looped and not one_pass
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """A resolved name."""
+
+    name: str
+    key: str
+    side: Side
+    path: tuple[str, ...]
+    # Every slot of the key, and those that the name stands for.
+    slots: tuple[Slot, ...]
+    chosen: tuple[Slot, ...]
+    # One step of a loop, where the name asks for one.
+    step: int | None = None
+    # The name says that the module is called once.
+    sole: bool = False
+
+    @property
+    def looped(self) -> bool:
+        return any(slot.looped for slot in self.chosen)
+
+    def takes(self, slot: Slot | None) -> bool:
+        if slot is None and self.sole:
+            raise AmbiguousVariable(
+                f"'{self.key}' is called more often on this input than on the example, so "
+                f"'{self.name}' is ambiguous. Merge with an example that makes every call, or "
+                f"write '{self.key}@0' for the one that the example made."
+            )
+        return slot in self.chosen
+
+    def select(self, calls: Iterable[Call]) -> list[Call]:
+        """Those of a run's calls that make up the variable."""
+        matcher = Matcher(self.slots)
+        matches = [(call, *matcher.match(call.site)) for call in calls if call.key == self.key]
+        return [call for call, slot, _ in matches if self.takes(slot)]
+
+    def part(self, call: Call) -> Any:
+        return trees.pick(call.input if self.side == "input" else call.output, self.path)
+
+
+def stack_steps(name: str, steps: Sequence[Any]) -> Any:
+    """Stack a loop's steps on axis 1; scalars, which have no batch axis, on axis 0."""
+    first = steps[0]
+    if isinstance(first, Tensor):
+        for index, step in enumerate(steps):
+            if not isinstance(step, Tensor) or step.shape != first.shape:
+                raise ShapeMismatch(
+                    f"The steps of '{name}' cannot be stacked: step 0 is {list(first.shape)} and "
+                    f"step {index} is {list(getattr(step, 'shape', ()))}. Name one step with '@'."
+                )
+        return torch.stack(list(steps), min(1, first.ndim))
+    parts = [trees.parts_of(step) for step in steps]
+    if parts[0] is None or any(part is None or part.keys() != parts[0].keys() for part in parts):
+        return list(steps)
+    stacked = {key: stack_steps(name, [part[key] for part in parts if part]) for key in parts[0]}
+    return trees.rebuild(first, stacked)
+
+
+def combine(name: str, values: Sequence[Any], looped: bool, step: int | None) -> Any:
+    """A variable's value from those of its calls; None if it did not run."""
+    values = [value for value in values if value is not None]
+    if step is not None:
+        return values[step] if step < len(values) else None
+    if not values:
+        return None
+    return stack_steps(name, values) if looped else values[-1]

@@ -1,0 +1,211 @@
+"""Route the inputs of a call to the student, and to each teacher."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from distill.errors import InputError, nearest
+from distill.graph.record import Arguments
+
+Source = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The arguments that a `forward` or a function declares."""
+
+    positional: tuple[str, ...]
+    names: tuple[str, ...]
+    required: frozenset[str]
+    positional_only: int = 0
+    more_args: bool = False
+    more_keywords: bool = False
+
+    @classmethod
+    def of(cls, function: Any) -> "Declared":
+        if isinstance(function, nn.Module):
+            function = function._modules.get("_orig_mod", function).forward
+        if isinstance(function, torch.ScriptMethod):
+            arguments = function.schema.arguments[1:]
+            names = tuple(item.name for item in arguments)
+            return cls(names, names, frozenset(x.name for x in arguments if not x.has_default_value()))
+        try:
+            found = inspect.signature(function).parameters.values()
+        except ValueError:  # written in C
+            return cls(("input",), ("input",), frozenset({"input"}), positional_only=1)
+        kinds = [item.kind for item in found]
+        named = [x for x in found if x.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
+        return cls(
+            positional=tuple(x.name for x in named if x.kind is not Parameter.KEYWORD_ONLY),
+            names=tuple(x.name for x in named),
+            required=frozenset(x.name for x in named if x.default is Parameter.empty),
+            positional_only=kinds.count(Parameter.POSITIONAL_ONLY),
+            more_args=Parameter.VAR_POSITIONAL in kinds,
+            more_keywords=Parameter.VAR_KEYWORD in kinds,
+        )
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The inputs of one call, each under its name."""
+
+    values: dict[str, Any]
+    # The name of the input at each position of the student's `forward`, given or not.
+    positions: tuple[str, ...]
+    # How many of them were given by position.
+    count: int
+    # Keywords that only a loss asked for. `**kwargs` does not catch them.
+    reserved: Collection[str]
+
+    @property
+    def keywords(self) -> list[str]:
+        return list(self.values)[self.count :]
+
+
+def as_arguments(example: Any) -> Arguments:
+    if isinstance(example, Mapping):
+        if not all(isinstance(key, str) for key in example):
+            raise InputError("The keys of example_inputs must be the names of arguments.")
+        return (), dict(example)
+    if isinstance(example, tuple) and not isinstance(example, PackedSequence):
+        return tuple(example), {}
+    return (example,), {}
+
+
+def name_inputs(
+    student: Declared, args: tuple[Any, ...], keywords: dict[str, Any], reserved: Collection[str]
+) -> Inputs:
+    extra = len(args) - len(student.positional)
+    if extra > 0 and not student.more_args:
+        raise InputError(
+            f"The student's forward takes {len(student.positional)} inputs by position "
+            f"({', '.join(student.positional)}), not {len(args)}. Give labels and masks by keyword."
+        )
+    positions = (*student.positional, *(f"arg{index}" for index in range(extra)))
+    values = dict(zip(positions, args, strict=False))
+    if twice := values.keys() & keywords.keys():
+        raise InputError(f"The input '{min(twice)}' is given both by position and by keyword.")
+    return Inputs(values | keywords, positions, len(args), reserved)
+
+
+def student_arguments(student: Declared, inputs: Inputs) -> Arguments:
+    if missing := student.required - inputs.values.keys():
+        raise InputError(
+            f"The student's forward needs '{min(missing)}', but the inputs are "
+            f"{list(inputs.values)}. Several arguments go in a tuple or dict; one that is itself "
+            "a tuple or dict goes in a tuple of its own."
+        )
+    keywords = {
+        name: inputs.values[name]
+        for name in inputs.keywords
+        if name in student.names or (student.more_keywords and name not in inputs.reserved)
+    }
+    return tuple(inputs.values.values())[: inputs.count], keywords
+
+
+def _bind(
+    declared: Declared, inputs: Inputs, given: dict[str, Any], taken: set[str], by_position: bool
+) -> Arguments:
+    """Fill the arguments that `given` leaves open: by name, else by position.
+
+    Without `by_position`, only required arguments take an input by position.
+    """
+    values, given = inputs.values, dict(given)
+    taken = taken | (set(declared.names) & values.keys())
+    for position, name in enumerate(declared.names):
+        source = inputs.positions[position] if position < len(inputs.positions) else None
+        if name in given:
+            continue
+        if name in values:
+            given[name] = values[name]
+        elif name in declared.positional and source in values and source not in taken:
+            # An argument that the student also declares is simply one that was left out.
+            if name in declared.required or (by_position and name not in inputs.positions):
+                given[name] = values[source]
+                taken.add(source)
+    rest = [name for name in inputs.positions[: inputs.count] if name not in taken]
+    if not declared.more_args:
+        count = max(declared.positional_only, inputs.count)
+        rest, spare = [], rest
+    else:
+        count, spare = len(declared.positional), []
+    args = []
+    for name in declared.positional[:count]:
+        if name not in given:
+            break
+        args.append(given.pop(name))
+    if declared.more_keywords:
+        left = [name for name in inputs.keywords if name not in taken]
+        # Arguments by position have no place in a `forward(self, **kwargs)` but under their names.
+        left += [] if declared.positional else spare
+        given = {name: values[name] for name in left if name not in inputs.reserved} | given
+    return (*args, *(values[name] for name in rest)), given
+
+
+class Feed:
+    """Makes one teacher's arguments from the inputs of a call."""
+
+    def __init__(self, role: str, teacher: nn.Module, sources: Mapping[str, Source]) -> None:
+        self._role = role
+        self._declared = Declared.of(teacher)
+        self._sources = dict(sources)
+        self._functions = {
+            name: Declared.of(source) for name, source in sources.items() if callable(source)
+        }
+        for name, source in sources.items():
+            if name not in self._declared.names and not self._declared.more_keywords:
+                raise InputError(
+                    f"data_name_map names '{name}', but the forward of {role} takes "
+                    f"{list(self._declared.names)}. Its keys are the teacher's arguments."
+                )
+            if not isinstance(source, str) and not callable(source):
+                raise InputError(
+                    f"data_name_map['{name}'] must be an input's name or a function, not {source!r}."
+                )
+
+    @property
+    def asks_for(self) -> set[str]:
+        """The names of the inputs that it would take."""
+        named = {source for source in self._sources.values() if isinstance(source, str)}
+        return named.union(self._declared.names, *(f.names for f in self._functions.values()))
+
+    def _computed(self, name: str, function: Callable[..., Any], inputs: Inputs) -> Any:
+        declared = self._functions[name]
+        if declared.names == ("inputs",) and "inputs" not in inputs.values:
+            return function(dict(inputs.values))
+        args, keywords = _bind(declared, inputs, {}, set(), by_position=False)
+        self._require(declared, args, keywords, inputs, f"The function for '{name}' in data_name_map")
+        return function(*args, **keywords)
+
+    def _require(
+        self, declared: Declared, args: tuple[Any, ...], keywords: Any, inputs: Inputs, who: str
+    ) -> None:
+        if missing := declared.required - {*declared.positional[: len(args)], *keywords}:
+            raise InputError(
+                f"{who} needs '{min(missing)}', but the inputs are {list(inputs.values)}. Pass it "
+                "by keyword, or say in data_name_map where it comes from."
+            )
+
+    def __call__(self, inputs: Inputs) -> Arguments:
+        given, taken = {}, set()
+        for name, source in self._sources.items():
+            if not isinstance(source, str):
+                with torch.no_grad():
+                    given[name] = self._computed(name, source, inputs)
+            elif source in inputs.values:
+                given[name] = inputs.values[source]
+                taken.add(source)
+            elif source not in inputs.positions or name in self._declared.required:
+                raise InputError(
+                    f"data_name_map takes '{name}' from '{source}', but there is no such input. "
+                    f"Nearest: {', '.join(nearest(source, inputs.values))}."
+                )
+        args, keywords = _bind(self._declared, inputs, given, taken, by_position=True)
+        self._require(self._declared, args, keywords, inputs, f"The forward of {self._role}")
+        return args, keywords

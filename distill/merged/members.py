@@ -1,0 +1,152 @@
+"""The models of a merged program, and the merged names that span them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from distill.errors import (
+    AmbiguousVariable,
+    InputError,
+    NameClash,
+    UnknownVariable,
+    nearest,
+)
+from distill.graph.names import Variable
+from distill.graph.program import BlockKind
+from distill.graph.run import Model, Teacher
+from distill.merged.inputs import Feed
+
+
+@dataclass(frozen=True)
+class BlockInfo:
+    """A model's main block, or a loop or branch in it."""
+
+    name: str
+    kind: BlockKind
+    # Whether it runs as the model's own Python, and not as copied ops.
+    live: bool
+    why: str
+    parent: str | None = None
+    # The `file:line` of a loop or branch, or the class of a stock RNN.
+    origin: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """The student, whose prefix is empty and who needs no feed, or a teacher."""
+
+    model: Model
+    prefix: str = ""
+    feed: Feed | None = None
+    # Its key in a dict of teachers.
+    key: str = ""
+
+    def variables(self) -> Iterator[Variable]:
+        for variable in self.model.names.variables().values():
+            yield replace(variable, name=self.prefix + variable.name, block=self.prefix + variable.block)
+
+    def blocks(self) -> Iterator[BlockInfo]:
+        live, why = self.model.live, self.model.why
+        for block in self.model.names.blocks.values():
+            parent = block.parent and self.prefix + block.parent.name
+            yield BlockInfo(self.prefix + block.name, block.kind, live, why, parent, block.origin)
+
+    def variable(self, name: str) -> Variable | None:
+        """Like `Names.variable`, also looking in the mode that the example was not run in."""
+        try:
+            found = self.model.names.variable(name)
+        except UnknownVariable:
+            if not self.model.try_other_mode():
+                raise
+            return self.model.names.variable(name)
+        if found is None and self.model.try_other_mode():
+            return self.model.names.variable(name)
+        return found
+
+
+class Members:
+    """Not a module, which keeps the teachers out of `parameters()` and `state_dict()`."""
+
+    def __init__(self, student: Member, teachers: list[Member]) -> None:
+        self.student, self.teachers = student, teachers
+        self._found: dict[str, tuple[Member, str]] = {}
+
+    def __iter__(self) -> Iterator[Member]:
+        """In the order that they run."""
+        return iter((*self.teachers, self.student))
+
+    def keep_live(self) -> None:
+        for member in self.teachers:
+            assert isinstance(member.model, Teacher)
+            member.model.keep_live("keep_live() was called")
+
+    def check_names(self) -> None:
+        owners: dict[str, Member] = {}
+        for member in self:
+            for name in (member.prefix + name for name in member.model.names.stems()):
+                other = owners.setdefault(name, member)
+                if other is not member:
+                    raise NameClash(
+                        f"'{name}' would name a variable of both {other.model.role} and "
+                        f"{member.model.role}. Choose another name_prefix."
+                    )
+
+    def owner(self, name: str) -> tuple[Member, str] | None:
+        """The model that a merged name is about, and the name as that model knows it."""
+        for member in self:
+            own = name.removeprefix(member.prefix)
+            if name.startswith(member.prefix) and member.model.names.has(own):
+                return member, own
+        return None
+
+    def find(self, name: str) -> tuple[Member, str]:
+        """Like `owner`, but the name must be right."""
+        if not isinstance(name, str):
+            raise InputError(f"A variable's name is a string such as 'layer2', not {name!r}.")
+        if name not in self._found:
+            found = self.owner(name)
+            if found is None and self.student.model.try_other_mode():
+                found = self.owner(name)
+            if found is None:
+                raise self._unknown(name, self, "the merged program")
+            try:
+                found[0].model.names.tap(found[1])
+            except UnknownVariable:
+                found[0].model.try_other_mode()
+                found[0].model.names.tap(found[1])
+            self._found[name] = found
+        return self._found[name]
+
+    def find_teacher(self, name: str) -> tuple[Member, str]:
+        """The teacher meant by a teacher's own name, a merged name, or `key.name`."""
+        if not isinstance(name, str):
+            raise InputError(f"A variable's name is a string such as 'layer2', not {name!r}.")
+        having = [member for member in self.teachers if member.model.names.has(name)]
+        if len(having) == 1:
+            return having[0], name
+        for member in self.teachers:
+            for prefix in (member.prefix, f"{member.key}."):
+                if name.startswith(prefix) and member.model.names.has(name[len(prefix) :]):
+                    return member, name[len(prefix) :]
+        if having:
+            choices = ", ".join(member.prefix + name for member in having)
+            raise AmbiguousVariable(f"Several teachers have '{name}'. Choose one: {choices}.")
+        if len(self.teachers) == 1:
+            return self.teachers[0], name  # whose own error lists the nearest names
+        raise self._unknown(name, self.teachers, "the teachers")
+
+    @staticmethod
+    def _unknown(name: str, members: Iterable[Member], where: str) -> UnknownVariable:
+        known = {x.name: x for m in members for x in m.variables() if x.kind in ("module", "op")}
+        listed = ", ".join(str(known[near]) for near in nearest(name, known))
+        return UnknownVariable(
+            f"There is no variable '{name}' in {where}.\n"
+            f"Nearest: {listed}. print(merged) lists them all."
+        )
+
+    def wanted(self, names: Iterable[str]) -> dict[Member, dict[str, str]]:
+        """For each model, its own name of each merged name that is its."""
+        wanted: dict[Member, dict[str, str]] = {member: {} for member in self}
+        for name in names:
+            member, own = self.find(name)
+            wanted[member][name] = own
+        return wanted

@@ -1,0 +1,64 @@
+"""The whole merged program as one `torch.fx.GraphModule`."""
+
+import keyword
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from distill.errors import InputError
+from distill.graph import guards
+from distill.graph.copy import Builder, invoke
+from distill.graph.export import export_model
+from distill.graph.hooks import OUTPUT
+from distill.graph.modes import preserved_random_state
+from distill.graph.record import Arguments
+from distill.merged.inputs import Declared, Inputs, student_arguments
+from distill.merged.members import Members
+from distill.merged.terms import Terms
+
+
+def _route(feed: Any, like: Inputs, values: dict[str, Any]) -> Arguments:
+    arguments: Arguments = feed(replace(like, values=dict(values)))
+    return arguments
+
+
+def build_graph(
+    members: Members,
+    declared: Declared,
+    terms: Terms,
+    inputs: Inputs,
+    names: Sequence[str],
+    given: Collection[str],
+) -> fx.GraphModule:
+    builder = Builder()
+    order = [*inputs.positions, *inputs.values]
+    nodes = {}
+    for name in sorted(inputs.values, key=order.index):
+        if not name.isidentifier() or keyword.iskeyword(name):  # it becomes Python source
+            raise InputError(f"to_fx needs keywords that are Python names, and {name!r} is not.")
+        nodes[name] = builder.graph.placeholder(name)
+    values = {name: nodes[name] for name in inputs.values}
+    expected = builder.constant(guards.signature(inputs.values, strides=False))
+    builder.call(guards.check_inputs, values, expected)
+
+    found: dict[str, Any] = {}
+    output = None
+    for member, wanted in members.wanted([*names, OUTPUT]).items():
+        if wanted:
+            feed = member.feed or partial(student_arguments, declared)
+            route = partial(_route, feed, replace(inputs, values={}))
+            arguments = builder.call(invoke, builder.attribute("route", route), values)
+            prefix = member.prefix or "student."
+            with preserved_random_state():
+                example = feed(inputs)
+            own = export_model(builder, member.model, example, arguments, wanted.values(), prefix)
+            found |= {name: own[own_name] for name, own_name in wanted.items()}
+            output = own.get(OUTPUT)
+
+    result = builder.call_module("terms", terms, found, {name: nodes.get(name) for name in given}, output)
+    graph = builder.finish(result, "Merged")
+    graph.training = terms.training
+    return graph
