@@ -87,8 +87,9 @@ class _Copier:
         self.builder = builder
         self.nodes: dict[Value, fx.Node] = {}
         self.captured: list[Value] = []
-        # Lists of (index of a tap, value), or nodes that give such lists.
+        # Lists of (index of a tap, value), and control-flow ops' nodes that give such lists.
         self.tapped: list[Any] = []
+        self.carried: dict[fx.Node, set[int]] = {}
         self._plan, self._prefix = plan, prefix
         self._last_input: fx.Node | None = None
 
@@ -172,8 +173,10 @@ class _Copier:
                 self.nodes[value] = node
                 for index in path:
                     self.nodes[value] = builder.call(operator.getitem, self.nodes[value], index)
-        if any(step in self._plan.tapped for body in blocks for step in body.walk()):
+        marks = (step for body in blocks for step in body.walk() if isinstance(step, Mark))
+        if inside := {index for mark in marks for index, _ in self._plan.tapped.get(mark, ())}:
             self.tapped.append(builder.call(operator.getitem, node, 1))
+            self.carried[self.tapped[-1]] = inside
         if op.guard is not None:
             seen = builder.call(len, node) if op.guard.of_length else node
             expected = builder.constant(op.guard.expected)
@@ -225,6 +228,7 @@ def copy_program(
         own = [
             [pair for pair in group if pair[0] == index] if isinstance(group, list) else group
             for group in copier.tapped
+            if isinstance(group, list) or index in copier.carried[group]
         ]
         own = [group for group in own if group]
         if not tap.looped and len(own) == 1 and isinstance(own[0], list):

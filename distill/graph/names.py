@@ -222,6 +222,9 @@ class Names:
                 yield Variable(tap.name + _suffix(path), shape, value.dtype, block, kind, axis)
 
     def _listed(self, key: str, side: Side) -> Iterator[Variable]:
+        return chain.from_iterable(map(self._describe, self._listed_taps(key, side)))
+
+    def _listed_taps(self, key: str, side: Side) -> list[Tap]:
         slots, suffix = self._slots[key], ":input" if side == "input" else ""
         if len(slots) > 1:
             taps = [Tap(f"{key}@{k}{suffix}", key, side, (), slots, (s,)) for k, s in enumerate(slots)]
@@ -231,7 +234,7 @@ class Names:
         else:
             steps = range(len(_steps(whole)))
             taps = [Tap(f"{key}@{k}{suffix}", key, side, (), slots, slots, k) for k in steps]
-        return chain.from_iterable(map(self._describe, taps))
+        return taps
 
     def variable(self, name: str) -> Variable | None:
         """The one tensor that `name` means; None if no run has reached it yet."""
@@ -261,11 +264,10 @@ class Names:
 
     def variables(self) -> dict[str, Variable]:
         """Every tensor with a name, in the order made; then parameters and buffers."""
-        found: list[Variable] = []
-        for key, slots in self._slots.items():
-            if key != OUTPUT and slots[0].calls[0].module is not None:
-                found += self._listed(key, "input")
-            found += self._listed(key, "output")
+        taps = [tap for key in self._slots for tap in self._listed_taps(key, "output")]
+        taps += [t for k in self._slots if k in self.modules for t in self._listed_taps(k, "input")]
+        taps.sort(key=lambda tap: tap.time(_steps(tap)[0]))
+        found = [variable for tap in taps for variable in self._describe(tap)]
         for name, tensor in self.stored().items():
             if self._parse(name) is None:
                 found.append(Variable(name, tensor.shape, tensor.dtype, MAIN, "parameter"))

@@ -144,10 +144,7 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         bumped = zip(reads, tensors, versions, strict=True)
         self._note_writes(op, [value for value, x, was in bumped if version_of(x) != was])
-        before, self._random = self._random, RandomState()
-        if not before.same_as(self._random):
-            op.random = True
-            self.effects.happened()
+        self._note_randomness(op)
 
         self._check(op, raw, args, kwargs)
         if raw == "view_as" and self._function is not None:
@@ -193,6 +190,13 @@ class Recorder(TorchFunctionMode):
             self.effects.happened()
             if self._frozen:
                 self.obstruct(f"writes to {name}")
+
+    def _note_randomness(self, op: Op) -> None:
+        if not self._speculating:
+            before, self._random = self._random, RandomState()
+            op.random = not before.same_as(self._random)
+        if op.random:
+            self.effects.happened()
 
     def _check(self, op: Op, raw: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Note whatever about an op would make its copy differ from it."""

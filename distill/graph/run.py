@@ -302,7 +302,7 @@ def _plan_stop(program: Program, names: Names, taps: Sequence[Tap]) -> Stop | No
     calls = {tap: tap.select(program.calls) for tap in taps}
     if any(tap.key == OUTPUT or not own for tap, own in calls.items()):
         return None
-    last = max(call.start if t.side == "input" else call.end for t in taps for call in calls[t])
+    last = max(tap.time(call) for tap in taps for call in calls[tap])
     steps = [call for tap in taps if tap.looped for call in calls[tap]]
     sign = None
     if steps:

@@ -126,6 +126,10 @@ class Tap:
         matches = [(call, *matcher.match(call.site)) for call in calls if call.key == self.key]
         return [call for call, slot, _ in matches if self.takes(slot)]
 
+    def time(self, call: Call) -> int:
+        """The recorder's clock when `call` gave its value."""
+        return call.start if self.side == "input" else call.end
+
     def part(self, call: Call) -> Any:
         return trees.pick(call.input if self.side == "input" else call.output, self.path)
 

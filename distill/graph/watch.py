@@ -139,7 +139,7 @@ class Watcher:
         owner, name = builtin.__self__, builtin.__name__
         if isinstance(owner, random.Random) or name == "urandom":
             self._listener.obstruct("draws Python random numbers", lasting=True)
-        elif isinstance(owner, torch.Generator) and name in ("manual_seed", "seed"):
+        elif isinstance(owner, torch.Generator) and name in ("manual_seed", "seed", "set_state"):
             self._listener.obstruct("seeds a random generator", lasting=True)
         elif not self._is_library.get(frame.f_code, True) and name not in _HARMLESS:
             home = _home(builtin)

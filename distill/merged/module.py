@@ -62,6 +62,10 @@ class Merged(nn.Module):
         self._members.keep_live()
         return self
 
+    def allow_keywords(self, *names: str) -> None:
+        """Accept these keywords in a call even while no model and no loss takes them."""
+        self._keywords.update(names)
+
     def add_loss(
         self,
         loss: Callable[..., Tensor],
@@ -105,7 +109,7 @@ class Merged(nn.Module):
         if adapter == "auto" and term.adapter is not None and like is not None:
             term.adapter.to(like.device, like.dtype)
         self.terms.add(term.train(self.training))
-        self._keywords |= {source for source in (target, mask) if source is not None}
+        self.allow_keywords(*filter(None, (target, mask)))
         optimizers.expect_training(term, self.student)
         return term
 

@@ -1,0 +1,1 @@
+"""The config groups of the `distill` command, installed as `distill.conf`."""

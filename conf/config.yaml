@@ -1,0 +1,26 @@
+defaults:
+  - schema
+  - _self_
+  - trainer: default
+  - optimizer: adamw
+  - data: null
+  - teacher: null
+  - student: null
+  - losses: null
+  - experiment: digits
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: default
+
+output_dir: runs/${now:%Y-%m-%d_%H-%M-%S.%f}
+
+hydra:
+  job: {name: distill, chdir: false}
+  output_subdir: null
+  run:
+    dir: ${output_dir}
+  sweep:
+    dir: ${output_dir}
+    subdir: ${hydra.job.num}
+  help:
+    app_name: distill
+    header: "distill: train a small student model from a large teacher.\n"

@@ -1,0 +1,2 @@
+_target_: distill.data.digits
+warp: 0.15

@@ -1,0 +1,2 @@
+epochs: 50
+batch_size: 64

@@ -1,0 +1,3 @@
+# Enough to see that a config works.
+epochs: 1
+max_steps: 10

@@ -1,0 +1,93 @@
+"""The types of a run's config, and the checks that need no model."""
+
+import math
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any, TypeVar, cast
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from distill.errors import ConfigError
+from distill.train.settings import TrainerSettings
+
+COMMANDS = ("train",)
+Schema = TypeVar("Schema")
+
+
+@dataclass
+class TermConfig:
+    """One entry of `losses`: the arguments of `add_loss`."""
+
+    loss: dict[str, Any] = MISSING
+    student: str = "output"
+    teacher: str | None = None
+    target: str | None = None
+    mask: str | None = None
+    weight: float = 1.0
+
+
+@dataclass
+class PretrainConfig:
+    """`teacher.pretrain`. What it leaves out is as for the student."""
+
+    epochs: int | None = None
+    lr: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 < value < math.inf:
+                raise ConfigError(f"teacher.pretrain.{name} must be positive, not {value}.")
+
+
+@dataclass
+class Config:
+    command: str = "train"
+    seed: int = 0
+    output_dir: str = MISSING
+    # Also train the student alone, from the same weights and on the same batches.
+    baseline: bool = True
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    # Each of these four is a `_target_` with its arguments.
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    teacher: dict[str, Any] = field(default_factory=dict)
+    student: dict[str, Any] = field(default_factory=dict)
+    losses: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.command not in COMMANDS:
+            raise ConfigError(f"command is one of {', '.join(COMMANDS)}, not '{self.command}'.")
+        if not 0 <= self.seed < 2**32:
+            raise ConfigError(f"seed is from 0 to {2**32 - 1}, not {self.seed}.")
+
+
+def register() -> None:
+    ConfigStore.instance().store(name="schema", node=Config)
+
+
+def with_defaults(config: DictConfig) -> DictConfig:
+    """Lay each section that builds nothing of its own over the default experiment's.
+
+    Hydra's own merging would hand the default model's arguments to a user's class, and keep
+    the default losses beside a user's own.
+    """
+    config = config.copy()
+    for section in ("data", "teacher", "student", "losses"):
+        given = config[section]
+        terms = (term for term in given.values() if isinstance(term, DictConfig))
+        if not (any("loss" in x for x in terms) if section == "losses" else "_target_" in given):
+            text = files("distill.conf").joinpath(section, "digits.yaml").read_text("utf-8")
+            config[section] = OmegaConf.merge(OmegaConf.create(text), given)
+    return config
+
+
+def checked(schema: type[Schema], values: Any, where: str) -> Schema:
+    """`values` as an instance of `schema`."""
+    if not isinstance(values, dict):
+        raise ConfigError(f"{where} must be a mapping, not {values!r}.")
+    try:
+        return cast(Schema, OmegaConf.to_object(OmegaConf.merge(schema, values)))
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"In {where}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,40 @@
+"""scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, UCI). They need no network."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+from distill.data.splits import Splits
+from distill.errors import InputError
+
+
+def random_affine(images: Tensor, generator: torch.Generator, strength: float) -> Tensor:
+    """Shift, shear and scale each image: every entry of its matrix moves by up to `strength`."""
+    noise = torch.rand(len(images), 2, 3, generator=generator) * 2 - 1
+    matrices = (torch.eye(2, 3) + strength * noise).to(images)
+    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, align_corners=False)
+
+
+def digits(warp: float = 0.0) -> Splits:
+    """Images `[1, 8, 8]` from 0 to 1, split 60:20:20 by class, the same way for every seed."""
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    if not isinstance(warp, int | float) or not 0 <= warp < 1:
+        raise InputError(f"warp is a number from 0 up to 1, not {warp!r}.")
+    source = load_digits()
+    images = torch.tensor(source.images, dtype=torch.float32).unsqueeze(1) / 16
+    labels = torch.tensor(source.target, dtype=torch.long)
+    split = partial(train_test_split, random_state=0)
+    rest, test = split(range(len(labels)), test_size=0.2, stratify=source.target)
+    train, validation = split(rest, test_size=0.25, stratify=source.target[rest])
+    return Splits(
+        train=TensorDataset(images[train], labels[train]),
+        validation=TensorDataset(images[validation], labels[validation]),
+        test=TensorDataset(images[test], labels[test]),
+        augment=partial(random_affine, strength=warp) if warp else None,
+    )

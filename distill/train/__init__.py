@@ -1,0 +1,1 @@
+"""Training: the loop, scoring, and the run folder."""
