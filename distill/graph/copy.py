@@ -1,5 +1,6 @@
 """Copy a recorded program into a `torch.fx` graph, under a prefix."""
 
+import keyword
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -53,13 +54,17 @@ class Builder:
         self.graph = fx.Graph()
         self._attributes: dict[str, Any] = {}
         self._nodes: dict[tuple[str, int], fx.Node] = {}
+        self._repeats = 0
 
     def attribute(self, name: str, value: Any) -> fx.Node:
         if (name, id(value)) not in self._nodes:
             # The name becomes Python source, and comes from the user's model.
-            stem = target = re.sub(r"[^\w.]", "_", name, flags=re.ASCII)
+            parts = re.sub(r"[^\w.]", "_", name, flags=re.ASCII).split(".")
+            stem = ".".join(f"{part}_" if keyword.iskeyword(part) else part for part in parts)
+            target = stem
             while target in self._attributes:
-                target = f"{stem}_{len(self._attributes)}{'_' * (len(target) - len(stem))}"
+                self._repeats += 1
+                target = f"{stem}_{self._repeats}"
             self._attributes[target] = value
             self._nodes[name, id(value)] = self.graph.create_node("get_attr", target)
         return self._nodes[name, id(value)]

@@ -32,7 +32,8 @@ def signature(arguments: Any, strides: bool = True) -> Signature:
     def describe(where: str, value: Any) -> None:
         parts = trees.parts_of(value, 0)
         if parts is not None:
-            found.append((where, (type(value).__name__, *parts)))
+            # fx's interpreter hands over its own immutable lists and dicts.
+            found.append((where, (type(value).__name__.removeprefix("immutable_"), *parts)))
             for key, part in parts.items():
                 describe(f"{where}[{key}]" if where else str(key), part)
         elif not isinstance(value, Tensor):

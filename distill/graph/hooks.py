@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -23,8 +24,27 @@ def plain_path(path: str) -> str:
 
 def module_keys(model: nn.Module) -> dict[str, nn.Module]:
     """Every name of every submodule. One that is called `output` becomes `self.output`."""
-    found = {plain_path(path): module for path, module in model.named_modules(remove_duplicate=False)}
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        found.setdefault(plain_path(path), module)
     return {f"self.{key}" if key == OUTPUT else key: module for key, module in found.items() if key}
+
+
+def first_keys(modules: dict[str, nn.Module]) -> dict[nn.Module, str]:
+    """A module registered under several names is known by its first."""
+    return {module: key for key, module in reversed(modules.items())}
+
+
+def module_at(model: nn.Module, key: str) -> nn.Module | None:
+    """The submodule that has the name `key` now."""
+    module: nn.Module | None = model
+    for part in (OUTPUT,) if key == f"self.{OUTPUT}" else key.split("."):
+        if module is not None and "_orig_mod" in module._modules:
+            module = module._modules["_orig_mod"]
+        if module is None or part not in module._modules:
+            return None
+        module = module._modules[part]
+    return module
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -33,7 +53,7 @@ def is_compiled(model: nn.Module) -> bool:
         or module._compiled_call_impl is not None
         or hasattr(module.forward, "_torchdynamo_orig_callable")
         for module in all_modules(model)
-        if not isinstance(module, (nn.ModuleList, nn.ModuleDict)) and hasattr(module, "forward")
+        if not isinstance(module, torch.jit.ScriptModule)
     )
 
 

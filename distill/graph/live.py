@@ -200,6 +200,7 @@ def run_live(
     stop: Stop | None = None,
 ) -> tuple[Any, dict[str, Any]]:
     """Returns the model's output (None if it was stopped), and each tap's value by name."""
+    names.follow_replacements(taps)
     run = _Run(names, taps, sys._getframe(), stop)
     unseen = {tap.key for tap in taps if not tap.slots}
     output = None

@@ -64,18 +64,31 @@ class Names:
 
     def __init__(self, model: nn.Module, role: str, program: Program) -> None:
         self.role = role
-        self.modules = hooks.module_keys(model)
+        self.modules: dict[str, nn.Module] = {}
+        self.keys: dict[nn.Module, str] = {}
         self.blocks: dict[str, Block] = {}
         self.loops = program.loops
         self._model = model
-        # A module registered under several names is known by its first.
-        self.keys = {module: key for key, module in reversed(self.modules.items())}
         self._slots: dict[str, tuple[Slot, ...]] = {}
         self._taps: dict[str, Tap] = {}
         self._used: set[int] = set()
         self.learn(program)
 
+    def _find_modules(self) -> None:
+        self.modules = hooks.module_keys(self._model)
+        self.keys = hooks.first_keys(self.modules)
+
+    def follow_replacements(self, taps: Iterable[Tap]) -> None:
+        """Notice a tapped module that the user has replaced since the merge."""
+        for tap in taps:
+            key = tap.key if tap.key in self.modules else tap.key.rpartition("/")[0]
+            if key and hooks.module_at(self._model, key) is not self.modules.get(key):
+                if hooks.module_at(self._model, key) is None:
+                    raise UnknownVariable(f"{self.role} no longer has '{key}'. Merge it again.")
+                self._find_modules()
+
     def learn(self, program: Program) -> None:
+        self._find_modules()
         self._used |= {id(value.stored) for value in program.stored}
         self.blocks |= {b.name: b for b in program.blocks if b.name not in self.blocks}
         self.learn_calls(program.calls)

@@ -67,7 +67,7 @@ def reaches_control_flow(model: nn.Module) -> bool:
             elif isinstance(value, (MethodType, classmethod, staticmethod, property, partial)):
                 waiting += [getattr(value, key, None) for key in ("__func__", "fget", "func", "args")]
             elif isinstance(value, (list, tuple, dict)):
-                items = value.values() if isinstance(value, dict) else value
+                items = dict.values(value) if isinstance(value, dict) else value
                 waiting += filter(callable, items)
             elif isinstance(value, (type, ModuleType)) or hasattr(type(value), "__weakref__"):
                 holders.append(value)

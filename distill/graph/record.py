@@ -71,7 +71,7 @@ def _record_once(
     numpy_state = _numpy_state()
 
     with ExitStack() as stack:
-        for module, key in {m: k for k, m in reversed(hooks.module_keys(model).items())}.items():
+        for module, key in hooks.first_keys(hooks.module_keys(model)).items():
             hooks.before_call(stack, module, partial(recorder.enter_module, key, module))
             hooks.after_call(stack, module, recorder.leave_module, always=True)
         _watch_fused_encoders(stack, model, recorder, frozen)

@@ -181,9 +181,6 @@ class Recorder(TorchFunctionMode):
         return op
 
     def _note_writes(self, op: Op, values: Sequence[Value]) -> None:
-        if self._speculating:  # fake tensors: nothing is really written
-            op.writes |= {value.storage for value in values}
-            return
         storages = {value.storage for value in values} - op.writes
         op.writes |= storages
         if name := self.tracker.before_write(storages):

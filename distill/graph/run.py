@@ -55,9 +55,10 @@ class Model:
         return type(self), (self.module, self.role, self.example, self.debug)
 
     def record(self, arguments: Arguments) -> Program:
-        return record(
-            self.module, arguments, frozen=self.frozen, eager=self._control_flow, debug=self.debug
-        )
+        eager = self._control_flow
+        program = record(self.module, arguments, frozen=self.frozen, eager=eager, debug=self.debug)
+        self._control_flow |= any(isinstance(x, Op) and x.bodies for x in program.body.steps)
+        return program
 
     def _materialise(self) -> None:
         """Give lazy modules their weights now, so that an optimiser can be built."""

@@ -7,7 +7,7 @@ later tells whether a recorded program still holds.
 import os
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -75,14 +75,19 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _contents(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
+    return dict.values(container) if isinstance(container, dict) else container
+
+
+def _pairs(container: dict[Any, Any]) -> dict[Any, Any]:
+    """A dict's real entries. A subclass's own methods may import, compute or refuse."""
+    return dict(container.items() if type(container) is OrderedDict else dict.items(container))
 
 
 def _differing(container: Any, saved: Any) -> list[Any]:
     """The keys at which a dict changed; for another container, `[None]` if it did."""
     if isinstance(container, dict):
-        keys = {**saved, **container}
-        return [k for k in keys if not _same(saved.get(k, _MISSING), container.get(k, _MISSING))]
+        now = _pairs(container)
+        return [k for k in saved | now if not _same(saved.get(k, _MISSING), now.get(k, _MISSING))]
     return [] if _same(tuple(saved), tuple(container)) else [None]
 
 
@@ -170,7 +175,7 @@ class State:
         elif isinstance(value, (*_CONTAINERS, tuple)):
             if not isinstance(value, tuple):
                 self._keep(value, origin, attributes=False)
-            items = value.items() if isinstance(value, dict) else enumerate(value)
+            items = _pairs(value).items() if isinstance(value, dict) else enumerate(value)
             yield from ((item, origin.item(key)) for key, item in items if not trees.is_plain(item))
         elif isinstance(value, (type, ModuleType)):
             self._watch_namespace(value)
@@ -205,7 +210,7 @@ class State:
                 yield item, origin.attribute_of(str(name), cost=not is_module)
 
     def _keep(self, container: Any, origin: Origin, attributes: bool) -> None:
-        saved = dict(container) if isinstance(container, dict) else list(container)
+        saved = _pairs(container) if isinstance(container, dict) else list(container)
         self._wholes.append((container, saved, origin, attributes))
 
     def _watch_item(self, holder: Any, key: Any, origin: Origin, owner: Any = None) -> None:
@@ -276,11 +281,13 @@ class State:
     def restore(self) -> None:
         for container, saved, _, _ in self._wholes:
             if (container or saved) and _differing(container, saved):
-                container.clear()
                 if isinstance(container, dict):
+                    base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+                    base.clear(container)
                     for key, value in saved.items():
-                        container[key] = value
+                        base.__setitem__(container, key, value)
                 else:
+                    container.clear()
                     (container.update if isinstance(container, set) else container.extend)(saved)
         for holder, key, saved, _ in self._items.values():
             if not _same(_get(holder, key), saved):

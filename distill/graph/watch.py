@@ -2,12 +2,13 @@
 
 import cProfile
 import datetime
+import gc
 import inspect
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType, ModuleType
+from types import ClassMethodDescriptorType, CodeType, FrameType, MethodDescriptorType, ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from distill.graph import sites
 from distill.graph.state import State
 
 _OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "_socket", "_sqlite3"})
+_C_METHODS = (MethodDescriptorType, ClassMethodDescriptorType)
 _HARMLESS = frozenset({"write", "flush", "fspath", "sleep"})
 _PURE_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "optree", "pybind11_builtins"}
 
@@ -33,7 +35,7 @@ def _home(builtin: Any) -> str:
         module = builtin.__module__ or owner.__name__
     else:
         kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
-        defining = (kind for kind in kinds if builtin.__name__ in vars(kind))
+        defining = (k for k in kinds if isinstance(vars(k).get(builtin.__name__), _C_METHODS))
         module = builtin.__module__ or next(defining, object).__module__
     return str(module).partition(".")[0]
 
@@ -63,11 +65,15 @@ class Watcher:
     @contextmanager
     def installed(self) -> Iterator[None]:
         previous: Any = sys.getprofile()
+        collecting = gc.isenabled()
+        gc.disable()  # or other people's finalisers would pass for the model's code
         sys.setprofile(self._event)
         try:
             yield
         finally:
             sys.setprofile(previous if callable(previous) else None)
+            if collecting:
+                gc.enable()
             if isinstance(previous, cProfile.Profile):
                 previous.enable()
 

@@ -30,7 +30,7 @@ class Declared:
     @classmethod
     def of(cls, function: Any) -> "Declared":
         if isinstance(function, nn.Module):
-            function = function._modules.get("_orig_mod", function).forward
+            function = getattr(function, "_orig_mod", function).forward
         if isinstance(function, torch.ScriptMethod):
             arguments = function.schema.arguments[1:]
             names = tuple(item.name for item in arguments)

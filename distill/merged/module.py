@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any, Literal, Self
 
+import torch
 from torch import Tensor, fx, nn
 
 from distill.errors import InputError, NameClash, nearest
@@ -104,10 +105,11 @@ class Merged(nn.Module):
                 member.variable(own)
 
         term = Term(name, loss, Ends(student, teacher, target, mask), weight)
-        term.fit(ours, theirs, adapter)
         like = next((x for x in self.student.parameters() if x.is_floating_point()), None)
-        if adapter == "auto" and term.adapter is not None and like is not None:
-            term.adapter.to(like.device, like.dtype)
+        with torch.inference_mode(False):
+            term.fit(ours, theirs, adapter)
+            if adapter == "auto" and term.adapter is not None and like is not None:
+                term.adapter.to(like.device, like.dtype)
         self.terms.add(term.train(self.training))
         self.allow_keywords(*filter(None, (target, mask)))
         optimizers.expect_training(term, self.student)
