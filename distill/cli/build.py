@@ -87,4 +87,6 @@ def build_job(config: Config) -> Job:
     student = _model(config.student, "student")
     teacher = _model({k: v for k, v in config.teacher.items() if k != "pretrain"}, "teacher")
     make_optimizer = partial(_optimizer, config.optimizer)
-    return Job(loop, teacher, student, _losses(config), make_optimizer, pretraining, config.baseline)
+    return Job(
+        loop, teacher, student, _losses(config), make_optimizer, pretraining, config.baseline
+    )

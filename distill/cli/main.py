@@ -9,22 +9,27 @@ from typing import cast
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from distill.cli import schema
 from distill.errors import DistillError
 
-_MISTAKES = (DistillError, HydraException, OmegaConfBaseException, yaml.YAMLError)
+_MISTAKES = (DistillError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError)
 _FULL_ERROR = "HYDRA_FULL_ERROR"
 
 
 @hydra.main(config_path="pkg://distill.conf", config_name="config", version_base="1.3")
 def _app(composed: DictConfig) -> float:
-    path = Path(HydraConfig.get().runtime.output_dir)
+    hydra_config = HydraConfig.get()
+    path = Path(hydra_config.runtime.output_dir)
     try:
-        return _train(schema.with_defaults(composed), path)
+        config = schema.with_defaults(composed)
+        if OmegaConf.get_type(composed) is schema.Config:
+            return _train(config, path)
+        # A file that stands alone, such as a run's own config, has not told Hydra the folder.
+        return _train(config, Path(config.output_dir, str(hydra_config.job.get("num", ""))))
     finally:
         with suppress(OSError):
             path.rmdir()  # Hydra made it; a run that was refused leaves nothing behind
@@ -48,6 +53,8 @@ def _train(composed: DictConfig, path: Path) -> float:
 def _message(error: BaseException) -> str:
     """An error's text, less Hydra's and OmegaConf's notes on their own internals."""
     text = str(error).partition("Config search path:")[0]
+    if isinstance(error, OverrideParseException):
+        text = f"Cannot parse '{error.override}': {text}"
     if not isinstance(error, DistillError) and isinstance(error.__cause__, _MISTAKES):
         text += "\n" + str(error.__cause__)
     noise = ("reference_type=", "object_type=", "See https://")

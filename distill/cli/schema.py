@@ -73,7 +73,7 @@ def with_defaults(config: DictConfig) -> DictConfig:
     Hydra's own merging would hand the default model's arguments to a user's class, and keep
     the default losses beside a user's own.
     """
-    config = config.copy()
+    config = cast(DictConfig, OmegaConf.merge(Config, config))
     for section in ("data", "teacher", "student", "losses"):
         given = config[section]
         terms = (term for term in given.values() if isinstance(term, DictConfig))

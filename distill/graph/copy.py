@@ -145,7 +145,9 @@ class _Copier:
         inner = _Copier(Builder(), self._plan, self._prefix)
         if body.outputs is None:
             inner.builder.graph.placeholder("*operands")
-            result: Any = inner.builder.call(guards.untraced, f"{op.name} at {sites.where(op.site)}")
+            result: Any = inner.builder.call(
+                guards.untraced, f"{op.name} at {sites.where(op.site)}"
+            )
         else:
             for value in body.inputs:
                 inner.add_input(value, "operand")

@@ -227,7 +227,15 @@ def run_live(
     found: dict[str, Any] = {}
     if run.unseen:
         names.learn_calls(
-            Call(x.key, x.site, None, x.module, _described(x.input), _described(x.output), looped=x.looped)
+            Call(
+                x.key,
+                x.site,
+                None,
+                x.module,
+                _described(x.input),
+                _described(x.output),
+                looped=x.looped,
+            )
             for x in run.unseen
         )
     for tap, captured in run.values.items():

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from distill.errors import AmbiguousVariable, InputError, UnknownVariable, nearest
 from distill.graph import hooks, trees
-from distill.graph.hooks import OUTPUT
 from distill.graph.program import Block, Call, Program, Side, Value
 from distill.graph.structure import MAIN
 from distill.graph.taps import Matcher, Slot, Tap
@@ -240,7 +239,9 @@ class Names:
     def _listed_taps(self, key: str, side: Side) -> list[Tap]:
         slots, suffix = self._slots[key], ":input" if side == "input" else ""
         if len(slots) > 1:
-            taps = [Tap(f"{key}@{k}{suffix}", key, side, (), slots, (s,)) for k, s in enumerate(slots)]
+            taps = [
+                Tap(f"{key}@{k}{suffix}", key, side, (), slots, (s,)) for k, s in enumerate(slots)
+            ]
             taps = list(filter(_stacks, taps))
         elif _stacks(whole := Tap(key + suffix, key, side, (), slots, slots)):
             taps = [whole]
@@ -263,7 +264,9 @@ class Names:
         if packed := self._packed(tap, found):
             return packed
         parts = ", ".join(map(str, found[:_MOST_CALLS_SHOWN])) or "it holds none"
-        raise AmbiguousVariable(f"'{name}' of {self.role} is not one tensor. Choose a part: {parts}.")
+        raise AmbiguousVariable(
+            f"'{name}' of {self.role} is not one tensor. Choose a part: {parts}."
+        )
 
     def _packed(self, tap: Tap, parts: list[Variable]) -> Variable | None:
         """A packed sequence as a loss sees it: padded, batch first."""

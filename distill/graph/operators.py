@@ -9,19 +9,17 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from distill.graph import trees
 
-_ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_ARITHMETIC = ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"]
 _AUGMENTED = frozenset(f"__i{name}__" for name in _ARITHMETIC)
 _SPELLINGS = {f"__{kind}{name}__": name for name in _ARITHMETIC for kind in ("", "r", "i")}
 
 # Reads that the guards on inputs and weights already cover.
 METADATA = frozenset(
-    """dim ndim ndimension dtype device layout type is_cuda is_cpu is_meta is_mps is_xpu is_xla
-    is_sparse is_nested is_quantized is_mkldnn is_floating_point is_complex is_signed
-    element_size itemsize get_device result_type is_inference _version""".split()
+    ["dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_floating_point", "is_complex", "is_signed", "element_size", "itemsize", "get_device", "result_type", "is_inference", "_version"]
 )
 # The same, unless the tensor's shape depends on data.
 SIZES = frozenset(
-    "shape size numel nelement __len__ stride is_contiguous storage_offset nbytes".split()
+    ["shape", "size", "numel", "nelement", "__len__", "stride", "is_contiguous", "storage_offset", "nbytes"]
 )
 # Reads that say nothing where gradients are off.
 AUTOGRAD = frozenset({"requires_grad", "is_leaf", "grad_fn"})
@@ -38,8 +36,7 @@ ESCAPES = {
 _SHAPED_BY_DATA = ("nonzero", "argwhere", "unique", "arange", "range", "histogram", "lstsq")
 # These take integer or boolean tensors, yet never as sizes.
 _SHAPED_BY_SHAPES = frozenset(
-    """embedding gather index_select masked_fill add sub mul div eq ne lt le gt ge and or invert
-    to float long bool clone cumsum unsqueeze scaled_dot_product_attention""".split()
+    ["embedding", "gather", "index_select", "masked_fill", "add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "invert", "to", "float", "long", "bool", "clone", "cumsum", "unsqueeze", "scaled_dot_product_attention"]
 )
 
 

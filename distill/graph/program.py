@@ -15,7 +15,7 @@ Side = Literal["input", "output"]
 BlockKind = Literal["main", "loop", "branch"]
 
 
-class Value:
+class Value(trees.Leaf):
     """A tensor as the program sees it: an input, a stored tensor, or a result of an op."""
 
     __slots__ = ("axis", "body", "dtype", "dynamic", "name", "shape", "storage", "stored")

@@ -41,7 +41,9 @@ def reaches_control_flow(model: nn.Module) -> bool:
     names = {"forward", "__call__"}
     modules = all_modules(model)
     holders: list[Any] = [*modules]
-    hooks = [h for m in modules for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
+    hooks = [
+        h for m in modules for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
+    ]
     waiting: list[Any] = hooks
     seen: dict[int, Any] = {id(module): module for module in modules}
     searched: tuple[int, int] | None = None
@@ -63,9 +65,14 @@ def reaches_control_flow(model: nn.Module) -> bool:
                         return True
                     names |= used
                     waiting += [value.__globals__[key] for key in used & value.__globals__.keys()]
-                    waiting += [*(value.__defaults__ or ()), *map(cell_contents, value.__closure__ or ())]
+                    waiting += [
+                        *(value.__defaults__ or ()),
+                        *map(cell_contents, value.__closure__ or ()),
+                    ]
             elif isinstance(value, (MethodType, classmethod, staticmethod, property, partial)):
-                waiting += [getattr(value, key, None) for key in ("__func__", "fget", "func", "args")]
+                waiting += [
+                    getattr(value, key, None) for key in ("__func__", "fget", "func", "args")
+                ]
             elif isinstance(value, (list, tuple, dict)):
                 items = dict.values(value) if isinstance(value, dict) else value
                 waiting += filter(callable, items)

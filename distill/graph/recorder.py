@@ -67,7 +67,9 @@ class Recorder(TorchFunctionMode):
             self.obstacle = f"it {what} at {sites.where(site)}" if site else f"it {what}"
 
     def _abstract(self, value: Any) -> Any:
-        return trees.abstract(lambda x: self.tracker.value(x) if isinstance(x, Tensor) else x, value)
+        return trees.abstract(
+            lambda x: self.tracker.value(x) if isinstance(x, Tensor) else x, value
+        )
 
     def _tick(self) -> int:
         return self.effects.tick(self._open[-1].module)
@@ -89,7 +91,9 @@ class Recorder(TorchFunctionMode):
             self._open.append(call)
             self._tick()
             if self._function is not None:
-                self.obstruct("calls a module inside an autograd function (a reentrant checkpoint?)")
+                self.obstruct(
+                    "calls a module inside an autograd function (a reentrant checkpoint?)"
+                )
 
     def leave_module(self, output: Any) -> None:
         if not self.watcher.paused:
@@ -113,20 +117,17 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        watcher = self.watcher
-        if watcher.paused or func is torch._C._set_grad_enabled:
+        if self.watcher.paused or func is torch._C._set_grad_enabled:
             return func(*args, **(kwargs or {}))
-        watcher.paused = True
-        try:
+        with self.watcher.pausing():
             if name := control.control_name(func):
                 return self._control(control.ControlCall.unpack(name, args))
             return self._op(func, tuple(args), kwargs or {})
-        finally:
-            watcher.paused = False
 
     def _op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raw = operators.raw_name(func)
-        tensors = trees.tensors_in((args, kwargs))
+        given = trees.leaves([args, *kwargs.values()])
+        tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
         reads = [self.tracker.value(tensor) for tensor in tensors]
         dynamic = any(value.dynamic for value in reads)
         if (
@@ -146,7 +147,7 @@ class Recorder(TorchFunctionMode):
         self._note_writes(op, [value for value, x, was in bumped if version_of(x) != was])
         self._note_randomness(op)
 
-        self._check(op, raw, args, kwargs)
+        self._check(op, raw, given)
         if raw == "view_as" and self._function is not None:
             self._function[1][id(args[0])] = result
         dynamic = dynamic or operators.may_be_shaped_by_data(func, op.name, tensors)
@@ -195,7 +196,7 @@ class Recorder(TorchFunctionMode):
         if op.random:
             self.effects.happened()
 
-    def _check(self, op: Op, raw: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check(self, op: Op, raw: str, given: Sequence[Any]) -> None:
         """Note whatever about an op would make its copy differ from it."""
         if raw in operators.ESCAPES:
             self.obstruct(operators.ESCAPES[raw])
@@ -203,7 +204,7 @@ class Recorder(TorchFunctionMode):
             self.obstruct(f"assigns a tensor's {op.target.__self__.__name__}")
         if self._frozen and torch.is_grad_enabled():
             self.obstruct("turns gradients on")
-        for leaf in trees.leaves((args, kwargs)):
+        for leaf in given:
             if not (isinstance(leaf, (Tensor, type)) or trees.is_plain(leaf)):
                 cells = getattr(leaf, "__closure__", None) or ()
                 held = trees.tensors_in([cell.cell_contents for cell in cells])
@@ -224,7 +225,9 @@ class Recorder(TorchFunctionMode):
         assert owner.module is not None
         if self._function is None and (owner.parent is None or _names_its_ops(owner.module)):
             values = iter(op.results)
-            output = trees.abstract(lambda x: next(values) if isinstance(x, Tensor) else x, result, 0)
+            output = trees.abstract(
+                lambda x: next(values) if isinstance(x, Tensor) else x, result, 0
+            )
             self._close(self._call(f"{op.scope}/{op.name}", op), output)
 
     def _call(self, key: str, op: Op) -> Call:
@@ -246,7 +249,7 @@ class Recorder(TorchFunctionMode):
     def enter_function(self, function: Any, args: tuple[Any, ...]) -> None:
         op = self._new_op(function.apply, function.__name__, args, {})
         op.context = None  # autograd has turned gradients off for `forward` itself
-        self._check(op, "apply", args, {})
+        self._check(op, "apply", trees.leaves(args))
         self._function = op, {}
         self.tracker.body = Body(self.tracker.body)
 

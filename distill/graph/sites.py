@@ -4,6 +4,7 @@ A variable is tied to its site, not to a count of calls, so that a branch taken 
 never makes a name mean something else.
 """
 
+import inspect
 import os
 import sys
 import sysconfig
@@ -108,7 +109,8 @@ def _holds_layers(value: Any) -> bool:
 
 def _picks_layers(loop: Loop, frame: FrameType) -> bool:
     variables = frame.f_locals
-    if loop.looks_up or any(_holds_layers(variables.get(name)) for name in loop.targets):
+    targets = [variables.get(name) for name in loop.targets]
+    if loop.looks_up or any(_holds_layers(x) or inspect.isroutine(x) for x in targets):
         return True
     for first, *attributes in loop.indexed:
         value = variables.get(first)

@@ -69,7 +69,7 @@ class _Probe:
 def _same(first: Any, second: Any) -> bool:
     if first is second or type(first) is not type(second):
         return first is second
-    if type(first) is tuple:
+    if type(first) in (tuple, list):
         return len(first) == len(second) and all(map(_same, first, second))
     return trees.is_plain(first) and bool(first == second)
 
@@ -83,12 +83,12 @@ def _pairs(container: dict[Any, Any]) -> dict[Any, Any]:
     return dict(container.items() if type(container) is OrderedDict else dict.items(container))
 
 
-def _differing(container: Any, saved: Any) -> list[Any]:
+def _differing(container: Any, saved: Any, same: Callable[[Any, Any], bool]) -> list[Any]:
     """The keys at which a dict changed; for another container, `[None]` if it did."""
     if isinstance(container, dict):
         now = _pairs(container)
-        return [k for k in saved | now if not _same(saved.get(k, _MISSING), now.get(k, _MISSING))]
-    return [] if _same(tuple(saved), tuple(container)) else [None]
+        return [k for k in saved | now if not same(saved.get(k, _MISSING), now.get(k, _MISSING))]
+    return [] if len(saved) == len(container) and all(map(same, saved, container)) else [None]
 
 
 def _numpy_generator(value: Any) -> _Probe:
@@ -263,7 +263,9 @@ class State:
         ]  # fmt: skip
         tallies -= {origin.root for origin in collectors}
         self._wholes = [entry for entry in self._wholes if entry[2].root not in tallies]
-        self._items = {key: item for key, item in self._items.items() if item[3].root not in tallies}
+        self._items = {
+            key: item for key, item in self._items.items() if item[3].root not in tallies
+        }
         return collectors
 
     def changes(self) -> list[tuple[Origin, Any]]:
@@ -271,7 +273,7 @@ class State:
         found = []
         for container, saved, origin, attributes in self._wholes:
             if container or saved:
-                for key in _differing(container, saved):
+                for key in _differing(container, saved, _same):
                     found.append((origin.attribute_of(key) if attributes else origin, container))
         for holder, key, saved, origin in self._items.values():
             if not _same(_get(holder, key), saved):
@@ -280,7 +282,7 @@ class State:
 
     def restore(self) -> None:
         for container, saved, _, _ in self._wholes:
-            if (container or saved) and _differing(container, saved):
+            if (container or saved) and _differing(container, saved, is_):
                 if isinstance(container, dict):
                     base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
                     base.clear(container)

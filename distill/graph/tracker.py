@@ -112,7 +112,9 @@ class Tracker:
 
     def _sight(self, tensor: Tensor, value: Value) -> None:
         writes = self._writes[value.storage]
-        self._sightings[id(tensor)] = _Sighting(weakref.ref(tensor), value, version_of(tensor), writes)
+        self._sightings[id(tensor)] = _Sighting(
+            weakref.ref(tensor), value, version_of(tensor), writes
+        )
 
     def _sighting(self, tensor: Tensor) -> _Sighting | None:
         sighting = self._sightings.get(id(tensor))

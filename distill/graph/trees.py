@@ -16,10 +16,17 @@ LITERALS = frozenset(
     {NoneType, bool, int, float, str, EllipsisType}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+_SEQUENCES = (tuple, list)
 _IMMUTABLE = (Number, str, bytes, Enum, range, torch.Size)
 
 # How many plain objects deep to look for tensors; a Hugging Face cache needs three.
 OBJECT_DEPTH = 4
+
+
+class Leaf:
+    """Stands for a tensor."""
+
+    __slots__ = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +50,9 @@ def _is_container(value: Any) -> bool:
 
 def parts_of(value: Any, depth: int = OBJECT_DEPTH) -> dict[Any, Any] | None:
     """The direct parts of `value` by key, or None for a leaf."""
-    if isinstance(value, Tensor) or is_plain(value):
+    if type(value) in _SEQUENCES:
+        return dict(enumerate(value))
+    if isinstance(value, (Tensor, Leaf)) or is_plain(value):
         return None
     if isinstance(value, Composite):
         return value.parts
@@ -78,7 +87,19 @@ def named_leaves(value: Any, depth: int = OBJECT_DEPTH) -> Iterator[tuple[tuple[
 
 
 def leaves(value: Any, depth: int = OBJECT_DEPTH) -> list[Any]:
-    return [leaf for _, leaf in named_leaves(value, depth)]
+    if type(value) in _SEQUENCES:  # what nearly every op's arguments are, so it must be quick
+        items = value
+    elif (parts := parts_of(value, depth)) is None:
+        return [value]
+    else:
+        items, depth = parts.values(), _deeper(value, depth)
+    found = []
+    for item in items:
+        if type(item) in LITERALS or isinstance(item, Tensor):
+            found.append(item)
+        else:
+            found += leaves(item, depth)
+    return found
 
 
 def tensors_in(value: Any, depth: int = OBJECT_DEPTH) -> list[Tensor]:
@@ -114,12 +135,14 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, depth: int = OBJE
 
 def abstract(function: Callable[[Any], Any], value: Any, depth: int = OBJECT_DEPTH) -> Any:
     """`value` with `function` applied to each leaf, in built-in containers and `Composite`s."""
-    parts = parts_of(value, depth)
+    if type(value) in _SEQUENCES:
+        return type(value)([abstract(function, item, depth) for item in value])
+    parts = None if type(value) in LITERALS else parts_of(value, depth)
     if parts is None:
         return function(value)
     depth = _deeper(value, depth)
     mapped = {key: abstract(function, part, depth) for key, part in parts.items()}
-    if type(value) in (tuple, list, dict, slice):
+    if type(value) in (dict, slice):
         return rebuild(value, mapped)
     return Composite(rebuild(value, dict.fromkeys(parts)), mapped)
 

@@ -17,6 +17,8 @@ from distill.graph import sites
 from distill.graph.state import State
 
 _OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "_socket", "_sqlite3"})
+# From 3.12 on, each `setprofile` makes Python rewrite the bytecode of all that runs.
+_SWITCHING_IS_CHEAP = sys.version_info < (3, 12)
 _C_METHODS = (MethodDescriptorType, ClassMethodDescriptorType)
 _HARMLESS = frozenset({"write", "flush", "fspath", "sleep"})
 _PURE_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "optree", "pybind11_builtins"}
@@ -80,11 +82,17 @@ class Watcher:
     @contextmanager
     def pausing(self, paused: bool = True) -> Iterator[None]:
         """Look away from the recorder's own work, and from what happens inside an op."""
-        before, self.paused = self.paused, paused
+        before = self.paused
+        self._switch(paused)
         try:
             yield
         finally:
-            self.paused = before
+            self._switch(before)
+
+    def _switch(self, paused: bool) -> None:
+        self.paused = paused
+        if _SWITCHING_IS_CHEAP:
+            sys.setprofile(None if paused else self._event)
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self.paused:

@@ -34,13 +34,17 @@ class Declared:
         if isinstance(function, torch.ScriptMethod):
             arguments = function.schema.arguments[1:]
             names = tuple(item.name for item in arguments)
-            return cls(names, names, frozenset(x.name for x in arguments if not x.has_default_value()))
+            return cls(
+                names, names, frozenset(x.name for x in arguments if not x.has_default_value())
+            )
         try:
             found = inspect.signature(function).parameters.values()
         except ValueError:  # written in C
             return cls(("input",), ("input",), frozenset({"input"}), positional_only=1)
         kinds = [item.kind for item in found]
-        named = [x for x in found if x.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
+        named = [
+            x for x in found if x.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        ]
         return cls(
             positional=tuple(x.name for x in named if x.kind is not Parameter.KEYWORD_ONLY),
             names=tuple(x.name for x in named),
@@ -180,7 +184,9 @@ class Feed:
         if declared.names == ("inputs",) and "inputs" not in inputs.values:
             return function(dict(inputs.values))
         args, keywords = _bind(declared, inputs, {}, set(), by_position=False)
-        self._require(declared, args, keywords, inputs, f"The function for '{name}' in data_name_map")
+        self._require(
+            declared, args, keywords, inputs, f"The function for '{name}' in data_name_map"
+        )
         return function(*args, **keywords)
 
     def _require(

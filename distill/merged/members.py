@@ -42,7 +42,9 @@ class Member:
 
     def variables(self) -> Iterator[Variable]:
         for variable in self.model.names.variables().values():
-            yield replace(variable, name=self.prefix + variable.name, block=self.prefix + variable.block)
+            yield replace(
+                variable, name=self.prefix + variable.name, block=self.prefix + variable.block
+            )
 
     def blocks(self) -> Iterator[BlockInfo]:
         live, why = self.model.live, self.model.why

@@ -131,7 +131,9 @@ class Merged(nn.Module):
         if not self._declared.more_keywords:
             for name in keywords.keys() - self._asked_for - self._keywords:
                 near = ", ".join(nearest(name, self._asked_for | self._keywords))
-                raise InputError(f"No model and no loss takes the keyword '{name}'. Nearest: {near}.")
+                raise InputError(
+                    f"No model and no loss takes the keyword '{name}'. Nearest: {near}."
+                )
         return name_inputs(self._declared, args, keywords, self._keywords - self._example_names)
 
     def _needed(self, inputs: Inputs) -> tuple[list[str], dict[str, Any]]:
@@ -209,7 +211,9 @@ def _check_arguments(
     loss: Any, teacher: str | None, target: str | None, weight: Any, adapter: Any
 ) -> None:
     if isinstance(loss, type) or not callable(loss):
-        raise InputError(f"A loss is a function or an instance, such as losses.MSE(), not {loss!r}.")
+        raise InputError(
+            f"A loss is a function or an instance, such as losses.MSE(), not {loss!r}."
+        )
     if teacher is None and target is None:
         raise InputError("add_loss needs teacher= or target=, to compare the student with.")
     if teacher is not None and target is not None and "target" not in Declared.of(loss).names[2:]:

@@ -114,7 +114,9 @@ class Term(nn.Module):
             raise InputError(f"The loss '{self.name}' fails on shapes {shapes}: {error}") from error
         if not isinstance(value, Tensor) or value.numel() != 1:
             got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
-            raise InputError(f"The loss '{self.name}' must return one number in a tensor, not {got}.")
+            raise InputError(
+                f"The loss '{self.name}' must return one number in a tensor, not {got}."
+            )
         return value.reshape(()) if value.ndim else value
 
     def _compute(self, student: Any, teacher: Any, target: Any, mask: Any) -> Any:
@@ -167,7 +169,9 @@ class Terms(nn.Module):
     def all(self) -> list[Term]:
         return [term for term in self._modules.values() if isinstance(term, Term)]
 
-    def forward(self, variables: Mapping[str, Any], inputs: Mapping[str, Any], output: Any) -> Result:
+    def forward(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], output: Any
+    ) -> Result:
         """`variables` holds None for one that did not run; `inputs`, for one that is absent."""
         values: dict[str, Tensor] = {}
         total: Tensor | None = None
@@ -175,7 +179,9 @@ class Terms(nn.Module):
         for term in self.all():
             ends = term.ends
             extras = [name for name in (ends.target, ends.mask) if name and name not in inputs]
-            if any(variables[name] is None for name in (ends.student, ends.teacher, *extras) if name):
+            if any(
+                variables[name] is None for name in (ends.student, ends.teacher, *extras) if name
+            ):
                 skipped.append(term.name)
                 continue
             target, mask = (

@@ -58,7 +58,9 @@ def build_graph(
             found |= {name: own[own_name] for name, own_name in wanted.items()}
             output = own.get(OUTPUT)
 
-    result = builder.call_module("terms", terms, found, {name: nodes.get(name) for name in given}, output)
+    result = builder.call_module(
+        "terms", terms, found, {name: nodes.get(name) for name in given}, output
+    )
     graph = builder.finish(result, "Merged")
     graph.training = terms.training
     return graph

@@ -25,7 +25,9 @@ class RowRNN(nn.Module):
         super().__init__()
         for name, widths in (("channels", channels), ("hidden", hidden)):
             if not isinstance(widths, Sequence) or any(type(w) is not int or w < 1 for w in widths):
-                raise InputError(f"{name} is a list of positive widths, such as [16], not {widths}.")
+                raise InputError(
+                    f"{name} is a list of positive widths, such as [16], not {widths}."
+                )
         if not hidden:
             raise InputError("hidden needs the width of at least one cell.")
         self.features = nn.Sequential()

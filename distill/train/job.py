@@ -68,7 +68,9 @@ class Job:
 
         with SummaryWriter(folder.path) as writer:
             if (plan := self._pretraining) is not None:
-                loop = replace(self._loop, settings=replace(self._loop.settings, epochs=plan.epochs))
+                loop = replace(
+                    self._loop, settings=replace(self._loop.settings, epochs=plan.epochs)
+                )
                 optimizer = plan.make_optimizer(self._teacher.parameters())
                 loop.fit("teacher", Supervised(self._teacher), optimizer, writer)
                 folder.save_model("teacher", self._teacher)

@@ -37,7 +37,9 @@ def scanned(self, x, reverse=False):
         h = (self.a(h) + self.drop(row) + outer[:, 0]).tanh()
         return h, self.b(h)
 
-    h, ys = self.ops.scan(step, torch.zeros_like(outer[:, 0]), outer.transpose(0, 1), reverse=reverse)
+    h, ys = self.ops.scan(
+        step, torch.zeros_like(outer[:, 0]), outer.transpose(0, 1), reverse=reverse
+    )
     return self.head(h + ys[0])
 
 
@@ -59,7 +61,9 @@ def nested(self, x):
         return self.ops.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, self.a(h)), start)[1]
 
     def step(h, row):
-        h = self.ops.cond(row[0, 0] > 0, ponder, lambda h: self.b(h) + outer[:, 0], (h + row[:, :1],))
+        h = self.ops.cond(
+            row[0, 0] > 0, ponder, lambda h: self.b(h) + outer[:, 0], (h + row[:, :1],)
+        )
         return h.tanh(), h.clone()
 
     h = torch.zeros_like(outer[:, 0])
@@ -195,10 +199,14 @@ def test_structured_carries_and_python_counters():
         return self.ops.while_loop(lambda i, _: i < self.trips, body, start)[1]["sum"] + self.a(x)
 
     for trips in (0, 3):
-        teacher, student = (Net(forward, a=nn.Linear(4, 4), ops=TorchOps, trips=trips) for _ in "ts")
+        teacher, student = (
+            Net(forward, a=nn.Linear(4, 4), ops=TorchOps, trips=trips) for _ in "ts"
+        )
         reference = with_python_ops(teacher, student)
         batches = [torch.randn(2, 4), torch.randn(2, 4)]
-        assert_trains_like_by_hand(teacher, student, batches, [("output",) * 2], reference=reference)
+        assert_trains_like_by_hand(
+            teacher, student, batches, [("output",) * 2], reference=reference
+        )
 
 
 def test_a_branch_that_cannot_be_traced_blind_is_recorded_when_reached():
@@ -234,6 +242,8 @@ def test_to_fx_keeps_sub_graphs(device, forward):
         for program in (merged, graph):
             torch.manual_seed(1)
             result = program(x)
-            gradients = torch.autograd.grad(result.loss, list(merged.parameters()), allow_unused=True)
+            gradients = torch.autograd.grad(
+                result.loss, list(merged.parameters()), allow_unused=True
+            )
             outcomes.append([result.output, result.terms, gradients])
         close(*outcomes)

@@ -125,7 +125,7 @@ def test_attributes_keep_their_value_and_type():
             "y": y.reshape(torch.Size([-1])).div(2, rounding_mode="floor") ** 2,
             "low": low,
             "parts": [2 - x, 1 / x, x.max(0), torch.fft.fft(x) * 1j, x.long() // 2],
-            "plain": (x.shape, "it's \"text\"", None, 3, 3.0, True),
+            "plain": (x.shape, 'it\'s "text"', None, 3, 3.0, True),
         }
 
     teacher = Net(forward)
@@ -198,7 +198,9 @@ def staged(early=lambda _: None, late=lambda _: None):
     return Net(three_layers, early=early, late=late, cell=nn.GRUCell(4, 4), steps=0, **layers)
 
 
-@pytest.mark.parametrize("early", [count, lambda _: random.random(), lambda m: m.first.bias.detach().numpy()])
+@pytest.mark.parametrize(
+    "early", [count, lambda _: random.random(), lambda m: m.first.bias.detach().numpy()]
+)
 @pytest.mark.parametrize(("name", "cells"), [("teacher_first", 0), ("teacher_cell", 3)])
 def test_a_live_teacher_stops_after_its_last_needed_value(early, name, cells):
     x = torch.randn(2, 4)

@@ -21,7 +21,12 @@ def test_same_names_different_widths_and_filters(device, example):
     pairs = [("output", "output"), ("cell[0]*", "cell[0]*"), ("cell2*", "cell[1]*")]
     pairs.append(("conv2", "conv1"))
     merged = assert_trains_like_by_hand(
-        TwoCells(8, 5), TwoCells(6), sequences(*LENGTHS), pairs, device, example=sequences(example)[0]
+        TwoCells(8, 5),
+        TwoCells(6),
+        sequences(*LENGTHS),
+        pairs,
+        device,
+        example=sequences(example)[0],
     )
     assert is_copied(merged)
     assert kinds(merged) == kinds(merged, "teacher_") == ["main", "loop"]

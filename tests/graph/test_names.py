@@ -89,7 +89,9 @@ def test_parts_and_a_module_called_output(tap):
     expected = [y * 2, y * 2, y + 1, -y, y.max(1)[0], y, x, y + 1, y + 1]
     close(tap(model, x, names, x), expected)
     (whole,) = tap(model, x, ["output"], x)
-    assert isinstance(whole, Outputs) and whole.note == "note" and whole.extras["pair"][1][1] is None
+    assert (
+        isinstance(whole, Outputs) and whole.note == "note" and whole.extras["pair"][1][1] is None
+    )
 
 
 def test_a_first_input_given_by_keyword(tap):
@@ -148,7 +150,9 @@ def test_a_module_that_is_never_called_as_one_is_refused(name):
         return self.direct.forward(self.layers[0](self.attention(x, x, x)[0]))
 
     layers = nn.ModuleList([nn.Linear(4, 4)])
-    model = Net(forward, layers=layers, attention=nn.MultiheadAttention(4, 2), direct=nn.Linear(4, 4))
+    model = Net(
+        forward, layers=layers, attention=nn.MultiheadAttention(4, 2), direct=nn.Linear(4, 4)
+    )
     with pytest.raises(DistillError, match="never called as a module"):
         merge(model, model, torch.randn(2, 4)).add_loss(losses.MSE(), name, name)
 

@@ -184,14 +184,21 @@ def test_merging_leaves_no_trace(forward):
     before = copy.deepcopy(model)
     states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     merge(model, model, x)
-    assert states == (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+    assert states == (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        torch.get_rng_state().tolist(),
+    )
     close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert (model.steps, model.memory, model.table, model.notes.history) == (0, 0.0, None, [])
     assert model.rng.random() == before.rng.random()
     assert vars(model).keys() == vars(before).keys()
 
 
-@pytest.mark.parametrize("forward", [custom_function, gradient_hook, checkpointed, tied, lazy_cache, partly_without_gradients])
+@pytest.mark.parametrize(
+    "forward",
+    [custom_function, gradient_hook, checkpointed, tied, lazy_cache, partly_without_gradients],
+)
 def test_to_fx_keeps_gradients(forward):
     student, x = build(forward), torch.randn(3, 4)
     merged = merge(build(forward), student, x)

@@ -106,7 +106,11 @@ def inputs(*shapes):
 def settings(count):
     checks = list(hypothesis.HealthCheck)
     return hypothesis.settings(
-        max_examples=count, deadline=None, derandomize=True, database=None, suppress_health_check=checks
+        max_examples=count,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        suppress_health_check=checks,
     )
 
 
@@ -151,7 +155,9 @@ def test_to_fx_equals_by_hand_or_raises(first, second, number):
         try:
             loss = graph(x).loss
         except GuardFailed:
-            assert x is not example and any(f"'{kind}'" in str((first, second)) for kind in ("if", "while"))
+            assert x is not example and any(
+                f"'{kind}'" in str((first, second)) for kind in ("if", "while")
+            )
             continue
         seed(number)
         expected = (hand_student(x) - hand_teacher(x).detach()).square().mean()

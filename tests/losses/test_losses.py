@@ -80,8 +80,13 @@ def test_kd_with_classes_that_the_teacher_rules_out():
     student.requires_grad_()
     teacher[:, 0] = -math.inf
     value = losses.KD(1.0)(student, teacher)
-    expected = functional.kl_div(student.log_softmax(1)[:, 1:], teacher.softmax(1)[:, 1:], reduction="batchmean")
-    close([value, *torch.autograd.grad(value, student)], [expected, *torch.autograd.grad(expected, student)])
+    expected = functional.kl_div(
+        student.log_softmax(1)[:, 1:], teacher.softmax(1)[:, 1:], reduction="batchmean"
+    )
+    close(
+        [value, *torch.autograd.grad(value, student)],
+        [expected, *torch.autograd.grad(expected, student)],
+    )
 
 
 def test_classes_on_axis_one_and_ignored_labels():
@@ -114,7 +119,10 @@ X = torch.zeros(2, 3, 4)
         (lambda: losses.KD()(X, X, torch.ones(2, 3, 4)), "covers the class axis"),
         (lambda: losses.CrossEntropy()(X, torch.zeros(2, 3)), "cannot pair"),
         (lambda: losses.CrossEntropy()(X, torch.zeros(2, 4).long()), r"axis=\.\.\."),
-        (lambda: losses.CrossEntropy()(torch.zeros(2, 3, 3, 3), torch.zeros(2, 3, 3).long()), "axis"),
+        (
+            lambda: losses.CrossEntropy()(torch.zeros(2, 3, 3, 3), torch.zeros(2, 3, 3).long()),
+            "axis",
+        ),
     ],
 )
 def test_mistakes(mistake, message):

@@ -68,7 +68,9 @@ def test_a_teacher_may_take_fewer_inputs_or_one_of_its_own():
     ],
 )
 def test_data_name_map(source, expected):
-    merged = merge(model_with(lambda self, x: x + 0), STUDENT, (A * 0, B * 0), data_name_map={"x": source})
+    merged = merge(
+        model_with(lambda self, x: x + 0), STUDENT, (A * 0, B * 0), data_name_map={"x": source}
+    )
     merged.add_loss(losses.MSE(), "output", "output")
     close(taught(merged, A, B), expected)
     close(merged.to_fx(A * 0, B * 0)(A, B).loss, (A - expected).square().mean())
@@ -197,7 +199,12 @@ def test_arguments_that_are_no_tensors():
     ]
     merged = assert_trains_like_by_hand(teacher, student, batches, [("output[y]", "output[y]")])
     assert is_copied(merged)
-    assert taught(merged, *batches[0]) | {"y": 0} == {"y": 0, "mode": "tanh", "nothing": None, "n": 3}
+    assert taught(merged, *batches[0]) | {"y": 0} == {
+        "y": 0,
+        "mode": "tanh",
+        "nothing": None,
+        "n": 3,
+    }
 
 
 def test_several_teachers():
@@ -206,7 +213,9 @@ def test_several_teachers():
     merged = merge(teachers, student, x, data_name_map={"wide": {"x": lambda x: x * 2}})
     merged.add_loss(losses.MSE(), "output", "teacher_big_output", name="big")
     merged.add_loss(losses.MSE(), "output", "wide.output", name="wide", weight=2)
-    expected = functional.mse_loss(student(x), big(x)) + 2 * functional.mse_loss(student(x), wide(x * 2))
+    expected = functional.mse_loss(student(x), big(x)) + 2 * functional.mse_loss(
+        student(x), wide(x * 2)
+    )
     close([merged(x).loss, merged.to_fx(x)(x).loss], [expected] * 2)
     assert merged.variables["teacher_wide_first"].shape == (5, 12)
     assert set(merged.parameters()) == set(student.parameters())
@@ -214,6 +223,8 @@ def test_several_teachers():
         merged.add_loss(losses.MSE(), "first", "first")
     with pytest.raises(DistillError, match="Nearest: teacher_big_first"):
         merged.add_loss(losses.MSE(), "first", "teacher_big_frist")
-    assert "w_first" in merge(teachers, student, x, name_prefix={"big": "b_", "wide": "w_"}).variables
+    assert (
+        "w_first" in merge(teachers, student, x, name_prefix={"big": "b_", "wide": "w_"}).variables
+    )
     with pytest.raises(DistillError, match="name_prefix"):
         merge(teachers, student, x, name_prefix={"big": "t_", "wide": "t_"})

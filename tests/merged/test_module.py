@@ -88,7 +88,11 @@ def test_double_and_to_move_the_teacher_too(device):
 
 
 def test_autocast(device):
-    teacher, student, x = MLP(8).to(device).eval(), MLP().to(device).eval(), torch.randn(6, 4).to(device)
+    teacher, student, x = (
+        MLP(8).to(device).eval(),
+        MLP().to(device).eval(),
+        torch.randn(6, 4).to(device),
+    )
     merged = distilled(teacher, student, x)
     for enabled in (True, False, True):
         with torch.autocast(device, torch.bfloat16, enabled=enabled):

@@ -36,8 +36,16 @@ def steps(self, x):
         (lambda n: nn.Sequential(nn.Conv1d(4, n, 1), nn.ReLU()), (2, 4, 3), nn.Conv1d),
         (lambda n: nn.Sequential(nn.Conv2d(4, n, 1), nn.Tanh()), (2, 4, 3, 3), nn.Conv2d),
         (lambda n: nn.Sequential(nn.Conv2d(4, n, 1), nn.Flatten(2)), (2, 4, 3, 3), nn.Conv1d),
-        (lambda n: Net(lambda s, x: s.c(x).permute(0, 2, 3, 1), c=nn.Conv2d(4, n, 1)), (2, 4, 3, 3), nn.Linear),
-        (lambda n: Net(lambda s, x: x @ s.w, w=nn.Parameter(torch.ones(4, n))), (2, 3, 4), nn.Linear),
+        (
+            lambda n: Net(lambda s, x: s.c(x).permute(0, 2, 3, 1), c=nn.Conv2d(4, n, 1)),
+            (2, 4, 3, 3),
+            nn.Linear,
+        ),
+        (
+            lambda n: Net(lambda s, x: x @ s.w, w=nn.Parameter(torch.ones(4, n))),
+            (2, 3, 4),
+            nn.Linear,
+        ),
     ],
 )
 def test_an_adapter_goes_on_the_feature_axis(make, shape, adapter):
@@ -60,7 +68,13 @@ def test_an_adapter_on_maps_in_a_loop():
 @pytest.mark.parametrize("loss", [losses.MSE(), functional.mse_loss])
 @pytest.mark.parametrize(
     "change",
-    [lambda y: y[:, :1], lambda y: y[:1], lambda y: y[0], lambda y: y[None], lambda y: y[:, :1, :2]],
+    [
+        lambda y: y[:, :1],
+        lambda y: y[:1],
+        lambda y: y[0],
+        lambda y: y[None],
+        lambda y: y[:, :1, :2],
+    ],
 )
 def test_shapes_never_broadcast(loss, change):
     teacher = Net(lambda self, x: change(self.layer(x)), layer=nn.Linear(4, 4))
@@ -97,14 +111,19 @@ def test_an_adapter_of_ones_own_or_none():
 
 
 def own_masked(student, teacher, mask):
-    return (student - teacher)[mask.bool()].square().sum() / (mask.sum() * student.shape[-1]).clamp(min=1)
+    return (student - teacher)[mask.bool()].square().sum() / (mask.sum() * student.shape[-1]).clamp(
+        min=1
+    )
 
 
 @pytest.mark.parametrize("loss", [losses.MSE(), functional.mse_loss, nn.MSELoss(), own_masked])
 def test_junk_and_more_padding_under_the_mask_change_nothing(device, loss):
     """Even a NaN. `bias` gets the gradient of each position and never multiplies the junk."""
     student = Net(lambda self, x: x[..., :3] + self.bias, bias=nn.Parameter(torch.randn(3)))
-    x, mask = torch.randn(2, 3, 4, device=device), torch.tensor([[1, 1, 0], [1, 0, 0]], device=device)
+    x, mask = (
+        torch.randn(2, 3, 4, device=device),
+        torch.tensor([[1, 1, 0], [1, 0, 0]], device=device),
+    )
     merged = merge(nn.Identity(), student.to(device), x)
     adapter = merged.add_loss(loss, "output", "output", mask="mask").adapter
 
@@ -145,7 +164,11 @@ def test_masks_and_targets_may_be_variables_or_inputs():
     ours, theirs = student(x), teacher(x)
     squares, mask = (ours["y"] - theirs["y"]).square(), torch.rand(2, 6) > 0.5
     hard = functional.cross_entropy(ours["y"].flatten(0, 1), theirs["best"].flatten())
-    expected = {"input": squares[mask].mean(), "variable": squares[ours["valid"]].mean(), "hard": hard}
+    expected = {
+        "input": squares[mask].mean(),
+        "variable": squares[ours["valid"]].mean(),
+        "hard": hard,
+    }
     close(merged(x, mask).terms, expected)
     close(merged(x).terms["input"], squares.mean())
 

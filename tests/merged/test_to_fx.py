@@ -91,7 +91,9 @@ def test_another_path_raises_even_after_fxs_own_pass(side):
     graph.graph.eliminate_dead_code()
     graph.recompile()
     close(graph(x * 2).loss, merged(x * 2).loss)
-    with pytest.raises(GuardFailed, match=r"test_to_fx.py:\d+ reads True, but this input gives False"):
+    with pytest.raises(
+        GuardFailed, match=r"test_to_fx.py:\d+ reads True, but this input gives False"
+    ):
         graph(-x)
 
 

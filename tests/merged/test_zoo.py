@@ -28,7 +28,12 @@ def tokens(**extra):
 def resnet():
     models = pytest.importorskip("torchvision").models
     teacher = models.ResNet(models.resnet.Bottleneck, [1, 1, 1, 1], 10, width_per_group=16)
-    pairs = [("output",) * 2, ("layer2",) * 2, ("layer2.0.bn2", "layer2.0.bn3"), ("layer1.0.relu@1", "layer1.0.relu@2")]
+    pairs = [
+        ("output",) * 2,
+        ("layer2",) * 2,
+        ("layer2.0.bn2", "layer2.0.bn3"),
+        ("layer1.0.relu@1", "layer1.0.relu@2"),
+    ]
     return teacher, models.resnet18(num_classes=10), images(64), pairs
 
 
@@ -38,13 +43,26 @@ def swin():
         build([4, 4], width, [depth, 2], [2, 2], [4, 4], stochastic_depth_prob=0.3, num_classes=10)
         for width, depth in ((16, 2), (8, 1))
     )
-    return teacher, student, images(40), [("output",) * 2, ("features.1",) * 2, ("features.3.1.attn",) * 2]
+    return (
+        teacher,
+        student,
+        images(40),
+        [("output",) * 2, ("features.1",) * 2, ("features.3.1.attn",) * 2],
+    )
 
 
 def vit():
     create = pytest.importorskip("timm").create_model
     teacher, student = (
-        create("vit_tiny_patch16_224", img_size=32, embed_dim=width, depth=depth, num_heads=2, num_classes=10, drop_path_rate=0.2)
+        create(
+            "vit_tiny_patch16_224",
+            img_size=32,
+            embed_dim=width,
+            depth=depth,
+            num_heads=2,
+            num_classes=10,
+            drop_path_rate=0.2,
+        )
         for width, depth in ((32, 3), (16, 2))
     )
     return teacher, student, images(32), [("output",) * 2, ("blocks.1", "blocks.2")]
@@ -68,8 +86,14 @@ def sizes(width, depth):
 
 def bert(**options):
     shared = {"num_attention_heads": 2, "intermediate_size": 32, **options}
-    models = hugging_face("BertForMaskedLM", "BertConfig", sizes("hidden_size", "num_hidden_layers"), **shared)
-    return *models, tokens(), [("output[logits]",) * 2, ("bert.encoder.layer.1", "bert.encoder.layer.2")]
+    models = hugging_face(
+        "BertForMaskedLM", "BertConfig", sizes("hidden_size", "num_hidden_layers"), **shared
+    )
+    return (
+        *models,
+        tokens(),
+        [("output[logits]",) * 2, ("bert.encoder.layer.1", "bert.encoder.layer.2")],
+    )
 
 
 def bert_with_hidden_states():
@@ -80,12 +104,18 @@ def bert_with_hidden_states():
 def gpt2():
     shared = {"n_head": 2, "n_positions": 16, "bos_token_id": 1, "eos_token_id": 1}
     models = hugging_face("GPT2LMHeadModel", "GPT2Config", sizes("n_embd", "n_layer"), **shared)
-    return *models, tokens(labels=0), [("output[logits]",) * 2, ("transformer.h.0.mlp", "transformer.h.1.mlp")]
+    return (
+        *models,
+        tokens(labels=0),
+        [("output[logits]",) * 2, ("transformer.h.0.mlp", "transformer.h.1.mlp")],
+    )
 
 
 def llama():
     shared = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 32}
-    models = hugging_face("LlamaForCausalLM", "LlamaConfig", sizes("hidden_size", "num_hidden_layers"), **shared)
+    models = hugging_face(
+        "LlamaForCausalLM", "LlamaConfig", sizes("hidden_size", "num_hidden_layers"), **shared
+    )
     return *models, tokens(), [("output[logits]",) * 2, ("model.layers.1", "model.layers.2")]
 
 
@@ -97,22 +127,45 @@ def llama_with_checkpointing():
 
 def t5():
     shared = {"num_heads": 2, "d_kv": 8, "d_ff": 32, "decoder_start_token_id": 0}
-    models = hugging_face("T5ForConditionalGeneration", "T5Config", sizes("d_model", "num_layers"), **shared)
+    models = hugging_face(
+        "T5ForConditionalGeneration", "T5Config", sizes("d_model", "num_layers"), **shared
+    )
     pairs = [("output[logits]",) * 2, ("encoder.block.1[0]", "encoder.block.2[0]")]
     return *models, tokens(labels=4), pairs
 
 
 def whisper():
-    shared = dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads", "decoder_layers"), 2)
-    shared |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
-    shared |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "num_mel_bins": 8, "decoder_layerdrop": 0.3}
+    shared = dict.fromkeys(
+        ("encoder_attention_heads", "decoder_attention_heads", "decoder_layers"), 2
+    )
+    shared |= dict.fromkeys(
+        ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1
+    )
+    shared |= {
+        "encoder_ffn_dim": 32,
+        "decoder_ffn_dim": 32,
+        "num_mel_bins": 8,
+        "decoder_layerdrop": 0.3,
+    }
     shared |= {"max_source_positions": 10, "max_target_positions": 16}
-    models = hugging_face("WhisperForConditionalGeneration", "WhisperConfig", sizes("d_model", "encoder_layers"), **shared)
+    models = hugging_face(
+        "WhisperForConditionalGeneration",
+        "WhisperConfig",
+        sizes("d_model", "encoder_layers"),
+        **shared,
+    )
     batches = [
-        {"input_features": torch.randn(batch, 8, 20), "labels": torch.randint(3, 40, (batch, length))}
+        {
+            "input_features": torch.randn(batch, 8, 20),
+            "labels": torch.randint(3, 40, (batch, length)),
+        }
         for batch, length in ((2, 5), (2, 5), (3, 7))
     ]
-    pairs = [("output[logits]",) * 2, ("model.encoder.conv2",) * 2, ("model.decoder.layers.1.fc2",) * 2]
+    pairs = [
+        ("output[logits]",) * 2,
+        ("model.encoder.conv2",) * 2,
+        ("model.decoder.layers.1.fc2",) * 2,
+    ]
     return *models, batches, pairs
 
 
@@ -136,7 +189,11 @@ class Transducer(nn.Module):
 
 def transducer():
     batches = [
-        (torch.randn(len(lengths), max(lengths), 4), torch.tensor(lengths), torch.randint(9, (len(lengths), count)))
+        (
+            torch.randn(len(lengths), max(lengths), 4),
+            torch.tensor(lengths),
+            torch.randint(9, (len(lengths), count)),
+        )
         for lengths, count in (([3, 6], 2), ([6, 4], 2), ([1], 0), ([5, 9, 2], 5))
     ]
     return Transducer(8), Transducer(5), batches, [("output",) * 2, ("predictor[0]*",) * 2]
@@ -189,14 +246,17 @@ def test_to_fx_and_every_variable(case):
     variables = {name: x for name, x in merged.variables.items() if name.startswith("teacher_")}
     variables = {name: x for name, x in variables.items() if "/empty" not in name}
     copied = call(lambda *a, **k: merged.fetch(variables, *a, **k), batches[1])
-    assert {name: x.shape for name, x in copied.items()} == {n: x.shape for n, x in variables.items()}
+    assert {name: x.shape for name, x in copied.items()} == {
+        n: x.shape for n, x in variables.items()
+    }
 
     for ours, theirs in pairs:
         merged.add_loss(losses.MSE(), ours.rstrip("*"), theirs.rstrip("*"))
     graph = call(merged.to_fx, batches[1])
     results = [call(program, batches[1]) for program in (graph, merged)]
     assert type(results[0].output) is type(results[1].output)
-    close(*(torch.autograd.grad(x.loss, merged.parameters(), allow_unused=True) for x in results))
+    trained = [parameter for parameter in merged.parameters() if parameter.requires_grad]
+    close(*(torch.autograd.grad(x.loss, trained, allow_unused=True) for x in results))
 
     merged.keep_live()
     close(call(lambda *a, **k: merged.fetch(variables, *a, **k), batches[1]), copied)
@@ -205,13 +265,19 @@ def test_to_fx_and_every_variable(case):
 def detector(width):
     torchvision = pytest.importorskip("torchvision")
     detection = torchvision.models.detection
-    body = nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 2, 2), nn.Conv2d(8, 8, 2, 2))
-    backbone = detection.backbone_utils.BackboneWithFPN(body, {"1": "0", "2": "1", "3": "2"}, [8] * 3, width)
+    body = nn.Sequential(
+        nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 2, 2), nn.Conv2d(8, 8, 2, 2)
+    )
+    backbone = detection.backbone_utils.BackboneWithFPN(
+        body, {"1": "0", "2": "1", "3": "2"}, [8] * 3, width
+    )
     return detection.FasterRCNN(
         backbone,
         min_size=64,
         max_size=96,
-        rpn_anchor_generator=detection.rpn.AnchorGenerator(((8,), (16,), (32,), (64,)), ((1.0,),) * 4),
+        rpn_anchor_generator=detection.rpn.AnchorGenerator(
+            ((8,), (16,), (32,), (64,)), ((1.0,),) * 4
+        ),
         rpn_post_nms_top_n_train=20,
         rpn_post_nms_top_n_test=10,
         box_head=detection.faster_rcnn.TwoMLPHead(width * 49, 16),

@@ -78,7 +78,9 @@ class _Liveness:
                 if step in self._plan.tapped:
                     values = values_in([part for _, part in self._plan.tapped[step]])
                     self._need(values)
-                    self._plan.overwritten |= {(step, x) for x in values if x.storage in self._written}
+                    self._plan.overwritten |= {
+                        (step, x) for x in values if x.storage in self._written
+                    }
                     self._every_guard = True
             elif self._is_needed(step):
                 self._plan.ops.add(step)
