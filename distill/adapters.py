@@ -14,7 +14,7 @@ class Projection(nn.Module):
     def __init__(self, rank: int, axis: int, width_in: int, width_out: int) -> None:
         super().__init__()
         self.axis, self.width_in, self.width_out = axis, width_in, width_out
-        self.layer: nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+        self.layer: nn.Module
         if axis == 1 and rank in _CONVOLUTIONS:
             self.layer = _CONVOLUTIONS[rank](width_in, width_out, kernel_size=1)
         else:
@@ -22,8 +22,8 @@ class Projection(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(features.device.type):
-            features = features.to(self.layer.weight.dtype)
-        if isinstance(self.layer, nn.Linear):
+            features = features.to(self.layer.get_parameter("weight").dtype)
+        if isinstance(self.layer, nn.Linear) and self.axis != features.ndim - 1:
             features = self.layer(features.movedim(self.axis, -1)).movedim(-1, self.axis)
         else:
             features = self.layer(features)

@@ -10,6 +10,7 @@ import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -29,7 +30,8 @@ def _app(composed: DictConfig) -> float:
         if OmegaConf.get_type(composed) is schema.Config:
             return _train(config, path)
         # A file that stands alone, such as a run's own config, has not told Hydra the folder.
-        return _train(config, Path(config.output_dir, str(hydra_config.job.get("num", ""))))
+        number = hydra_config.job.num if hydra_config.mode is RunMode.MULTIRUN else ""
+        return _train(config, Path(config.output_dir, str(number)))
     finally:
         with suppress(OSError):
             path.rmdir()  # Hydra made it; a run that was refused leaves nothing behind

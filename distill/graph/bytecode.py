@@ -138,10 +138,9 @@ class Flow:
                 in_index.update(index)
                 if loaded(index) & stored:
                     loop.indexed.append(self._dotted_name(self._operand_start(place, 2), index[0]))
-            elif items[place].opname.startswith("LOAD") and items[place].argrepr:
-                if isinstance(items[place].argval, str) and items[place].argval in _LOOKUPS:
-                    call = next((p for p in body if p > place and "CALL" in items[p].opname), place)
-                    loop.looks_up |= bool(loaded(range(place, call)) & stored)
+            elif isinstance(items[place].argval, str) and items[place].argval in _LOOKUPS:
+                call = next((p for p in body if p > place and "CALL" in items[p].opname), place)
+                loop.looks_up |= bool(loaded(range(place, call)) & stored)
         loop.passed_on = loaded([p for p in body if p not in in_index]) & set(loop.targets)
 
     def _operand_start(self, place: int, count: int) -> int:

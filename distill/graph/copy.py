@@ -152,7 +152,7 @@ class _Copier:
             for value in body.inputs:
                 inner.add_input(value, "operand")
             inner.copy_body(body)
-            tapped = inner.builder.call(concatenate, *inner.tapped) if inner.tapped else []
+            tapped: Any = inner.builder.call(concatenate, *inner.tapped) if inner.tapped else []
             result = inner.argument(body.outputs), tapped
         name = f"{self._prefix}{op.name}_body{index}".replace(".", "_")
         graph = self.builder.attribute(name, inner.builder.finish(result, "Body"))

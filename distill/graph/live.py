@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import FrameType
@@ -138,9 +138,9 @@ class _Run(TorchFunctionMode):
             result = self._by_layer(func, args)
         else:
             result = func(*args, **(kwargs or {}))
-        if name in self._ops and not self._copying and trees.tensors_in(result, 0):
-            if (scope := self._scope()) in self._ops[name]:
-                self.capture(f"{scope}/{name}", "output", result)
+        wanted = name in self._ops and not self._copying and trees.tensors_in(result, 0)
+        if wanted and (scope := self._scope()) in self._ops[name]:
+            self.capture(f"{scope}/{name}", "output", result)
         return result
 
     def _refuse_checkpoint(self, what: str) -> None:
@@ -219,10 +219,8 @@ def run_live(
             stack.enter_context(modes.uncompiled(True))
         if control_flow or run.taps_ops:
             stack.enter_context(run)
-        try:
+        with suppress(_Done):
             output = model(*arguments[0], **arguments[1])
-        except _Done:
-            pass
 
     found: dict[str, Any] = {}
     if run.unseen:

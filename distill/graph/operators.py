@@ -9,17 +9,19 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from distill.graph import trees
 
-_ARITHMETIC = ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"]
+_ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _AUGMENTED = frozenset(f"__i{name}__" for name in _ARITHMETIC)
 _SPELLINGS = {f"__{kind}{name}__": name for name in _ARITHMETIC for kind in ("", "r", "i")}
 
 # Reads that the guards on inputs and weights already cover.
 METADATA = frozenset(
-    ["dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_floating_point", "is_complex", "is_signed", "element_size", "itemsize", "get_device", "result_type", "is_inference", "_version"]
+    """dim ndim ndimension dtype device layout type is_cuda is_cpu is_meta is_mps is_xpu is_xla
+    is_sparse is_nested is_quantized is_mkldnn is_floating_point is_complex is_signed
+    element_size itemsize get_device result_type is_inference _version""".split()
 )
 # The same, unless the tensor's shape depends on data.
 SIZES = frozenset(
-    ["shape", "size", "numel", "nelement", "__len__", "stride", "is_contiguous", "storage_offset", "nbytes"]
+    "shape size numel nelement __len__ stride is_contiguous storage_offset nbytes".split()
 )
 # Reads that say nothing where gradients are off.
 AUTOGRAD = frozenset({"requires_grad", "is_leaf", "grad_fn"})
@@ -36,17 +38,20 @@ ESCAPES = {
 _SHAPED_BY_DATA = ("nonzero", "argwhere", "unique", "arange", "range", "histogram", "lstsq")
 # These take integer or boolean tensors, yet never as sizes.
 _SHAPED_BY_SHAPES = frozenset(
-    ["embedding", "gather", "index_select", "masked_fill", "add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "invert", "to", "float", "long", "bool", "clone", "cumsum", "unsqueeze", "scaled_dot_product_attention"]
+    """embedding gather index_select masked_fill add sub mul div eq ne lt le gt ge and or
+    invert to float long bool clone cumsum unsqueeze scaled_dot_product_attention""".split()
 )
+
+
+def attribute_name(accessor: Any) -> str:
+    """The attribute that a descriptor's bound `__get__` or `__set__` is for."""
+    return str(getattr(accessor.__self__, "fget", accessor.__self__).__name__)
 
 
 def raw_name(func: Any) -> str:
     """The function's own name; for an attribute such as `x.shape`, the attribute's."""
     name = getattr(func, "__name__", type(func).__name__)
-    if name == "__get__":
-        attribute = func.__self__
-        return str(getattr(attribute, "fget", attribute).__name__)
-    return str(name).partition(".")[0]
+    return attribute_name(func) if name == "__get__" else str(name).partition(".")[0]
 
 
 def variable_name(raw: str) -> str:

@@ -200,8 +200,8 @@ class Recorder(TorchFunctionMode):
         """Note whatever about an op would make its copy differ from it."""
         if raw in operators.ESCAPES:
             self.obstruct(operators.ESCAPES[raw])
-        if raw == "__set__" and op.target.__self__.__name__ != "requires_grad":
-            self.obstruct(f"assigns a tensor's {op.target.__self__.__name__}")
+        if raw == "__set__" and operators.attribute_name(op.target) != "requires_grad":
+            self.obstruct(f"assigns a tensor's {operators.attribute_name(op.target)}")
         if self._frozen and torch.is_grad_enabled():
             self.obstruct("turns gradients on")
         for leaf in given:

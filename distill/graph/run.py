@@ -280,7 +280,7 @@ class Teacher(Model):
                 raise ReplayMismatch(
                     f"The copied ops of {self.role} give another '{name}' than its own Python, so "
                     f"it reads something that no guard covers, and up to {CHECK_EVERY} steps may "
-                    "be wrong. It runs live from here on; merged.keep_live() does so from the start."
+                    "be wrong. It now runs live; merged.keep_live() does so from the start."
                 )
         self._credit = min(self._credit + 1, MOST_PROGRAMS)
 

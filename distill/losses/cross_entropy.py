@@ -1,7 +1,5 @@
 """The task loss."""
 
-from numbers import Real
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -22,7 +20,7 @@ class CrossEntropy(Loss):
         self, label_smoothing: float = 0.0, ignore_index: int = -100, axis: int | None = None
     ) -> None:
         super().__init__()
-        if not isinstance(label_smoothing, Real) or not 0 <= label_smoothing <= 1:
+        if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:
             raise InputError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
         self.label_smoothing = label_smoothing
         self.ignore_index = ignore_index
@@ -37,9 +35,9 @@ class CrossEntropy(Loss):
             fitting = [a for a in axes if logits.shape[:a] + logits.shape[a + 1 :] == target.shape]
         if len(fitting) != 1:
             raise ShapeMismatch(
-                f"CrossEntropy cannot pair logits {list(logits.shape)} with a {target.dtype} target "
-                f"{list(target.shape)}. Give integer classes without the class axis, or "
-                "probabilities of the logits' shape; CrossEntropy(axis=...) says which axis that is."
+                f"CrossEntropy cannot pair logits {list(logits.shape)} with a {target.dtype} "
+                f"target {list(target.shape)}. Give integer classes without the class axis, or "
+                "probabilities of the logits' shape. CrossEntropy(axis=...) names that axis."
             )
         return fitting[0]
 

@@ -1,7 +1,6 @@
 """Hinton, Vinyals and Dean, "Distilling the Knowledge in a Neural Network" (2015)."""
 
 import math
-from numbers import Real
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ class KD(Loss):
 
     def __init__(self, temperature: float = 4.0, axis: int = -1) -> None:
         super().__init__()
-        if not isinstance(temperature, Real) or not 0 < temperature < math.inf:
+        if not isinstance(temperature, int | float) or not 0 < temperature < math.inf:
             raise InputError(f"KD's temperature must be a positive number, not {temperature!r}.")
         self.temperature = temperature
         self.axis = axis

@@ -17,9 +17,9 @@ def covered_axes(mask: Tensor, shape: Sequence[int], axis: int | None = None) ->
     if not isinstance(mask, Tensor):
         raise InputError(f"A mask is a tensor, not a {type(mask).__name__}.")
     every = list(range(len(shape)))
-    if mask.ndim == len(shape) and all(m in (1, n) for m, n in zip(mask.shape, shape, strict=True)):
-        if mask.shape[:1] == tuple(shape[:1]):
-            return every
+    same_rank = mask.ndim == len(shape) and mask.shape[:1] == tuple(shape[:1])
+    if same_rank and all(m in (1, n) for m, n in zip(mask.shape, shape, strict=True)):
+        return every
     for skipped in (None, 1) if axis is None else (axis, None):
         axes = [index for index in every if index != skipped][: mask.ndim]
         if mask.ndim and list(mask.shape) == [shape[index] for index in axes]:

@@ -124,15 +124,15 @@ def _bind(
     taken = taken | (set(declared.names) & values.keys())
     for position, name in enumerate(declared.names):
         source = inputs.positions[position] if position < len(inputs.positions) else None
+        # An optional argument that the student also declares is simply one that was left out.
+        wanting = name in declared.required or (by_position and name not in inputs.positions)
         if name in given:
             continue
         if name in values:
             given[name] = values[name]
-        elif name in declared.positional and source in values and source not in taken:
-            # An argument that the student also declares is simply one that was left out.
-            if name in declared.required or (by_position and name not in inputs.positions):
-                given[name] = values[source]
-                taken.add(source)
+        elif wanting and name in declared.positional and source in values and source not in taken:
+            given[name] = values[source]
+            taken.add(source)
     rest = [name for name in inputs.positions[: inputs.count] if name not in taken]
     if not declared.more_args:
         count = max(declared.positional_only, inputs.count)
@@ -169,9 +169,7 @@ class Feed:
                     f"{list(self._declared.names)}. Its keys are the teacher's arguments."
                 )
             if not isinstance(source, str) and not callable(source):
-                raise InputError(
-                    f"data_name_map['{name}'] must be an input's name or a function, not {source!r}."
-                )
+                raise InputError(f"data_name_map['{name}'] must be an input's name or a function.")
 
     @property
     def asks_for(self) -> set[str]:

@@ -49,7 +49,7 @@ class Member:
     def blocks(self) -> Iterator[BlockInfo]:
         live, why = self.model.live, self.model.why
         for block in self.model.names.blocks.values():
-            parent = block.parent and self.prefix + block.parent.name
+            parent = self.prefix + block.parent.name if block.parent else None
             yield BlockInfo(self.prefix + block.name, block.kind, live, why, parent, block.origin)
 
     def variable(self, name: str) -> Variable | None:

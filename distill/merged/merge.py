@@ -61,7 +61,8 @@ def merge(
 
     declared = Declared.of(student)
     # The example is kept, to find names later that only the student's other mode has.
-    inputs = name_inputs(declared, *trees.copy_tensors(as_arguments(example_inputs), _kept), ())
+    args, keywords = trees.copy_tensors(as_arguments(example_inputs), _kept)
+    inputs = name_inputs(declared, args, keywords, ())
     own = student_arguments(declared, inputs)
     fed = {key: _fed(feed, inputs) for key, feed in feeds.items()}
     members = Members(

@@ -150,7 +150,7 @@ class Merged(nn.Module):
                 else:
                     raise InputError(
                         f"The loss '{term.name}' needs '{source}', which is neither a variable "
-                        f"nor among the inputs {list(inputs.values)}. Pass {source}=... in the call."
+                        f"nor among the inputs {list(inputs.values)}. Pass {source}=... to merged."
                     )
         return names, given
 
@@ -158,7 +158,8 @@ class Merged(nn.Module):
         self, inputs: Inputs, names: Sequence[str], with_student: bool
     ) -> tuple[Any, dict[str, Any]]:
         own = student_arguments(self._declared, inputs)
-        output, found = None, {}
+        output = None
+        found: dict[str, Any] = {}
         for member, wanted in self._members.wanted(names).items():
             if wanted or (with_student and member.feed is None):
                 arguments = own if member.feed is None else member.feed(inputs)

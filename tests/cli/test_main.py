@@ -134,7 +134,8 @@ def test_an_experiment_with_its_own_models_and_losses(distill, tmp_path):
         from torch import nn
 
         def mlp(width):
-            return nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10))
+            layers = nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10)
+            return nn.Sequential(nn.Flatten(), *layers)
     """
     text = """\
         # @package _global_

@@ -63,7 +63,7 @@ class Nested(nn.Module):
         h = None
         for t in reversed(range(x.shape[1])):
             h = self.cell(x[:, t], h)
-            if x[0, t, 0] > 0:
+            if x[0, t, 0] > 0:  # noqa: SIM108
                 h = self.up(h)
             else:
                 h = self.down(h)

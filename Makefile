@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test test-gpu test-oldest test-install lint bench digits
+
+# Extra arguments for the command, e.g. make run ARGS="trainer.epochs=5"
+ARGS ?=
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	@touch $@
+
+$(VENV)/.extra-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	@touch $@ $(VENV)/.core
+
+run: $(VENV)/.core
+	$(BIN)/distill $(ARGS)
+
+test: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -q $(ARGS)
+
+# Installs nothing. A test that needs a missing package is skipped, and listed.
+test-gpu:
+	$(if $(wildcard $(VENV)/.extra-test),$(BIN)/python,$(PYTHON)) -m pytest -m gpu -q -rs $(ARGS)
+
+$(VENV)-oldest/.ready:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/python -m pip install --quiet 'torch==2.11.*' numpy hypothesis pytest pytest-xdist
+	@touch $@
+
+test-oldest: $(VENV)-oldest/.ready
+	$(VENV)-oldest/bin/python -m pytest -n auto --maxprocesses 4 -q tests/graph tests/merged tests/losses
+
+test-install: $(VENV)/.core
+	bash tests/install.sh $(BIN)/python $(ARGS)
+
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.extra-bench
+	$(BIN)/python -m experiments.benchmarks $(ARGS)
+
+digits: $(VENV)/.core
+	$(BIN)/python experiments/digits/compare.py $(ARGS)
