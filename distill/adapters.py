@@ -1,6 +1,7 @@
 """Learned maps from a student's variable to the width of a teacher's."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +22,12 @@ class Projection(nn.Module):
             self.layer = nn.Linear(width_in, width_out)
 
     def forward(self, features: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(features.device.type):
+        if features.is_meta or not torch.is_autocast_enabled(features.device.type):
             features = features.to(self.layer.get_parameter("weight").dtype)
         if isinstance(self.layer, nn.Linear) and self.axis != features.ndim - 1:
-            features = self.layer(features.movedim(self.axis, -1)).movedim(-1, self.axis)
-        else:
-            features = self.layer(features)
-        return features
+            projected: Tensor = self.layer(features.movedim(self.axis, -1))
+            return projected.movedim(-1, self.axis)
+        return cast(Tensor, self.layer(features))
 
     def __repr__(self) -> str:
         kind = "linear" if isinstance(self.layer, nn.Linear) else "1x1"

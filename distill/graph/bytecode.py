@@ -149,12 +149,15 @@ class Flow:
         while place > 0 and pushed < count:
             place -= 1
             item = self._instructions[place]
-            pushed += dis.stack_effect(item.opcode, item.arg, jump=False)
+            loads = len(_variables(item, "LOAD"))  # a fused store and load nets nothing
+            pushed += loads or dis.stack_effect(item.opcode, item.arg, jump=False)
         return place
 
     def _dotted_name(self, start: int, end: int) -> tuple[str, ...]:
         first = self._instructions[start]
-        names = _variables(first, "LOAD")[:1] or [str(first.argval)]
+        loads = _variables(first, "LOAD") or [str(first.argval)]
+        # A fused load pairs the name with what comes before it, or with its index.
+        names = [loads[0] if start == end else loads[-1]]
         for item in self._instructions[start + 1 : end]:
             if item.opname != "LOAD_ATTR":
                 break

@@ -6,8 +6,11 @@ from outer blocks. It returns its flat results and the values tapped inside it.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -100,6 +103,23 @@ def control_name(func: Any) -> str | None:
     return name if name in RUNNERS else None
 
 
+@contextmanager
+def intercepting() -> Iterator[None]:
+    """Make `torch.compile` a no-op, so that a function mode sees these ops, and hooks fire."""
+    # `torch.cond` takes nested operands, but counts on the compiler to flatten them for this check.
+    home: Any = import_module("torch._higher_order_ops.cond")
+    check, home.validate_subgraph_args_types = home.validate_subgraph_args_types, lambda _: None
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        home.validate_subgraph_args_types = check
+
+
+def _call_nested(function: Callable[..., Any], structure: pytree.TreeSpec, *flat: Any) -> Any:
+    return function(*pytree.tree_unflatten(flat, structure))
+
+
 @dataclass
 class ControlCall:
     """One call of a control-flow op, in the flat form that its runner takes."""
@@ -114,7 +134,9 @@ class ControlCall:
     @classmethod
     def unpack(cls, name: str, args: Sequence[Any]) -> "ControlCall":
         if name == "cond":
-            return cls(name, (args[0],), tuple(args[1:3]), (list(args[3]),))
+            flat, structure = pytree.tree_flatten(tuple(args[3]))
+            branches = tuple(partial(_call_nested, branch, structure) for branch in args[1:3])
+            return cls(name, (args[0],), branches, (flat,))
         count = 2 if name == "while_loop" else 1
         operands = [list(group) for group in args[count:]]
         # `while_loop` and `scan` end in extra inputs, which only a traced graph fills.

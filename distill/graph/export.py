@@ -25,7 +25,7 @@ def export_model(
 ) -> dict[str, Any]:
     """Record `model` on `example`, and apply its ops to what the node `arguments` gives."""
     with modes.frozen(model.module) if model.frozen else nullcontext():
-        program = model.record(example)
+        program = model.record(example, for_graph=True)
     hook = None if model.frozen else hooks.user_hook(model.module, backward=True)
     obstacle = guards.unguardable(example) or program.obstacle
     if obstacle or hook:

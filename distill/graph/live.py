@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distill.errors import Unsupported
-from distill.graph import control, hooks, modes, operators, recurrent, sites, trees
+from distill.graph import control, hooks, operators, recurrent, sites, trees
 from distill.graph.hooks import OUTPUT
 from distill.graph.names import Names
 from distill.graph.program import Call, Side, Value
@@ -216,7 +216,7 @@ def run_live(
             ended = partial(run.loops_ended, Matcher(sign.slots), sign.chosen)
             hooks.before_call(stack, names.modules[sign.key], ended)
         if control_flow or (compiled and (run.groups or unseen)):
-            stack.enter_context(modes.uncompiled(True))
+            stack.enter_context(control.intercepting())
         if control_flow or run.taps_ops:
             stack.enter_context(run)
         with suppress(_Done):

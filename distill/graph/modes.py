@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,11 +88,6 @@ def frozen(model: nn.Module) -> Iterator[None]:
     finally:
         # Autocast would hand the student a shared weight's cached cast, which has no gradient.
         torch.clear_autocast_cache()
-
-
-def uncompiled(needed: bool) -> AbstractContextManager[Any]:
-    """Make `torch.compile` a no-op, so that hooks and function modes see the model's Python."""
-    return torch.compiler.set_stance("force_eager") if needed else nullcontext()
 
 
 def compiler_is_loaded() -> bool:

@@ -43,6 +43,12 @@ _SHAPED_BY_SHAPES = frozenset(
 )
 
 
+def is_bookkeeping(func: Any) -> bool:
+    """Whether a call only switches gradients, which each op records, or marks a profile."""
+    is_profiler = getattr(func, "__module__", None) == "torch._ops.profiler"
+    return is_profiler or func is torch._C._set_grad_enabled
+
+
 def attribute_name(accessor: Any) -> str:
     """The attribute that a descriptor's bound `__get__` or `__set__` is for."""
     return str(getattr(accessor.__self__, "fget", accessor.__self__).__name__)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distill.graph import hooks, modes, trees
+from distill.graph import control, hooks, modes, trees
 from distill.graph.program import Program
 from distill.graph.recorder import Recorder
 from distill.graph.state import State
@@ -25,11 +25,18 @@ def distinct_tensors(arguments: Any) -> list[Tensor]:
 
 
 def record(
-    model: nn.Module, arguments: Arguments, *, frozen: bool, eager: bool, debug: bool = False
+    model: nn.Module,
+    arguments: Arguments,
+    *,
+    frozen: bool,
+    eager: bool,
+    for_graph: bool,
+    debug: bool,
 ) -> Program:
     """Run `model` as it stands, and undo whatever the run changed.
 
     `frozen` runs it without gradients. `eager` says that it has control-flow ops.
+    `for_graph` says that the program only has to give the same results, not the same attributes.
     """
 
     def copy(tensor: Tensor) -> Tensor:
@@ -41,10 +48,11 @@ def record(
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.set_grad_enabled(not frozen))
-        undo.enter_context(modes.uncompiled(eager or modes.compiler_is_loaded()))
-        run = partial(_record_once, model, undo, frozen, debug)
+        if eager or modes.compiler_is_loaded():
+            undo.enter_context(control.intercepting())
+        run = partial(_record_once, model, undo, frozen, for_graph, debug)
         program, may_settle = run(trees.copy_tensors(arguments, copy))
-        if may_settle and not hooks.user_hook(model):
+        if may_settle and (for_graph or not hooks.user_hook(model)):
             # Filling a cache on the first call is not the same as keeping state.
             second, _ = run(trees.copy_tensors(arguments, copy))
             if second.obstacle is None:
@@ -59,7 +67,12 @@ def _numpy_state() -> tuple[Any, ...]:
 
 
 def _record_once(
-    model: nn.Module, undo: ExitStack, frozen: bool, debug: bool, arguments: Arguments
+    model: nn.Module,
+    undo: ExitStack,
+    frozen: bool,
+    for_graph: bool,
+    debug: bool,
+    arguments: Arguments,
 ) -> tuple[Program, bool]:
     """Returns the program, and whether a change of Python state is all that obstructs it."""
     state = State(model, arguments)
@@ -84,9 +97,9 @@ def _record_once(
         recorder.effects.last = math.inf
     for origin in state.drop_tallies():
         recorder.obstruct(f"collects tensors in {origin.path}")
-    for origin in state.iterators:
+    for origin, what in state.opaque:
         if origin.attribute in state.read:
-            recorder.obstruct(f"keeps an iterator in {origin.path}")
+            recorder.obstruct(f"uses {what}, {origin.path}")
             recorder.effects.last = math.inf
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         recorder.obstruct("has a TorchScript module")
@@ -94,12 +107,16 @@ def _record_once(
         for name in tracker.changed():
             recorder.obstruct(f"writes to {name}")
             recorder.effects.last = math.inf
-    may_settle = False
-    for origin, container in state.changes():
-        may_settle |= recorder.obstacle is None
-        recorder.obstruct(f"changes {origin.path} as it runs")
-        if origin.attribute in state.read:
-            recorder.effects.changed(container)
+    changes = state.changes()
+    may_settle = bool(changes) and recorder.obstacle is None
+    used = {id(value.stored) for value in tracker.stored}
+    for change in changes:
+        # A tensor put aside, as in `self.attention = weights`, is only there to be looked at.
+        put_aside = isinstance(change.before, Tensor) and id(change.before) not in used
+        if not (for_graph and put_aside):
+            recorder.obstruct(f"changes {change.origin.path} as it runs")
+        if change.origin.attribute in state.read:
+            recorder.effects.changed(change.holder)
 
     state_holds, tensors_hold = state.guard(), tracker.guard()
     program = Program(

@@ -49,6 +49,7 @@ class Recorder(TorchFunctionMode):
         # The site of each tensor value that Python read.
         self.reads: list[tuple[Call, sites.Site]] = []
         self._open = [Call(OUTPUT, (), None, model)]
+        self._state = state
         self._root = root
         self._frozen = frozen
         self._debug = debug
@@ -117,7 +118,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if self.watcher.paused or func is torch._C._set_grad_enabled:
+        if self.watcher.paused or operators.is_bookkeeping(func):
             return func(*args, **(kwargs or {}))
         with self.watcher.pausing():
             if name := control.control_name(func):
@@ -134,6 +135,7 @@ class Recorder(TorchFunctionMode):
             raw in operators.METADATA
             or (raw in operators.SIZES and not dynamic)
             or (raw in operators.AUTOGRAD and self._frozen)
+            or (raw == "grad_fn" and sites.is_checkpointed(self._root))
         ):
             result = func(*args, **kwargs)
             if not isinstance(result, Tensor):  # `x.type(dtype)` is an op; `x.type()` is not
@@ -142,7 +144,12 @@ class Recorder(TorchFunctionMode):
         written = operators.written(func, raw, args, kwargs)
         self._note_writes(op, [self.tracker.value(tensor) for tensor in written])
         versions = list(map(version_of, tensors))
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            if not self._speculating:  # it only matters if the model catches the error
+                self.obstruct(f"goes on after an error in {op.name}")
+            raise
         bumped = zip(reads, tensors, versions, strict=True)
         self._note_writes(op, [value for value, x, was in bumped if version_of(x) != was])
         self._note_randomness(op)
@@ -172,14 +179,18 @@ class Recorder(TorchFunctionMode):
         args, kwargs = self._abstract((args, kwargs))
         site = self.loops.locate(self._root)
         op = Op(target, name, args, kwargs, self._scope, site, values_in((args, kwargs)))
-        gradients, autocast = torch.is_grad_enabled(), autocast_state()
-        if gradients != self._gradients or autocast != self._autocast:
-            op.context = Context(
-                None if gradients == self._gradients else gradients,
-                None if autocast == self._autocast else autocast,
-            )
+        op.context = self._context(torch.is_grad_enabled())
         self._tick()
         return op
+
+    def _context(self, gradients: bool) -> Context | None:
+        autocast = autocast_state()
+        if gradients == self._gradients and autocast == self._autocast:
+            return None
+        return Context(
+            None if gradients == self._gradients else gradients,
+            None if autocast == self._autocast else autocast,
+        )
 
     def _note_writes(self, op: Op, values: Sequence[Value]) -> None:
         storages = {value.storage for value in values} - op.writes
@@ -246,9 +257,9 @@ class Recorder(TorchFunctionMode):
 
     # Custom autograd functions: one op each, so that a copy keeps their backward
 
-    def enter_function(self, function: Any, args: tuple[Any, ...]) -> None:
+    def enter_function(self, function: Any, args: tuple[Any, ...], gradients: bool) -> None:
         op = self._new_op(function.apply, function.__name__, args, {})
-        op.context = None  # autograd has turned gradients off for `forward` itself
+        op.context = self._context(gradients)  # by now, autograd has turned them off
         self._check(op, "apply", trees.leaves(args))
         self._function = op, {}
         self.tracker.body = Body(self.tracker.body)
@@ -319,6 +330,7 @@ class Recorder(TorchFunctionMode):
                 yield
         finally:
             self._speculating = False
+            self._state.clear_filled_caches()  # or they would keep fake tensors
 
     def _body(
         self, call: control.ControlCall, bodies: list[Body], index: int, *operands: Any

@@ -54,9 +54,9 @@ class Model:
         # Programs refer to code objects and to the identity of tensors, so a copy records anew.
         return type(self), (self.module, self.role, self.example, self.debug)
 
-    def record(self, arguments: Arguments) -> Program:
-        eager = self._control_flow
-        program = record(self.module, arguments, frozen=self.frozen, eager=eager, debug=self.debug)
+    def record(self, arguments: Arguments, for_graph: bool = False) -> Program:
+        flags = {"frozen": self.frozen, "eager": self._control_flow, "debug": self.debug}
+        program = record(self.module, arguments, for_graph=for_graph, **flags)
         self._control_flow |= any(isinstance(x, Op) and x.bodies for x in program.body.steps)
         return program
 

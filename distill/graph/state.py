@@ -11,10 +11,10 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from operator import getitem, is_
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ _OBJECT_DEPTH = 4
 # Objects from these modules keep books of their own, which no result depends on.
 _BOOKKEEPERS = frozenset({"logging", "typing", "torch._ops", "_io", "weakref", "warnings"})
 _TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy"}
+_CACHE: Any = type(cache(id))
 _MISSING = object()
 
 
@@ -50,6 +51,13 @@ class Origin:
 
     def item(self, key: Any) -> "Origin":
         return Origin(f"{self.path}[{key}]", self.attribute, self.root, self.depth)
+
+
+@dataclass(frozen=True)
+class Change:
+    origin: Origin
+    holder: Any
+    before: Any
 
 
 @dataclass(frozen=True)
@@ -128,7 +136,9 @@ class State:
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
         self.tensors: dict[int, tuple[Tensor, str]] = {}
-        self.iterators: list[Origin] = []
+        # Things whose workings cannot be seen, each with what it is.
+        self.opaque: list[tuple[Origin, str]] = []
+        self._caches: list[tuple[Any, int]] = []
         self.read: set[str] = {"forward", "__call__"}
         self._tallied: set[str] = set()
         self._seen: dict[int, Any] = {}
@@ -183,22 +193,43 @@ class State:
             self._functions.setdefault(value.__code__, []).append(value)
             if value.__code__ in self._running:
                 self._watch_closure(value)
-            yield getattr(value, "__wrapped__", None), origin
+            yield from self._visit_object(value, origin)
         elif isinstance(value, (MethodType, classmethod, staticmethod, property, partial)):
             for name in ("__func__", "__self__", "fget", "func", "args", "keywords"):
                 yield getattr(value, name, None), origin
         elif probe := _probe(value):
             self._watch_item(probe, None, origin)
-        elif type(value).__module__ not in _BOOKKEEPERS:
-            if isinstance(value, Iterator):
-                self.iterators.append(origin)
+        elif isinstance(value, torch.jit.ScriptFunction):
+            self.opaque.append((origin, "a TorchScript function"))
+        elif isinstance(value, nn.Module):
             yield from self._visit_object(value, origin)
+        elif type(value).__module__ not in _BOOKKEEPERS and origin.depth < _OBJECT_DEPTH:
+            if isinstance(value, Iterator):
+                self.opaque.append((origin, "an iterator"))
+            elif isinstance(value, _CACHE):
+                self._caches.append((value, value.cache_info().misses))
+            yield from self._visit_object(value, origin)
+            self._watch_slots(value, origin)
+
+    def _watch_slots(self, value: Any, origin: Origin) -> None:
+        slotted = (kind for kind in type(value).__mro__ if vars(kind).get("__slots__"))
+        for name, slot in (item for kind in slotted for item in vars(kind).items()):
+            if isinstance(slot, MemberDescriptorType):
+                holder = _Probe(partial(getattr, value, name, None), partial(slot.__set__, value))
+                self._watch_item(holder, name, origin.attribute_of(name, cost=1), owner=value)
+
+    def clear_filled_caches(self) -> None:
+        """Empty each `functools` cache that has gained an entry. They cannot be restored."""
+        for cached, misses in self._caches:
+            if cached.cache_info().misses != misses:
+                cached.cache_clear()
 
     def _visit_object(self, value: Any, origin: Origin) -> Iterator[tuple[Any, Origin]]:
         is_module = isinstance(value, nn.Module)
         attributes = getattr(value, "__dict__", None)
-        if type(attributes) is not dict or (not is_module and origin.depth >= _OBJECT_DEPTH):
+        if type(attributes) is not dict:
             return
+        is_code = is_module or isinstance(value, FunctionType)
         self._keep(attributes, origin, attributes=True)
         yield type(value), origin
         for name, item in attributes.items():
@@ -207,7 +238,7 @@ class State:
                     self._keep(item, origin, attributes=True)
                 yield from ((member, origin.attribute_of(key)) for key, member in item.items())
             elif not trees.is_plain(item):
-                yield item, origin.attribute_of(str(name), cost=not is_module)
+                yield item, origin.attribute_of(str(name), cost=int(not is_code))
 
     def _keep(self, container: Any, origin: Origin, attributes: bool) -> None:
         saved = _pairs(container) if isinstance(container, dict) else list(container)
@@ -268,16 +299,17 @@ class State:
         }
         return collectors
 
-    def changes(self) -> list[tuple[Origin, Any]]:
-        """What differs from the snapshot, each with the container that holds it."""
+    def changes(self) -> list[Change]:
+        """What differs from the snapshot."""
         found = []
         for container, saved, origin, attributes in self._wholes:
             if container or saved:
                 for key in _differing(container, saved, _same):
-                    found.append((origin.attribute_of(key) if attributes else origin, container))
+                    where = origin.attribute_of(key) if attributes else origin
+                    found.append(Change(where, container, saved.get(key) if attributes else None))
         for holder, key, saved, origin in self._items.values():
             if not _same(_get(holder, key), saved):
-                found.append((origin, holder))
+                found.append(Change(origin, holder, saved))
         return found
 
     def restore(self) -> None:

@@ -26,7 +26,7 @@ _PURE_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "optree", "pybind1
 
 class Listener(Protocol):
     def obstruct(self, what: str, lasting: bool = False) -> None: ...
-    def enter_function(self, function: type, args: tuple[Any, ...]) -> None: ...
+    def enter_function(self, function: type, args: tuple[Any, ...], gradients: bool) -> None: ...
     def leave_function(self, returned: Any) -> None: ...
 
 
@@ -60,6 +60,7 @@ class Watcher:
         self._importing: FrameType | None = None
         # The outermost custom autograd function being applied, and what is known of it so far.
         self._function: Any = None
+        self._gradients = False
         self._depth = 0
         self._forward: FrameType | None = None
         self._returned: Any = None
@@ -129,7 +130,8 @@ class Watcher:
             self._forward = frame
             args = _arguments(frame)
             has_context = args and isinstance(args[0], torch.autograd.function.FunctionCtx)
-            self._listener.enter_function(self._function, args[1:] if has_context else args)
+            args = args[1:] if has_context else args
+            self._listener.enter_function(self._function, args, self._gradients)
 
     def _is_apply(self, builtin: Any) -> bool:
         owner = getattr(builtin, "__self__", None)
@@ -141,7 +143,7 @@ class Watcher:
             return
         self._depth += 1 if event == "c_call" else -1
         if event == "c_call" and self._depth == 1:
-            self._function = function
+            self._function, self._gradients = function, torch.is_grad_enabled()
         elif self._depth == 0:
             if self._forward is None:
                 self._listener.obstruct(f"applies {function.__name__}, whose forward is not Python")

@@ -91,9 +91,9 @@ class Term(nn.Module):
     def _mismatch(self, student: Sequence[int], teacher: Sequence[int]) -> ShapeMismatch:
         if getattr(self.loss, "takes_adapter", True):
             remedy = (
-                "Only a difference in width, seen when the loss is added, gets an adapter by "
-                "itself. Pick other variables, or pass adapter=<a module>; with a loss of your "
-                "own that handles both shapes, pass adapter=None."
+                "Only a difference in width gets an adapter by itself, and only if the example "
+                "reaches both variables. Pick others, or pass adapter=<a module>; with a loss "
+                "of your own that handles both shapes, pass adapter=None."
             )
         else:
             remedy = f"{type(self.loss).__name__} needs the same positions and classes in both."

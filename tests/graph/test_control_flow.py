@@ -1,5 +1,7 @@
 """torch.cond, while_loop, scan and map."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -216,6 +218,33 @@ def test_a_branch_that_cannot_be_traced_blind_is_recorded_when_reached():
     x = torch.rand(2, 4)
     merged = merge(Net(forward), nn.Identity(), x)
     close(merged.fetch("teacher_output", -x)["teacher_output"], x)
+
+
+def test_nested_operands():
+    def forward(self, x):
+        operands = ({"h": self.a(x), "pair": (x, -x)},)
+        branches = (
+            (lambda d: {"y": d["h"] * d["pair"][0]}),
+            (lambda d: {"y": d["h"] + d["pair"][1]}),
+        )
+        return self.ops.cond(x.sum() > 0, *branches, operands)
+
+    teacher, student = (Net(forward, a=nn.Linear(4, 4), ops=TorchOps) for _ in "ts")
+    batches, pairs = [torch.rand(2, 4), -torch.rand(2, 4)], [("output[y]", "output[y]")]
+    reference = with_python_ops(teacher, student)
+    assert_trains_like_by_hand(teacher, student, batches, pairs, reference=reference)
+
+
+def test_tracing_the_other_branch_leaves_no_fake_tensor():
+    table = functools.cache(lambda size: torch.arange(size))
+
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x + table(4), (x,))
+
+    x = torch.rand(2, 4)
+    output = merge(nn.Identity(), Net(forward), x)(-x).output
+    assert type(output) is torch.Tensor
+    close(output, torch.arange(4) - x)
 
 
 def test_a_control_flow_op_under_checkpointing_is_refused():

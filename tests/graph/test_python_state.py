@@ -6,6 +6,7 @@ import os
 import random
 import re
 import time
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,7 +70,7 @@ def tied(self, x):
 
 def partly_without_gradients(self, x):
     with torch.no_grad():
-        gate = self.a.weight.sum(0).sigmoid()
+        gate = StraightThrough.apply(self.a.bias) + self.a.weight.sum(0).sigmoid()
     return self.b(self.a(x) * gate)
 
 
@@ -126,6 +127,16 @@ def clipped_weights(self, x):
     return self.b(self.a(x))
 
 
+def keeps_its_features(self, x):
+    self.memory = self.a(x)
+    return self.b(self.memory)
+
+
+def profiled(self, x):
+    with torch.profiler.record_function("layers"):
+        return self.b(self.a(x))
+
+
 def inner_gradient(self, x):
     with torch.enable_grad():
         x = x.detach().requires_grad_()
@@ -138,7 +149,7 @@ def vectorised(self, x):
 
 
 COPIED = [custom_function, gradient_hook, checkpointed, reentrant, tied, lazy_cache]
-COPIED += [partly_without_gradients]
+COPIED += [partly_without_gradients, profiled]
 LIVE = {
     python_randomness: "Python random",
     numpy_randomness: "NumPy random",
@@ -146,6 +157,7 @@ LIVE = {
     step_counter: "changes steps",
     buffer_counter: "writes to count",
     carried_state: "changes memory",
+    keeps_its_features: "changes memory",
     nested_state: "changes notes.history",
     numpy_detour: "NumPy at .*test_python_state.py",
     legacy_constructor: "outside PyTorch's own ops",
@@ -195,10 +207,7 @@ def test_merging_leaves_no_trace(forward):
     assert vars(model).keys() == vars(before).keys()
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [custom_function, gradient_hook, checkpointed, tied, lazy_cache, partly_without_gradients],
-)
+@pytest.mark.parametrize("forward", [keeps_its_features, *(x for x in COPIED if x != reentrant)])
 def test_to_fx_keeps_gradients(forward):
     student, x = build(forward), torch.randn(3, 4)
     merged = merge(build(forward), student, x)
@@ -207,7 +216,9 @@ def test_to_fx_keeps_gradients(forward):
     close(*(torch.autograd.grad(run(x).loss, student.parameters()) for run in (graph, merged)))
 
 
-@pytest.mark.parametrize("forward", [python_randomness, step_counter, numpy_detour, reentrant])
+@pytest.mark.parametrize(
+    "forward", [python_randomness, step_counter, carried_state, numpy_detour, reentrant]
+)
 def test_to_fx_refuses_what_a_graph_cannot_hold(forward):
     merged = merge(build(tied), build(forward), torch.randn(3, 4))
     with pytest.raises(DistillError, match="No graph can stand for the student, because it "):
@@ -235,6 +246,14 @@ def helper():
     return SCALE
 
 
+helper.scale = 1.0
+
+
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
 class Scaled(nn.Module):
     by_class = 1.0
 
@@ -242,7 +261,7 @@ class Scaled(nn.Module):
         super().__init__()
         self.scale, self.scales, self.array = 1.0, [1.0], np.ones(1)
         self.config = SimpleNamespace(inner=SimpleNamespace(scale=1.0))
-        self.act = nn.Tanh()
+        self.act, self.slotted = nn.Tanh(), Slotted()
         self.weight = nn.Parameter(torch.ones(()))
         self.plain = torch.ones(())
         captured = 1.0
@@ -256,6 +275,7 @@ class Scaled(nn.Module):
     def forward(self, x):
         x = self.act(x) * self.scale * self.scales[0] * self.config.inner.scale * self.by_class
         x = x * helper() * OPTIONS["scale"] * self.get_captured() * float(self.array[0])
+        x = x * self.slotted.scale * getattr(helper, "scale", 1.0)
         return x * self.weight * self.plain * float(os.environ.get("DISTILL_TEST_SCALE", "1"))
 
 
@@ -264,6 +284,8 @@ CHANGES = {
     "list": lambda model, patch: model.scales.__setitem__(0, 2.0),
     "array": lambda model, patch: model.array.fill(2.0),
     "config": lambda model, patch: setattr(model.config.inner, "scale", 2.0),
+    "slot": lambda model, patch: setattr(model.slotted, "scale", 2.0),
+    "function attribute": lambda model, patch: patch.setattr(helper, "scale", 2.0),
     "class": lambda model, patch: patch.setattr(Scaled, "by_class", 2.0),
     "global": lambda model, patch: patch.setitem(globals(), "SCALE", 2.0),
     "global dict": lambda model, patch: patch.setitem(OPTIONS, "scale", 2.0),
@@ -343,18 +365,33 @@ def test_a_tally_that_nothing_reads_does_not_make_a_teacher_live():
     assert [merged.fetch("teacher_output", x)["teacher_output"][0] for _ in range(3)] == [1, 2, 3]
 
 
+def is_positive(x) -> bool:
+    return bool(x.sum() > 0)
+
+
+def retries(self, x):
+    try:
+        return torch.linalg.cholesky(-x.diag())
+    except RuntimeError:
+        return x
+
+
 @pytest.mark.parametrize(
     ("forward", "why"),
     [
         (lambda self, x: x * time.time(), "calls time.time"),
-        (lambda self, x: x * next(self.counter), "keeps an iterator"),
+        (lambda self, x: x * next(self.counter), "an iterator"),
         (lambda self, x: x * np.random.default_rng().random(), "random"),
         (lambda self, x: x + torch.randn(2, generator=self.generator), "Generator"),
+        (retries, "an error in linalg_cholesky"),
+        (lambda self, x: x * 2 if self.scripted(x) else x, "TorchScript function"),
         (lambda self, x: torch.manual_seed(0) and x, "seeds"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_other_impure_teachers_are_live(forward, why):
     teacher = Net(forward, counter=itertools.count(), generator=torch.Generator())
+    teacher.scripted = torch.jit.script(is_positive)
     assert why in teacher_block(merge(teacher, nn.Identity(), torch.ones(2))).why
 
 
