@@ -1,5 +1,6 @@
 """The conditions under which a recorded program stands for the model."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -75,3 +76,22 @@ def check_value(value: Any, expected: Any, where: str) -> None:
 @has_side_effect
 def untraced(where: str) -> Any:
     raise GuardFailed(f"This input reaches a body of {where} that could not be traced.")
+
+
+def agree(copied: Any, own: Any) -> bool:
+    """Equal but for rounding: fused kernels and atomic adds differ in their last digits."""
+    first, second = trees.leaves(copied), trees.leaves(own)
+    for one, other in zip(first, second, strict=False):
+        if not isinstance(one, Tensor) or not isinstance(other, Tensor):
+            if type(one) is not type(other) or (trees.is_plain(one) and repr(one) != repr(other)):
+                return False
+        elif (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        elif one.numel() and not one.is_meta and not torch.equal(one, other):
+            if not (one.is_floating_point() or one.is_complex()):
+                return False
+            slack = math.sqrt(torch.finfo(one.dtype).eps)
+            scale = float(other.abs().nan_to_num(0, 0, 0).max())
+            if not torch.allclose(one, other, slack, slack * scale, equal_nan=True):
+                return False
+    return len(first) == len(second)

@@ -84,6 +84,11 @@ def after_call(
     stack.callback(handle.remove)
 
 
+def forward_hooks(model: nn.Module) -> list[Callable[..., Any]]:
+    tables = (getattr(module, kind) for module in all_modules(model) for kind in _FORWARD)
+    return [hook for table in tables for hook in table.values()]
+
+
 def user_hook(model: nn.Module, backward: bool = False) -> str | None:
     """Where the user has a forward hook, or a backward hook, in `model`."""
 

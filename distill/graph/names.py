@@ -101,6 +101,10 @@ class Names:
         self._slots |= {key: tuple(matcher.slots) for key, matcher in matchers.items()}
         self._taps = {name: tap for name, tap in self._taps.items() if tap.slots}
 
+    def __len__(self) -> int:
+        """How many modules and ops have been seen to run."""
+        return len(self._slots)
+
     def stored(self) -> dict[str, Tensor]:
         """The model's parameters and buffers as they are now."""
         pairs = chain(

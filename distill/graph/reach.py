@@ -13,8 +13,9 @@ from torch import nn
 
 from distill.graph import sites
 from distill.graph.control import RUNNERS
+from distill.graph.hooks import forward_hooks
 from distill.graph.modes import all_modules
-from distill.graph.state import cell_contents
+from distill.graph.probes import cell_contents
 
 _HOMES = ("torch._higher_order_ops", "functorch.experimental")
 
@@ -41,10 +42,7 @@ def reaches_control_flow(model: nn.Module) -> bool:
     names = {"forward", "__call__"}
     modules = all_modules(model)
     holders: list[Any] = [*modules]
-    hooks = [
-        h for m in modules for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
-    ]
-    waiting: list[Any] = hooks
+    waiting: list[Any] = forward_hooks(model)
     seen: dict[int, Any] = {id(module): module for module in modules}
     searched: tuple[int, int] | None = None
     while searched != (len(names), len(holders)):

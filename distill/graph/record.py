@@ -115,7 +115,7 @@ def _record_once(
         put_aside = isinstance(change.before, Tensor) and id(change.before) not in used
         if not (for_graph and put_aside):
             recorder.obstruct(f"changes {change.origin.path} as it runs")
-        if change.origin.attribute in state.read:
+        if change.origin.attribute in state.read_outside_hooks:
             recorder.effects.changed(change.holder)
 
     state_holds, tensors_hold = state.guard(), tracker.guard()

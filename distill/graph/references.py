@@ -8,6 +8,7 @@ from itertools import groupby, takewhile
 from types import CodeType
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+_NOISE = ("EXTENDED_ARG", "RESUME", "COPY_FREE_VARS", "MAKE_CELL", "PUSH_NULL", "NOP")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 
 
@@ -20,19 +21,19 @@ class References:
 
 
 def _tallied(line: list[dis.Instruction]) -> list[str]:
+    """The names that a line only adds to."""
     line = list(takewhile(lambda item: not item.opname.startswith(("JUMP", "RETURN")), line))
     if line and line[-1].opname == "LOAD_CONST":  # of the implicit `return None`
         line.pop()
     if len(line) < 3:
         return []
-    chain = takewhile(lambda item: item.opname.startswith("LOAD"), line[1:])
-    attributes = takewhile(lambda item: item.opname in ("LOAD_ATTR", "LOAD_METHOD"), chain)
+    attributes = takewhile(lambda item: item.opname in ("LOAD_ATTR", "LOAD_METHOD"), line[1:])
     target = [item.argval for item in (line[0], *attributes) if item.opname in _LOADS]
     last = line[-1]
-    if last.opname == "POP_TOP":
-        if target == ["next"] and line[1].opname in _LOADS:
-            return [line[1].argval]
-        return target if target[-1:] in (["append"], ["add"]) else []
+    if target[-1:] == ["append"]:
+        return target
+    if target == ["next"] and line[1].opname in _LOADS and last.opname == "POP_TOP":
+        return [line[1].argval]
     if any(item.argrepr == "+=" for item in line):
         if last.opname in _STORES:
             return list({*target, last.argval})
@@ -43,7 +44,7 @@ def _tallied(line: list[dis.Instruction]) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def references(code: CodeType) -> References:
-    instructions = [item for item in dis.get_instructions(code) if item.opname != "EXTENDED_ARG"]
+    instructions = [item for item in dis.get_instructions(code) if item.opname not in _NOISE]
     loads = Counter(item.argval for item in instructions if item.opname in _LOADS)
     tallies: Counter[str] = Counter()
     for _, line in groupby(instructions, lambda item: item.positions and item.positions.lineno):

@@ -5,11 +5,9 @@ later tells whether a recorded program still holds.
 """
 
 import os
-import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
@@ -17,11 +15,11 @@ from operator import getitem, is_
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distill.graph import trees
+from distill.graph import hooks, trees
+from distill.graph.probes import Probe, cell_contents, probe_for
 from distill.graph.references import references
 
 _CONTAINERS = (dict, list, set, deque)
@@ -60,20 +58,6 @@ class Change:
     before: Any
 
 
-@dataclass(frozen=True)
-class _Probe:
-    """State that is read and written through functions, indexed like the dicts beside it."""
-
-    read: Callable[[], Any]
-    write: Callable[[Any], Any]
-
-    def __getitem__(self, _: Any) -> Any:
-        return self.read()
-
-    def __setitem__(self, _: Any, value: Any) -> None:
-        self.write(value)
-
-
 def _same(first: Any, second: Any) -> bool:
     if first is second or type(first) is not type(second):
         return first is second
@@ -99,38 +83,6 @@ def _differing(container: Any, saved: Any, same: Callable[[Any, Any], bool]) -> 
     return [] if len(saved) == len(container) and all(map(same, saved, container)) else [None]
 
 
-def _numpy_generator(value: Any) -> _Probe:
-    holder = getattr(value, "bit_generator", None) or value._bit_generator
-    states: dict[str, Any] = {}
-
-    def read() -> str:
-        state = holder.state
-        states.setdefault(repr(state), state)
-        return repr(state)
-
-    return _Probe(read, lambda text: setattr(holder, "state", states[text]))
-
-
-def _probe(value: Any) -> _Probe | None:
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _Probe(value.getstate, value.setstate)
-    if isinstance(value, (np.random.Generator, np.random.RandomState)):
-        return _numpy_generator(value)
-    if isinstance(value, torch.Generator):
-        return _Probe(
-            lambda: bytes(value.get_state().numpy()),
-            lambda data: value.set_state(torch.tensor(list(data), dtype=torch.uint8)),
-        )
-    if isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
-        return _Probe(
-            value.tobytes,
-            lambda data: np.copyto(value, np.frombuffer(data, value.dtype).reshape(value.shape)),
-        )
-    if isinstance(value, ContextVar):
-        return _Probe(partial(value.get, None), value.set)
-    return None
-
-
 class State:
     """A snapshot that grows as a run reaches more code."""
 
@@ -140,6 +92,8 @@ class State:
         self.opaque: list[tuple[Origin, str]] = []
         self._caches: list[tuple[Any, int]] = []
         self.read: set[str] = {"forward", "__call__"}
+        self.read_outside_hooks: set[str] = set()
+        self._hooks = {getattr(hook, "__code__", None) for hook in hooks.forward_hooks(model)}
         self._tallied: set[str] = set()
         self._seen: dict[int, Any] = {}
         # (container, a copy of it, origin, whether its keys are attributes)
@@ -158,6 +112,8 @@ class State:
         code, used = frame.f_code, references(frame.f_code)
         self._running.add(code)
         self.read |= used.read
+        if code not in self._hooks:
+            self.read_outside_hooks |= used.read
         self._tallied |= used.tallied
         names = used.read | used.tallied | set(code.co_names)
         for name in names & frame.f_globals.keys():
@@ -197,7 +153,7 @@ class State:
         elif isinstance(value, (MethodType, classmethod, staticmethod, property, partial)):
             for name in ("__func__", "__self__", "fget", "func", "args", "keywords"):
                 yield getattr(value, name, None), origin
-        elif probe := _probe(value):
+        elif probe := probe_for(value):
             self._watch_item(probe, None, origin)
         elif isinstance(value, torch.jit.ScriptFunction):
             self.opaque.append((origin, "a TorchScript function"))
@@ -215,7 +171,7 @@ class State:
         slotted = (kind for kind in type(value).__mro__ if vars(kind).get("__slots__"))
         for name, slot in (item for kind in slotted for item in vars(kind).items()):
             if isinstance(slot, MemberDescriptorType):
-                holder = _Probe(partial(getattr, value, name, None), partial(slot.__set__, value))
+                holder = Probe(partial(getattr, value, name, None), partial(slot.__set__, value))
                 self._watch_item(holder, name, origin.attribute_of(name, cost=1), owner=value)
 
     def clear_filled_caches(self) -> None:
@@ -266,7 +222,7 @@ class State:
     def _watch_names(self, namespace: Any, names: frozenset[str] | set[str]) -> None:
         members = vars(namespace)
         for name in names & members.keys():
-            holder = _Probe(partial(members.get, name), partial(setattr, namespace, name))
+            holder = Probe(partial(members.get, name), partial(setattr, namespace, name))
             origin = Origin(f"{namespace.__name__}.{name}", name, name)
             self._watch_item(holder, name, origin, owner=namespace)
 
@@ -274,7 +230,7 @@ class State:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             read = partial(cell_contents, cell)
-            holder = _Probe(read, partial(setattr, cell, "cell_contents"))
+            holder = Probe(read, partial(setattr, cell, "cell_contents"))
             self._watch_item(holder, None, Origin(name, name, name), owner=cell)
         name = function.__name__
         self._waiting.append(((function.__defaults__, function.__kwdefaults__), Origin(name, name)))
@@ -354,10 +310,3 @@ class State:
 
 def _get(holder: Any, key: Any) -> Any:
     return holder.get(key, _MISSING) if isinstance(holder, Mapping) else holder[key]
-
-
-def cell_contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None

@@ -10,9 +10,10 @@ from distill.errors import (
     UnknownVariable,
     nearest,
 )
+from distill.graph.model import Model
 from distill.graph.names import Variable
 from distill.graph.program import BlockKind
-from distill.graph.run import Model, Teacher
+from distill.graph.teacher import Teacher
 from distill.merged.inputs import Feed
 
 
@@ -71,10 +72,18 @@ class Members:
     def __init__(self, student: Member, teachers: list[Member]) -> None:
         self.student, self.teachers = student, teachers
         self._found: dict[str, tuple[Member, str]] = {}
+        self._listing: tuple[int, dict[str, Variable]] = 0, {}
 
     def __iter__(self) -> Iterator[Member]:
         """In the order that they run."""
         return iter((*self.teachers, self.student))
+
+    def variables(self) -> dict[str, Variable]:
+        known = sum(len(member.model.names) for member in self)
+        if known != self._listing[0]:
+            members = (self.student, *self.teachers)
+            self._listing = known, {x.name: x for member in members for x in member.variables()}
+        return self._listing[1]
 
     def keep_live(self) -> None:
         for member in self.teachers:

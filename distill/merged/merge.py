@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from distill.errors import DistillError, InputError, NameClash
 from distill.graph import trees
+from distill.graph.model import Model
 from distill.graph.modes import preserved_random_state
 from distill.graph.record import Arguments
-from distill.graph.run import Model, Teacher
+from distill.graph.teacher import Teacher
 from distill.merged.inputs import (
     Declared,
     Feed,

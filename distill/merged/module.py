@@ -49,8 +49,7 @@ class Merged(nn.Module):
     @property
     def variables(self) -> dict[str, Variable]:
         """Merged name -> its shape and dtype on the example, and its block."""
-        members = (self._members.student, *self._members.teachers)
-        return {variable.name: variable for member in members for variable in member.variables()}
+        return self._members.variables()
 
     @property
     def blocks(self) -> list[BlockInfo]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from distill import DistillError, losses, merge
-from distill.graph.run import CHECK_EVERY
+from distill.graph.teacher import CHECK_EVERY
 from tests.by_hand import Operations, close, forward_calls, is_copied, teacher_block
 from tests.models import MLP, Net, TwoCells
 
@@ -209,6 +209,15 @@ def test_a_live_teacher_stops_after_its_last_needed_value(early, name, cells):
     with Operations() as ran:
         taught(merged, x, name=name)
     assert ran.names.count("linear") == 1 and ran.names.count("gru_cell") == cells
+
+
+def test_hooks_after_the_last_needed_value_do_not_fire():
+    teacher, x, seen = MLP(), torch.randn(2, 4), {}
+    teacher.head.register_forward_hook(lambda _, __, output: seen.update(head=output))
+    merged = merge(teacher, nn.Identity(), x)
+    taught(merged, x, name="teacher_first")
+    assert not seen
+    close(taught(merged, x), seen["head"])
 
 
 def test_a_live_teacher_is_not_stopped_before_it_updates_its_state():

@@ -1,6 +1,5 @@
-"""A model inside a merged program, and how it gives its variables: live, or from copied ops."""
+"""A teacher: when its copied ops run, when it is recorded again, and when it runs live."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from distill.errors import DistillError, RecordingError, ReplayMismatch
-from distill.graph import guards, hooks, modes, sites, trees
+from distill.errors import DistillError, ReplayMismatch
+from distill.graph import guards, hooks, modes, trees
 from distill.graph.copy import Builder, copy_program
-from distill.graph.hooks import OUTPUT
-from distill.graph.live import Stop, run_live
-from distill.graph.names import Names
+from distill.graph.live import Stop
+from distill.graph.model import Model
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
+from distill.graph.passes.plan_stop import plan_stop
 from distill.graph.program import Op, Program
-from distill.graph.reach import reaches_control_flow
-from distill.graph.record import Arguments, distinct_tensors, record
+from distill.graph.record import Arguments, distinct_tensors
 from distill.graph.taps import Tap
 
 CHECK_EVERY = 100
@@ -25,89 +23,6 @@ CHECK_EVERY = 100
 # fails midway uses an eighth, and a passed check earns one back. With none left it runs live.
 MOST_PROGRAMS = 8
 MOST_RECORDINGS_IN_A_ROW = 4
-
-
-class Model:
-    """A model that runs live. The student is one: only its Python defines its gradients."""
-
-    frozen = False
-
-    def __init__(self, module: nn.Module, role: str, example: Arguments, debug: bool) -> None:
-        self.module, self.role, self.example, self.debug = module, role, example, debug
-        self.live = True
-        self.why = "only its own Python is sure to give its gradients"
-        self._control_flow = reaches_control_flow(module)
-        self._compiled = modes.compiler_is_loaded() and hooks.is_compiled(module)
-        self._tried_both_modes = self.frozen
-        try:
-            self._materialise()
-            self.program = self._record_example()
-        except DistillError:
-            raise
-        except Exception as error:
-            raise RecordingError(
-                f"{role} fails on the example inputs: {type(error).__name__}: {error}"
-            ) from error
-        self.names = Names(module, role, self.program)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Programs refer to code objects and to the identity of tensors, so a copy records anew.
-        return type(self), (self.module, self.role, self.example, self.debug)
-
-    def record(self, arguments: Arguments, for_graph: bool = False) -> Program:
-        flags = {"frozen": self.frozen, "eager": self._control_flow, "debug": self.debug}
-        program = record(self.module, arguments, for_graph=for_graph, **flags)
-        self._control_flow |= any(isinstance(x, Op) and x.bodies for x in program.body.steps)
-        return program
-
-    def _materialise(self) -> None:
-        """Give lazy modules their weights now, so that an optimiser can be built."""
-        if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
-            args, kwargs = trees.copy_tensors(self.example, Tensor.clone)
-            with modes.frozen(self.module):
-                self.module(*args, **kwargs)
-
-    def _record_example(self) -> Program:
-        try:
-            return self.record(self.example)
-        except (ValueError, AssertionError, RuntimeError) as error:
-            # BatchNorm refuses to train on a batch of 1, and a detector without targets.
-            try:
-                with modes.in_mode(self.module, training=False):
-                    return self.record(self.example)
-            except (ValueError, AssertionError, RuntimeError):
-                raise error from error.__cause__
-
-    def try_other_mode(self) -> bool:
-        """Learn the names that only exist in train or in eval mode. False if already done."""
-        if self._tried_both_modes:
-            return False
-        self._tried_both_modes = True
-        for training in (True, False):
-            try:
-                with modes.in_mode(self.module, training):
-                    self.names.learn(self.record(self.example))
-            except (ValueError, AssertionError, RuntimeError, TypeError):
-                continue  # the example does not suit that mode, so it has no names to give
-        return True
-
-    def resolve(self, wanted: Sequence[str]) -> tuple[list[Tap], dict[str, Tensor]]:
-        """The taps among `wanted`, and the parameters and buffers."""
-        taps = {name: self.names.tap(name) for name in wanted}
-        stored = {name: self.names.stored()[name] for name, tap in taps.items() if tap is None}
-        return [tap for tap in taps.values() if tap is not None], stored
-
-    def _run_live(
-        self, arguments: Arguments, taps: Sequence[Tap], stop: Stop | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        flags = {"control_flow": self._control_flow, "compiled": self._compiled}
-        return run_live(self.module, self.names, arguments, taps, stop=stop, **flags)
-
-    def run(self, arguments: Arguments, wanted: Sequence[str]) -> tuple[Any, dict[str, Any]]:
-        """The model's output, and the wanted variables by name."""
-        taps, stored = self.resolve(wanted)
-        output, found = self._run_live(arguments, taps)
-        return output, found | stored
 
 
 @dataclass(eq=False)
@@ -127,25 +42,6 @@ def _own_copy(arguments: Arguments) -> Arguments:
     return copied
 
 
-def _agree(copied: Any, own: Any) -> bool:
-    """Equal but for rounding: fused kernels and atomic adds differ in their last digits."""
-    first, second = trees.leaves(copied), trees.leaves(own)
-    for one, other in zip(first, second, strict=False):
-        if not isinstance(one, Tensor) or not isinstance(other, Tensor):
-            if type(one) is not type(other) or (trees.is_plain(one) and repr(one) != repr(other)):
-                return False
-        elif (one.shape, one.dtype) != (other.shape, other.dtype):
-            return False
-        elif one.numel() and not one.is_meta and not torch.equal(one, other):
-            if not (one.is_floating_point() or one.is_complex()):
-                return False
-            slack = math.sqrt(torch.finfo(one.dtype).eps)
-            scale = float(other.abs().nan_to_num(0, 0, 0).max())
-            if not torch.allclose(one, other, slack, slack * scale, equal_nan=True):
-                return False
-    return len(first) == len(second)
-
-
 class Teacher(Model):
     """A frozen model. Its copied ops run wherever they are sure to equal its Python."""
 
@@ -158,7 +54,6 @@ class Teacher(Model):
         self._for_good = False
         self._stops: dict[tuple[str, ...], Stop | None] = {}
         super().__init__(module, role, example, debug)
-        self._set_live(None)
         if not self._set_live(self._temporary_obstacle(example)):
             with modes.frozen(module):
                 self._adopt(self.program, guards.signature(_own_copy(example)))
@@ -275,7 +170,7 @@ class Teacher(Model):
     def _check(self, found: dict[str, Any], arguments: Arguments) -> None:
         own = self._run_live(_own_copy(arguments), self.resolve(list(found))[0])[1]
         for name, value in found.items():
-            if not _agree(value, own[name]):
+            if not guards.agree(value, own[name]):
                 self.keep_live(f"its copied ops gave another '{name}' than its own Python")
                 raise ReplayMismatch(
                     f"The copied ops of {self.role} give another '{name}' than its own Python, so "
@@ -287,7 +182,7 @@ class Teacher(Model):
     def _stop(self, taps: Sequence[Tap]) -> Stop | None:
         wanted = tuple(tap.name for tap in taps)
         if wanted not in self._stops:
-            self._stops[wanted] = _plan_stop(self.program, self.names, taps)
+            self._stops[wanted] = plan_stop(self.program, self.names, taps)
         return self._stops[wanted]
 
 
@@ -296,27 +191,3 @@ def _usable(tensor: Tensor) -> Tensor:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         return tensor.clone()
     return tensor.detach() if tensor.requires_grad else tensor
-
-
-def _plan_stop(program: Program, names: Names, taps: Sequence[Tap]) -> Stop | None:
-    """How a live run may be cut short without losing a tap or a lasting effect."""
-    calls = {tap: tap.select(program.calls) for tap in taps}
-    if any(tap.key == OUTPUT or not own for tap, own in calls.items()):
-        return None
-    last = max(tap.time(call) for tap in taps for call in calls[tap])
-    steps = [call for tap in taps if tap.looped for call in calls[tap]]
-    sign = None
-    if steps:
-        loops = {loop for call in steps for loop in sites.loops_around(call.site)}
-        ended = max(call.end for call in steps)
-        later = [
-            call
-            for call in program.calls
-            if call.start > ended and call.key in names.modules and not call.looped
-            if loops.isdisjoint(sites.loops_around(call.site))
-        ]
-        if not later:
-            return None
-        first = min(later, key=lambda call: call.start)
-        sign, last = names.tap_of(first), max(last, first.start)
-    return Stop(sign) if program.last_effect <= last else None

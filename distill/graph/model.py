@@ -1,0 +1,98 @@
+"""A model inside a merged program: its names, and running it live."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from distill.errors import DistillError, RecordingError
+from distill.graph import hooks, modes, trees
+from distill.graph.live import Stop, run_live
+from distill.graph.names import Names
+from distill.graph.program import Op, Program
+from distill.graph.reach import reaches_control_flow
+from distill.graph.record import Arguments, record
+from distill.graph.taps import Tap
+
+
+class Model:
+    """A model that runs live. The student is one: only its Python defines its gradients."""
+
+    frozen = False
+
+    def __init__(self, module: nn.Module, role: str, example: Arguments, debug: bool) -> None:
+        self.module, self.role, self.example, self.debug = module, role, example, debug
+        self.live = True
+        self.why = "only its own Python is sure to give its gradients"
+        self._control_flow = reaches_control_flow(module)
+        self._compiled = modes.compiler_is_loaded() and hooks.is_compiled(module)
+        self._tried_both_modes = self.frozen
+        try:
+            self._materialise()
+            self.program = self._record_example()
+        except DistillError:
+            raise
+        except Exception as error:
+            raise RecordingError(
+                f"{role} fails on the example inputs: {type(error).__name__}: {error}"
+            ) from error
+        self.names = Names(module, role, self.program)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Programs refer to code objects and to the identity of tensors, so a copy records anew.
+        return type(self), (self.module, self.role, self.example, self.debug)
+
+    def record(self, arguments: Arguments, for_graph: bool = False) -> Program:
+        flags = {"frozen": self.frozen, "eager": self._control_flow, "debug": self.debug}
+        program = record(self.module, arguments, for_graph=for_graph, **flags)
+        self._control_flow |= any(isinstance(x, Op) and x.bodies for x in program.body.steps)
+        return program
+
+    def _materialise(self) -> None:
+        """Give lazy modules their weights now, so that an optimiser can be built."""
+        if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
+            args, kwargs = trees.copy_tensors(self.example, Tensor.clone)
+            with modes.frozen(self.module):
+                self.module(*args, **kwargs)
+
+    def _record_example(self) -> Program:
+        try:
+            return self.record(self.example)
+        except (ValueError, AssertionError, RuntimeError) as error:
+            # BatchNorm refuses to train on a batch of 1, and a detector without targets.
+            try:
+                with modes.in_mode(self.module, training=False):
+                    return self.record(self.example)
+            except (ValueError, AssertionError, RuntimeError):
+                raise error from error.__cause__
+
+    def try_other_mode(self) -> bool:
+        """Learn the names that only exist in train or in eval mode. False if already done."""
+        if self._tried_both_modes:
+            return False
+        self._tried_both_modes = True
+        for training in (True, False):
+            try:
+                with modes.in_mode(self.module, training):
+                    self.names.learn(self.record(self.example))
+            except (ValueError, AssertionError, RuntimeError, TypeError):
+                continue  # the example does not suit that mode, so it has no names to give
+        return True
+
+    def resolve(self, wanted: Sequence[str]) -> tuple[list[Tap], dict[str, Tensor]]:
+        """The taps among `wanted`, and the parameters and buffers."""
+        taps = {name: self.names.tap(name) for name in wanted}
+        stored = {name: self.names.stored()[name] for name, tap in taps.items() if tap is None}
+        return [tap for tap in taps.values() if tap is not None], stored
+
+    def _run_live(
+        self, arguments: Arguments, taps: Sequence[Tap], stop: Stop | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        flags = {"control_flow": self._control_flow, "compiled": self._compiled}
+        return run_live(self.module, self.names, arguments, taps, stop=stop, **flags)
+
+    def run(self, arguments: Arguments, wanted: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+        """The model's output, and the wanted variables by name."""
+        taps, stored = self.resolve(wanted)
+        output, found = self._run_live(arguments, taps)
+        return output, found | stored
