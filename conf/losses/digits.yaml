@@ -7,7 +7,7 @@ state:
   loss: {_target_: distill.losses.MSE}
   student: cells.0[0]
   teacher: cells.1[0]
-  weight: 3.0
+  weight: 10.0
 labels:
   loss: {_target_: distill.losses.CrossEntropy}
   student: output

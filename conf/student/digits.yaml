@@ -1,4 +1,4 @@
 _target_: distill.models.RowRNN
 channels: [4]
-hidden: [16]
+hidden: [40]
 weights: null

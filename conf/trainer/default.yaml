@@ -1,2 +1,2 @@
-epochs: 50
+epochs: 100
 batch_size: 64

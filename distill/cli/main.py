@@ -38,6 +38,7 @@ def _app(composed: DictConfig) -> float:
 
 
 def _train(composed: DictConfig, path: Path) -> float:
+    composed.output_dir = str(path)
     config = cast(schema.Config, OmegaConf.to_object(composed))
 
     from distill.cli.build import build_job  # only now, since it imports PyTorch

@@ -20,7 +20,10 @@ def random_affine(images: Tensor, generator: torch.Generator, strength: float) -
 
 
 def digits(warp: float = 0.0) -> Splits:
-    """Images `[1, 8, 8]` from 0 to 1, split 60:20:20 by class, the same way for every seed."""
+    """Images `[1, 8, 8]` from 0 to 1, split 30:30:40 by class, the same way for every seed.
+
+    The held-out parts are large because the scores to be told apart differ by half a point.
+    """
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
@@ -30,8 +33,8 @@ def digits(warp: float = 0.0) -> Splits:
     images = torch.tensor(source.images, dtype=torch.float32).unsqueeze(1) / 16
     labels = torch.tensor(source.target, dtype=torch.long)
     split = partial(train_test_split, random_state=0)
-    rest, test = split(range(len(labels)), test_size=0.2, stratify=source.target)
-    train, validation = split(rest, test_size=0.25, stratify=source.target[rest])
+    rest, test = split(range(len(labels)), test_size=0.4, stratify=source.target)
+    train, validation = split(rest, test_size=0.5, stratify=source.target[rest])
     return Splits(
         train=TensorDataset(images[train], labels[train]),
         validation=TensorDataset(images[validation], labels[validation]),

@@ -1,5 +1,7 @@
 """The device and precision of a run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +10,22 @@ from distill.errors import ConfigError
 from distill.train.settings import TrainerSettings
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FEW_PARAMETERS, _FEW_INPUTS = 1_000_000, 20_000
+
+
+@contextmanager
+def threads_for(parameters: int, inputs: int) -> Iterator[None]:
+    """Use one CPU thread for tiny models on tiny batches.
+
+    More would gain nothing there, and on a busy machine they make a step ten times slower.
+    """
+    before = torch.get_num_threads()
+    if parameters < _FEW_PARAMETERS and inputs < _FEW_INPUTS:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from distill.errors import ConfigError, DistillError
 from distill.graph.modes import frozen
 from distill.merged import Merged, merge
 from distill.train.folder import RunFolder
+from distill.train.hardware import threads_for
 from distill.train.loop import Loop, MakeOptimizer, Supervised
 
 Metrics = dict[str, dict[str, float]]
@@ -47,6 +48,7 @@ class Job:
         self._teacher, self._student = teacher.to(device), student.to(device)
         self._baseline = copy.deepcopy(student) if baseline else None
         inputs, labels = (part.to(device) for part in _first_batch(loop))
+        self._size = _parameters(teacher) + _parameters(student), inputs.numel()
         self.merged = _merge(teacher, student, inputs, losses)
         with frozen(self.merged), loop.hardware.autocast():
             self.merged(inputs, labels=labels)
@@ -59,14 +61,14 @@ class Job:
         metrics: Metrics = {}
 
         def score(name: str, model: nn.Module) -> None:
-            data, count = self._loop.data, sum(weight.numel() for weight in model.parameters())
+            data, count = self._loop.data, _parameters(model)
             metrics[name] = {"accuracy": self._loop.accuracy(model, data.test), "parameters": count}
             if data.validation is not None:
                 metrics[name]["validation_accuracy"] = self._loop.accuracy(model, data.validation)
             writer.add_scalar(f"{name}/accuracy", metrics[name]["accuracy"])
             folder.save_metrics(metrics)
 
-        with SummaryWriter(folder.path) as writer:
+        with SummaryWriter(folder.path) as writer, threads_for(*self._size):
             if (plan := self._pretraining) is not None:
                 loop = replace(
                     self._loop, settings=replace(self._loop.settings, epochs=plan.epochs)
@@ -86,6 +88,10 @@ class Job:
                 self._loop.fit("baseline", Supervised(self._baseline), optimizer, writer)
                 score("baseline", self._baseline)
         return metrics
+
+
+def _parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def _first_batch(loop: Loop) -> list[Tensor]:

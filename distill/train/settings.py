@@ -10,7 +10,7 @@ PRECISIONS = ("fp32", "bf16", "fp16")
 
 @dataclass
 class TrainerSettings:
-    epochs: int = 50
+    epochs: int = 100
     # Ends each training after this many steps, if its epochs have not.
     max_steps: int | None = None
     batch_size: int = 64

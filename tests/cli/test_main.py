@@ -107,6 +107,7 @@ def test_a_trained_teacher_is_reused(distill, tmp_path):
 def test_overrides(distill, tmp_path, overrides):
     distill(*overrides, *QUICK)
     (folder,) = (tmp_path / "runs").iterdir()
+    assert OmegaConf.load(folder / "config.yaml").output_dir == str(folder)
     assert 0 <= metrics(folder)["student"]["accuracy"] <= 1
 
 

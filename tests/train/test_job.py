@@ -22,14 +22,14 @@ ON_CUDA = [pytest.param("cuda", x, marks=pytest.mark.gpu) for x in ("fp32", "bf1
 
 @pytest.mark.parametrize(("device", "precision"), [("cpu", "fp32"), *ON_CUDA])
 def test_a_student_learns_from_the_teacher_alone(tmp_path, device, precision):
-    settings = TrainerSettings(epochs=20, device=device, precision=precision, progress=False)
+    settings = TrainerSettings(epochs=40, device=device, precision=precision, progress=False)
     adam = partial(torch.optim.AdamW, lr=0.02)
     terms = {
         "logits": {"loss": losses.KD(2.0), "teacher": "output"},
         "state": {"loss": losses.MSE(), "student": "cells.0[0]", "teacher": "cells.0[0]"},
     }
     loop = Loop(digits(), settings, Hardware.choose(settings), seed=0)
-    job = Job(loop, RowRNN([8], [32]), RowRNN([2], [16]), terms, adam, Pretraining(20, adam))
+    job = Job(loop, RowRNN([8], [32]), RowRNN([2], [16]), terms, adam, Pretraining(40, adam))
     scores = job.run(RunFolder(tmp_path, ""))
     assert scores["teacher"]["accuracy"] > 0.9 and scores["student"]["accuracy"] > 0.8
 

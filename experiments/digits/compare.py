@@ -1,0 +1,63 @@
+"""The default run over several seeds, beside logits alone and the student alone at other rates.
+
+Prints the digits table of docs/results.md.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_ALONE = ("losses.logits=null", "losses.state=null", "losses.labels.weight=1")
+VARIANTS = {
+    "Student, logits and labels only": ("losses.state=null",),
+    "Student alone, half the learning rate": (*_ALONE, "optimizer.lr=0.01"),
+    "Student alone, twice the learning rate": (*_ALONE, "optimizer.lr=0.04"),
+}
+DEFAULT = {"teacher": "Teacher", "student": "Student, distilled", "baseline": "Student alone"}
+
+
+def run(folder: Path, *overrides: str) -> dict[str, dict[str, float]]:
+    command = [sys.executable, "-m", "distill", f"output_dir={folder}", "trainer.progress=false"]
+    subprocess.run([*command, *overrides], check=True, stdout=subprocess.DEVNULL)
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def scores(seed: int) -> dict[str, dict[str, float]]:
+    with tempfile.TemporaryDirectory() as name:
+        first = Path(name, "default")
+        found = {DEFAULT[key]: score for key, score in run(first, f"seed={seed}").items()}
+        shared = f"seed={seed}", f"teacher.weights={first}/teacher.safetensors", "baseline=false"
+        for index, (title, overrides) in enumerate(VARIANTS.items()):
+            found[title] = run(Path(name, str(index)), *shared, *overrides)["student"]
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make digits")
+    parser.add_argument("--seeds", type=int, default=10)
+    count = parser.parse_args().seeds
+    with ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(scores, range(count)))
+    print(f"| Accuracy, % | Test, seeds 0 to 2 | Test, {count} seeds | Validation, {count} seeds |")
+    print("|---|---|---|---|")
+    for title in runs[0]:
+        test, validation = (
+            [100 * found[title][key] for found in runs]
+            for key in ("accuracy", "validation_accuracy")
+        )
+        first = f"{statistics.mean(test[:3]):.2f} ({', '.join(f'{x:.1f}' for x in test[:3])})"
+        rest = (
+            f"{statistics.mean(x):.2f} ± {statistics.pstdev(x):.2f}" for x in (test, validation)
+        )
+        print(f"| {title} | {first} | {' | '.join(rest)} |")
+    pairs = [(x[DEFAULT["student"]]["accuracy"], x[DEFAULT["baseline"]]["accuracy"]) for x in runs]
+    print("\nDistilled less alone, by seed:", *(f"{100 * (a - b):+.2f}" for a, b in pairs))
+
+
+if __name__ == "__main__":
+    main()
