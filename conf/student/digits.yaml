@@ -1,4 +1,4 @@
 _target_: distill.models.RowRNN
-channels: [4]
-hidden: [40]
+channels: [4, 8]
+hidden: [16, 16]
 weights: null

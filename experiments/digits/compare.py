@@ -1,4 +1,4 @@
-"""The default run over several seeds, beside logits alone and the student alone at other rates.
+"""The default run over several seeds, beside plain KD and the student alone at other rates.
 
 Prints the digits table of docs/results.md.
 """
@@ -12,9 +12,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-_ALONE = ("losses.logits=null", "losses.state=null", "losses.labels.weight=1")
+_ALONE = ("losses.logits=null", "losses.first_state=null", "losses.state=null")
 VARIANTS = {
-    "Student, logits and labels only": ("losses.state=null",),
+    "Student, plain KD": ("losses=kd",),
     "Student alone, half the learning rate": (*_ALONE, "optimizer.lr=0.01"),
     "Student alone, twice the learning rate": (*_ALONE, "optimizer.lr=0.04"),
 }

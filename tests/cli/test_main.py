@@ -74,7 +74,7 @@ def test_a_run_writes_its_folder(distill, tmp_path, capsys):
 
 def test_the_baseline_is_the_student_without_its_teacher(distill, tmp_path):
     """Same weights, batches and steps: with only the labels' loss, the two are one."""
-    weights = ("losses.logits.weight=0", "losses.state.weight=0", "losses.labels.weight=1")
+    weights = [f"losses.{name}.weight=0" for name in ("logits", "first_state", "state")]
     distill("trainer.epochs=2", "trainer.device=cpu", "output_dir=run", *weights)
     events = EventAccumulator(str(tmp_path / "run")).Reload()
     ours, alone = ([x.value for x in events.Scalars(f"{n}/loss")] for n in ("student", "baseline"))
@@ -120,7 +120,7 @@ def test_an_experiment_that_only_changes_settings(distill, tmp_path):
     text = """\
         # @package _global_
         trainer: {max_steps: 2}
-        student: {hidden: [7]}
+        student: {hidden: [7, 7]}
         losses: {state: {weight: 0.5}}
     """
     write(tmp_path / "mine/experiment/short.yaml", text)
