@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
@@ -36,6 +36,17 @@ class Stop:
     after_loops: Tap | None
 
 
+@dataclass
+class _Group:
+    """The taps on one side of one module or op."""
+
+    matcher: Matcher
+    taps: list[Tap] = field(default_factory=list)
+    # Those that took the last call, and a quick test that the next call is for them too.
+    taking: list[Tap] = field(default_factory=list)
+    repeat: sites.Repeat | None = None
+
+
 @lru_cache(maxsize=4096)
 def _op_name(func: Any) -> str:
     return operators.variable_name(operators.raw_name(func))
@@ -51,8 +62,8 @@ class _Run(TorchFunctionMode):
         self.values: dict[Tap, list[tuple[Any, Any]]] = {tap: [] for tap in taps}
         # The calls of modules that no earlier run reached.
         self.unseen: list[Call] = []
-        self.groups: dict[tuple[str, Side], tuple[Matcher, list[Tap]]] = {}
-        self._names, self._root, self._stop = names, root, stop
+        self.groups: dict[tuple[str, Side], _Group] = {}
+        self._names, self._root, self.stop = names, root, stop
         self._gradients = torch.is_grad_enabled()
         self._pending = set(taps)
         self._copying = False
@@ -60,8 +71,8 @@ class _Run(TorchFunctionMode):
         self._opened: set[str] = set()
         for tap in taps:
             if tap.slots and tap.key != OUTPUT:
-                group = self.groups.setdefault((tap.key, tap.side), (Matcher(tap.slots), []))
-                group[1].append(tap)
+                group = self.groups.setdefault((tap.key, tap.side), _Group(Matcher(tap.slots)))
+                group.taps.append(tap)
                 if (call := tap.slots[0].calls[0]).module is None:
                     scope, _, name = tap.key.rpartition("/")
                     (self._opened if call.fused else self._ops[name]).add(scope)
@@ -71,15 +82,18 @@ class _Run(TorchFunctionMode):
         return bool(self._ops or self._opened)
 
     def capture(self, key: str, side: Side, value: Any) -> None:
-        matcher, taps = self.groups[key, side]
-        slot, exact = matcher.match(sites.current_site(self._root))
-        for tap in taps:
-            if tap.takes(slot):
-                part = trees.pick(value, tap.path)
-                self.values[tap].append((self._snapshot(part), self._awaiting_gradient(part)))
-                if exact and not tap.looped:
-                    self._pending.discard(tap)
-        self._stop_if_done()
+        group = self.groups[key, side]
+        if group.repeat is None or not group.repeat.holds():
+            slot, exact = group.matcher.match(sites.current_site(self._root))
+            group.taking = [tap for tap in group.taps if tap.takes(slot)]
+            group.repeat = sites.Repeat(self._root) if slot is not None and slot.looped else None
+            if exact:
+                self._pending -= {tap for tap in group.taking if not tap.looped}
+        for tap in group.taking:
+            part = trees.pick(value, tap.path)
+            self.values[tap].append((self._snapshot(part), self._awaiting_gradient(part)))
+        if not self._pending:
+            self._stop_if_allowed()
 
     def _snapshot(self, value: Any) -> Any:
         """A copy, since the model may go on to change the value in place."""
@@ -118,10 +132,10 @@ class _Run(TorchFunctionMode):
         slot, exact = matcher.match(sites.current_site(self._root))
         if exact and slot in slots:
             self._pending -= {tap for tap, values in self.values.items() if tap.looped and values}
-            self._stop_if_done()
+            self._stop_if_allowed()
 
-    def _stop_if_done(self) -> None:
-        if self._stop is not None and not self._pending:
+    def _stop_if_allowed(self) -> None:
+        if self.stop is not None and not self._pending:
             raise _Done
 
     def _scope(self) -> str:
@@ -202,9 +216,24 @@ def run_live(
     """Returns the model's output (None if it was stopped), and each tap's value by name."""
     names.follow_replacements(taps)
     run = _Run(names, taps, sys._getframe(), stop)
-    unseen = {tap.key for tap in taps if not tap.slots}
-    output = None
+    try:
+        output = _call(model, names, arguments, run, control_flow, compiled)
+        return output, _gather(names, run, output)
+    finally:
+        del run  # it refers to this frame, and a cycle would keep the step's tensors alive
+
+
+def _call(
+    model: nn.Module,
+    names: Names,
+    arguments: Arguments,
+    run: _Run,
+    control_flow: bool,
+    compiled: bool,
+) -> Any:
+    unseen = {tap.key for tap in run.values if not tap.slots}
     with ExitStack() as stack:
+        stack.callback(run.groups.clear)  # they hold frames too
         attach = {"input": hooks.before_call, "output": hooks.after_call}
         for key, side in run.groups:
             if key in names.modules:
@@ -212,7 +241,7 @@ def run_live(
         for key in unseen:
             for side in ("input", "output"):
                 attach[side](stack, names.modules[key], partial(run.note_unseen, key, side))
-        if stop is not None and (sign := stop.after_loops) is not None:
+        if run.stop is not None and (sign := run.stop.after_loops) is not None:
             ended = partial(run.loops_ended, Matcher(sign.slots), sign.chosen)
             hooks.before_call(stack, names.modules[sign.key], ended)
         if control_flow or (compiled and (run.groups or unseen)):
@@ -220,8 +249,11 @@ def run_live(
         if control_flow or run.taps_ops:
             stack.enter_context(run)
         with suppress(_Done):
-            output = model(*arguments[0], **arguments[1])
+            return model(*arguments[0], **arguments[1])
+    return None
 
+
+def _gather(names: Names, run: _Run, output: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if run.unseen:
         names.learn_calls(
@@ -244,4 +276,4 @@ def run_live(
             tap = names.tap(tap.name) or tap
             values = [tap.part(call) for call in tap.select(run.unseen)]
         found[tap.name] = combine(tap.name, values, tap.looped, tap.step)
-    return output, found
+    return found

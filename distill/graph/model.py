@@ -12,6 +12,7 @@ from distill.graph.names import Names
 from distill.graph.program import Op, Program
 from distill.graph.reach import reaches_control_flow
 from distill.graph.record import Arguments, record
+from distill.graph.recorder import Options
 from distill.graph.taps import Tap
 
 
@@ -42,9 +43,12 @@ class Model:
         # Programs refer to code objects and to the identity of tensors, so a copy records anew.
         return type(self), (self.module, self.role, self.example, self.debug)
 
-    def record(self, arguments: Arguments, for_graph: bool = False) -> Program:
-        flags = {"frozen": self.frozen, "eager": self._control_flow, "debug": self.debug}
-        program = record(self.module, arguments, for_graph=for_graph, **flags)
+    def record(
+        self, arguments: Arguments, for_graph: bool = False, keep: Sequence[Tap] = ()
+    ) -> Program:
+        sides = {(tap.key, tap.side) for tap in keep}
+        options = Options(self.frozen, self._control_flow, for_graph, self.debug, sides)
+        program = record(self.module, arguments, options)
         self._control_flow |= any(isinstance(x, Op) and x.bodies for x in program.body.steps)
         return program
 

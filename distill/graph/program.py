@@ -155,5 +155,7 @@ class Program:
     obstacle: str | None
     # The clock at the last thing it did that outlasts the run; infinite where unknown.
     last_effect: float
+    # The real values that the recorder was asked to keep.
+    kept: dict[tuple[Call, Side], Any]
     # The run filled a cache. This is the program of a second run, which changed nothing.
     settles: bool = False

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from distill.graph import control, hooks, modes, trees
 from distill.graph.program import Program
-from distill.graph.recorder import Recorder
+from distill.graph.recorder import Options, Recorder
 from distill.graph.state import State
 from distill.graph.structure import find_blocks
 
@@ -24,20 +24,9 @@ def distinct_tensors(arguments: Any) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in trees.tensors_in(arguments, 0)}.values())
 
 
-def record(
-    model: nn.Module,
-    arguments: Arguments,
-    *,
-    frozen: bool,
-    eager: bool,
-    for_graph: bool,
-    debug: bool,
-) -> Program:
-    """Run `model` as it stands, and undo whatever the run changed.
-
-    `frozen` runs it without gradients. `eager` says that it has control-flow ops.
-    `for_graph` says that the program only has to give the same results, not the same attributes.
-    """
+def record(model: nn.Module, arguments: Arguments, options: Options) -> Program:
+    """Run `model` as it stands, and undo whatever the run changed."""
+    frozen = options.frozen
 
     def copy(tensor: Tensor) -> Tensor:
         # Not a leaf, so that the model may write to it wherever it could write to the original.
@@ -48,11 +37,11 @@ def record(
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.set_grad_enabled(not frozen))
-        if eager or modes.compiler_is_loaded():
+        if options.control_flow or modes.compiler_is_loaded():
             undo.enter_context(control.intercepting())
-        run = partial(_record_once, model, undo, frozen, for_graph, debug)
+        run = partial(_record_once, model, undo, options)
         program, may_settle = run(trees.copy_tensors(arguments, copy))
-        if may_settle and (for_graph or not hooks.user_hook(model)):
+        if may_settle and (options.for_graph or not hooks.user_hook(model)):
             # Filling a cache on the first call is not the same as keeping state.
             second, _ = run(trees.copy_tensors(arguments, copy))
             if second.obstacle is None:
@@ -67,16 +56,11 @@ def _numpy_state() -> tuple[Any, ...]:
 
 
 def _record_once(
-    model: nn.Module,
-    undo: ExitStack,
-    frozen: bool,
-    for_graph: bool,
-    debug: bool,
-    arguments: Arguments,
+    model: nn.Module, undo: ExitStack, options: Options, arguments: Arguments
 ) -> tuple[Program, bool]:
     """Returns the program, and whether a change of Python state is all that obstructs it."""
     state = State(model, arguments)
-    recorder = Recorder(model, state, sys._getframe(), frozen, debug)
+    recorder = Recorder(model, state, sys._getframe(), options)
     tracker = recorder.tracker
     undo.callback(state.restore)
     undo.callback(tracker.restore)
@@ -87,10 +71,11 @@ def _record_once(
         for module, key in hooks.first_keys(hooks.module_keys(model)).items():
             hooks.before_call(stack, module, partial(recorder.enter_module, key, module))
             hooks.after_call(stack, module, recorder.leave_module, always=True)
-        _watch_fused_encoders(stack, model, recorder, frozen)
+        _watch_fused_encoders(stack, model, recorder, options.frozen)
         with recorder, recorder.watcher.installed():
             output = model(*arguments[0], **arguments[1])
     recorder.finish(output)
+    del output, arguments  # the recorder refers to this frame, which so outlives the call
 
     if numpy_state != _numpy_state():
         recorder.obstruct("draws NumPy random numbers")
@@ -103,7 +88,7 @@ def _record_once(
             recorder.effects.last = math.inf
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         recorder.obstruct("has a TorchScript module")
-    if frozen:
+    if options.frozen:
         for name in tracker.changed():
             recorder.obstruct(f"writes to {name}")
             recorder.effects.last = math.inf
@@ -113,7 +98,7 @@ def _record_once(
     for change in changes:
         # A tensor put aside, as in `self.attention = weights`, is only there to be looked at.
         put_aside = isinstance(change.before, Tensor) and id(change.before) not in used
-        if not (for_graph and put_aside):
+        if not (options.for_graph and put_aside):
             recorder.obstruct(f"changes {change.origin.path} as it runs")
         if change.origin.attribute in state.read_outside_hooks:
             recorder.effects.changed(change.holder)
@@ -127,6 +112,7 @@ def _record_once(
         loops=recorder.loops,
         holds=lambda: state_holds() and tensors_hold(),
         obstacle=recorder.obstacle,
+        kept=recorder.kept,
         last_effect=recorder.effects.last,
     )
     return program, may_settle

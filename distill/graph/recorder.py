@@ -1,8 +1,9 @@
 """The function mode that turns one run of a model into ops and calls."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -16,7 +17,7 @@ from distill.graph import control, layout, operators, recurrent, sites, trees
 from distill.graph.effects import Effects
 from distill.graph.hooks import OUTPUT
 from distill.graph.modes import Context, RandomState, autocast_state
-from distill.graph.program import Body, Call, Guard, Mark, Op, Value, values_in
+from distill.graph.program import Body, Call, Guard, Mark, Op, Side, Value, values_in
 from distill.graph.state import State
 from distill.graph.tracker import Tracker, version_of
 from distill.graph.watch import Watcher
@@ -30,29 +31,38 @@ def _names_its_ops(module: nn.Module) -> bool:
     return not is_stock or bool(module._modules)
 
 
+@dataclass(frozen=True)
+class Options:
+    # Without gradients, so that a custom autograd function is just its ops.
+    frozen: bool
+    # The model has control-flow ops.
+    control_flow: bool
+    # The program only has to give the same results, not leave the same attributes.
+    for_graph: bool
+    # Log each call.
+    debug: bool
+    # The calls whose real values to keep, by key.
+    keep: Collection[tuple[str, Side]]
+
+
 class Recorder(TorchFunctionMode):
-    """Records while it is the active mode and its `watcher` is installed.
+    """Records while it is the active mode and its `watcher` is installed."""
 
-    With `frozen`, gradients do not matter, so a custom autograd function is just its ops.
-    """
-
-    def __init__(
-        self, model: nn.Module, state: State, root: FrameType, frozen: bool, debug: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, state: State, root: FrameType, options: Options) -> None:
         super().__init__()
         self.tracker = Tracker(model, state, self.obstruct)
-        self.watcher = Watcher(state, self, follow_functions=not frozen)
+        self.watcher = Watcher(state, self, follow_functions=not options.frozen)
         self.effects = Effects()
         self.loops = sites.LoopKinds()
         self.obstacle: str | None = None
         self.calls: list[Call] = []
         # The site of each tensor value that Python read.
         self.reads: list[tuple[Call, sites.Site]] = []
+        self.kept: dict[tuple[Call, Side], Any] = {}
         self._open = [Call(OUTPUT, (), None, model)]
         self._state = state
         self._root = root
-        self._frozen = frozen
-        self._debug = debug
+        self._frozen, self._debug, self._keep = options.frozen, options.debug, options.keep
         self._gradients = torch.is_grad_enabled()
         self._autocast = autocast_state()
         self._random = RandomState()
@@ -88,7 +98,7 @@ class Recorder(TorchFunctionMode):
             call = Call(key, self.loops.locate(self._root), self._open[-1], module)
             call.start, call.speculative = self._tick(), self._speculating
             call.input = self._abstract(first)
-            self.tracker.body.steps.append(Mark(call, "input"))
+            self._mark(call, "input", first)
             self._open.append(call)
             self._tick()
             if self._function is not None:
@@ -100,15 +110,20 @@ class Recorder(TorchFunctionMode):
         if not self.watcher.paused:
             with self.watcher.pausing():
                 self._tick()
-                self._close(self._open.pop(), self._abstract(output))
+                self._close(self._open.pop(), self._abstract(output), output)
 
     def finish(self, output: Any) -> None:
-        self._close(self._open[0], self._abstract(output))
+        self._close(self._open[0], self._abstract(output), output)
         self.tracker.body.outputs = []
 
-    def _close(self, call: Call, output: Any) -> None:
+    def _mark(self, call: Call, side: Side, real: Any) -> None:
+        self.tracker.body.steps.append(Mark(call, side))
+        if (call.key, side) in self._keep and not self._speculating:
+            self.kept[call, side] = trees.map_tensors(Tensor.clone, real)
+
+    def _close(self, call: Call, output: Any, real: Any) -> None:
         call.output, call.end = output, self._tick()
-        self.tracker.body.steps.append(Mark(call, "output"))
+        self._mark(call, "output", real)
         self.calls.append(call)
         if self._debug:
             log.info("%s %s", call.key, [list(value.shape) for value in values_in(output)])
@@ -239,7 +254,7 @@ class Recorder(TorchFunctionMode):
             output = trees.abstract(
                 lambda x: next(values) if isinstance(x, Tensor) else x, result, 0
             )
-            self._close(self._call(f"{op.scope}/{op.name}", op), output)
+            self._close(self._call(f"{op.scope}/{op.name}", op), output, result)
 
     def _call(self, key: str, op: Op) -> Call:
         return Call(key, op.site, self._open[-1], start=self._tick(), speculative=self._speculating)
@@ -253,7 +268,7 @@ class Recorder(TorchFunctionMode):
                 op.layers[-1].axis = 2
                 call = self._call(recurrent.layer_key(op.scope, index), op)
                 call.fused = True
-                self._close(call, op.layers[-1])
+                self._close(call, op.layers[-1], None)
 
     # Custom autograd functions: one op each, so that a copy keeps their backward
 

@@ -66,6 +66,35 @@ def current_site(root: FrameType) -> Site:
     return tuple(steps[::-1])
 
 
+def _is_in_sites(frame: FrameType) -> bool:
+    """Whether `current_site`, which has just seen this frame, counted it."""
+    return _flows.get(id(frame.f_code), (None, None))[1] is not None
+
+
+class Repeat:
+    """Tells at once that a call comes from the same frame and instruction as the last one did.
+
+    That is so for nearly every step of a loop, and saves walking the stack. It must be made
+    and asked in the same function.
+    """
+
+    def __init__(self, root: FrameType) -> None:
+        self._depth, self._frame, self._offset = 0, None, -1
+        for depth, frame in enumerate(frames(root)):
+            if _is_in_sites(frame):
+                # A generator's frame stays the same wherever it is resumed from.
+                if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+                    self._depth, self._frame, self._offset = depth, frame, frame.f_lasti
+                break
+
+    def holds(self) -> bool:
+        try:
+            frame = sys._getframe(self._depth)
+        except ValueError:
+            return False
+        return frame is self._frame and frame.f_lasti == self._offset
+
+
 def running_modules(root: FrameType) -> Iterator[nn.Module]:
     """The modules being called, innermost first."""
     return (frame.f_locals["self"] for frame in frames(root) if frame.f_code is _MODULE_CALL)
@@ -136,7 +165,7 @@ class LoopKinds:
         site = current_site(root)
         if site not in self._seen:
             self._seen.add(site)
-            own = (frame for frame in frames(root) if _flows.get(id(frame.f_code), (0, None))[1])
+            own = filter(_is_in_sites, frames(root))
             for frame, (flow, place) in zip(own, reversed(site), strict=True):
                 for loop in flow.loops_at(place):
                     if loop in self.over_layers or _picks_layers(loop, frame):

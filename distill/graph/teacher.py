@@ -1,6 +1,6 @@
 """A teacher: when its copied ops run, when it is recorded again, and when it runs live."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,9 @@ from distill.graph.live import Stop
 from distill.graph.model import Model
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
 from distill.graph.passes.plan_stop import plan_stop
-from distill.graph.program import Op, Program
+from distill.graph.program import Call, Op, Program, Side
 from distill.graph.record import Arguments, distinct_tensors
-from distill.graph.taps import Tap
+from distill.graph.taps import Tap, combine
 
 CHECK_EVERY = 100
 # A teacher keeps this many programs. Each new one uses up one of as many credits; a replay that
@@ -123,12 +123,20 @@ class Teacher(Model):
         if self._credit < 1 or self._in_a_row >= MOST_RECORDINGS_IN_A_ROW:
             self.keep_live(change)
             return None
-        program = self.record(arguments)  # an input that the model refuses costs no credit
+        program = self.record(arguments, keep=taps)  # a refused input costs no credit
+        kept = dict(program.kept)
+        program.kept.clear()
         self._credit -= 1
         self._in_a_row += 1
         fresh = self._adopt(program, signature)
         if fresh is None:
             return None
+        taps = self.resolve([tap.name for tap in taps])[0]
+        # The recording's own values will do, unless it drew numbers that were then put back,
+        # or never made the value: an RNN's inner layer.
+        fused = any(call.fused for tap in taps for call in tap.select(program.calls))
+        if not fresh.random and not fused:
+            return {tap.name: _from_recording(tap, kept) for tap in taps}
         found = self._replay(fresh, own, arguments, taps)
         if found is None:
             self.keep_live("its copied ops do not hold even for the input that they came from")
@@ -184,6 +192,12 @@ class Teacher(Model):
         if wanted not in self._stops:
             self._stops[wanted] = plan_stop(self.program, self.names, taps)
         return self._stops[wanted]
+
+
+def _from_recording(tap: Tap, kept: Mapping[tuple[Call, Side], Any]) -> Any:
+    calls = tap.select(call for call, side in kept if side == tap.side)
+    values = [trees.pick(kept[call, tap.side], tap.path) for call in calls]
+    return combine(tap.name, values, tap.looped, tap.step)
 
 
 def _usable(tensor: Tensor) -> Tensor:

@@ -177,6 +177,7 @@ class Tracker:
     def restore(self) -> None:
         for backup in self._backups.values():
             backup.restore()
+        self._backups.clear()
 
     def guard(self) -> Callable[[], bool]:
         """A test that no stored tensor has changed its kind. Its contents may change."""

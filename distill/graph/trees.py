@@ -150,6 +150,9 @@ def abstract(function: Callable[[Any], Any], value: Any, depth: int = OBJECT_DEP
 def pick(value: Any, path: Sequence[str]) -> Any:
     """The part of `value` that `path` names by key or position, or None if there is none."""
     for step in path:
+        if type(value) is tuple and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]  # a cell's state, at every step of a loop
+            continue
         parts = parts_of(value) or {}
         by_key = {str(key): part for key, part in parts.items()}
         if step in by_key:

@@ -1,5 +1,7 @@
 """The task loss."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -44,23 +46,18 @@ class CrossEntropy(Loss):
     def forward(self, student: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         axis = self._axis(student, target)
         keep = None if mask is None else masks.per_position(mask, student, axis)
-        if target.is_floating_point():
-            target = widened(masks.zeroed(target, keep)).movedim(axis, -1)
-            target = target.reshape(-1, student.shape[axis])
-        else:
-            labelled = (target != self.ignore_index).unsqueeze(axis)
-            keep = labelled if keep is None else keep & labelled
-            target = torch.where(keep.squeeze(axis), target.long(), self.ignore_index).flatten()
         logits = widened(masks.zeroed(student, keep)).movedim(axis, -1)
-        values = functional.cross_entropy(
-            logits.reshape(-1, student.shape[axis]),
-            target,
-            reduction="none",
-            ignore_index=-100 if target.is_floating_point() else self.ignore_index,
-            label_smoothing=self.label_smoothing,
-        )
-        values = values.reshape(logits.shape[:-1]).unsqueeze(axis)
-        return masks.mean_of_kept(masks.zeroed(values, keep), keep)
+        rows = logits.reshape(-1, student.shape[axis])
+        entropy = partial(functional.cross_entropy, rows, label_smoothing=self.label_smoothing)
+        if target.is_floating_point():
+            target = widened(masks.zeroed(target, keep)).movedim(axis, -1).reshape(rows.shape)
+            values = entropy(target, reduction="none").reshape(logits.shape[:-1]).unsqueeze(axis)
+            return masks.mean_of_kept(masks.zeroed(values, keep), keep)
+        target = target.long()
+        if keep is not None:
+            target = torch.where(keep.squeeze(axis), target, self.ignore_index)
+        total = entropy(target.flatten(), reduction="sum", ignore_index=self.ignore_index)
+        return total / (target != self.ignore_index).sum().clamp(min=1)
 
     def extra_repr(self) -> str:
         return f"label_smoothing={self.label_smoothing}" if self.label_smoothing else ""

@@ -234,6 +234,27 @@ def test_memory_is_flat_over_a_thousand_steps(varying):
     assert objects_after(1000) - settled < 50
 
 
+@pytest.mark.parametrize("live", [False, True])
+def test_a_steps_tensors_are_freed_without_the_garbage_collector(live):
+    def count():
+        return sum(type(item) is torch.Tensor for item in gc.get_objects())
+
+    merged = distilled(TwoCells(8), TwoCells(6), torch.randn(2, 5, 4), "cell[0]")
+    merged.add_loss(losses.MSE(), "/relu", "/relu")
+    if live:
+        merged.keep_live()
+    merged(torch.randn(2, 5, 4))
+    gc.collect()
+    gc.disable()
+    try:
+        before = count()
+        for _ in range(5):
+            merged(torch.randn(2, 5, 4))
+        assert count() == before
+    finally:
+        gc.enable()
+
+
 def test_print_shows_blocks_variables_and_losses():
     merged = merge(TwoCells(8), TwoCells(6), torch.randn(2, 5, 4))
     merged.add_loss(losses.MSE(), "cell[0]", "cell2", mask="mask", weight=0.5, name="state")
