@@ -38,6 +38,7 @@ def _app(composed: DictConfig) -> float:
 
 
 def _train(composed: DictConfig, path: Path) -> float:
+    schema.check_keys(composed)
     composed.output_dir = str(path)
     config = cast(schema.Config, OmegaConf.to_object(composed))
 
@@ -60,6 +61,8 @@ def _message(error: BaseException) -> str:
         text = f"Cannot parse '{error.override}': {text}"
     if not isinstance(error, DistillError) and isinstance(error.__cause__, _MISTAKES):
         text += "\n" + str(error.__cause__)
+    if "full_key: experiment" in text and "Key 'experiment' not in" in text:
+        text = "An experiment's file must have '# @package _global_' as its first line."
     noise = ("reference_type=", "object_type=", "See https://")
     return "\n".join(x for x in text.splitlines() if x.strip() and not x.strip().startswith(noise))
 

@@ -1,7 +1,7 @@
 """The types of a run's config, and the checks that need no model."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from importlib.resources import files
 from typing import Any, TypeVar, cast
 
@@ -9,7 +9,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from distill.errors import ConfigError
+from distill.errors import ConfigError, nearest
 from distill.train.settings import TrainerSettings
 
 COMMANDS = ("train",)
@@ -65,6 +65,18 @@ class Config:
 
 def register() -> None:
     ConfigStore.instance().store(name="schema", node=Config)
+
+
+def check_keys(config: DictConfig) -> None:
+    """Refuse a key that `+` slipped past the schema. Nothing would read it."""
+    for prefix, section, schema in (
+        ("", config, Config),
+        ("trainer.", config.trainer, TrainerSettings),
+    ):
+        known = [item.name for item in fields(schema)]
+        for key in set(map(str, section)).difference(known):
+            near = ", ".join(nearest(key, known))
+            raise ConfigError(f"There is no setting '{prefix}{key}'. Nearest: {near}.")
 
 
 def with_defaults(config: DictConfig) -> DictConfig:

@@ -166,6 +166,8 @@ MISTAKES = {
     "trainer.device=gpu": "trainer.device=gpu",
     "trainer.device=cuda:99": "trainer.device=cuda:99",
     "trainer.epochs=[": "trainer.epochs=[",
+    "+trainer.epoch=3": "no setting 'trainer.epoch'. Nearest: epochs",
+    "+sead=3": "no setting 'sead'. Nearest: seed",
     "seed=-1": "seed is from 0",
     "seed=1,2": "--multirun",
     "command=fly": "command is one of",
@@ -205,6 +207,9 @@ def test_broken_yaml_and_wrong_weights(distill, tmp_path):
     write(tmp_path / "mine/experiment/broken.yaml", "trainer: {epochs: 1\nseed: 2\n")
     with pytest.raises(SystemExit, match=r"broken.yaml"):
         distill("--config-dir", "mine", "experiment=broken")
+    write(tmp_path / "mine/experiment/bare.yaml", "seed: 2\n")
+    with pytest.raises(SystemExit, match="@package _global_"):
+        distill("--config-dir", "mine", "experiment=bare")
     save_file({"module.head.bias": torch.zeros(10)}, "other.safetensors")
     with pytest.raises(
         SystemExit, match=r"it lacks features.0.weight.*the model lacks module.head.bias"
