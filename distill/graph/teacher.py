@@ -58,6 +58,13 @@ class Teacher(Model):
             with modes.frozen(module):
                 self._adopt(self.program, guards.signature(_own_copy(example)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy records anew, but must not go back to ops that were found or said to be unsafe.
+        return *super().__reduce__(), self.why if self._for_good else None
+
+    def __setstate__(self, reason: str) -> None:
+        self.keep_live(reason)
+
     def _record_example(self) -> Program:
         with modes.frozen(self.module):
             return self.record(self.example)

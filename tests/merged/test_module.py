@@ -215,6 +215,7 @@ def test_the_merged_program_can_be_copied(duplicate):
     other(x).loss.backward()
     assert all(x.grad is not None for x in other.parameters())
     assert all(x.grad is None for x in merged.parameters())
+    assert is_copied(other) and not is_copied(duplicate(merged.keep_live()))
 
 
 @pytest.mark.parametrize("varying", [False, True])
