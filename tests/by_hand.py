@@ -89,7 +89,7 @@ def run(model, batch, names):
 
 
 def assert_trains_like_by_hand(
-    teacher, student, batches, pairs, device="cpu", *, example=None, reference=None, **options
+    teacher, student, batches, pairs, device="cpu", *, example=None, reference=None, lr=0.02
 ):
     """Train with an MSE on each (student's name, teacher's name), merged and by hand.
 
@@ -106,7 +106,7 @@ def assert_trains_like_by_hand(
     ]
     adapters = torch.nn.ModuleList(copy.deepcopy(t.adapter) or torch.nn.Identity() for t in terms)
     ours, theirs = list(merged.parameters()), [*hand_student.parameters(), *adapters.parameters()]
-    optimizers = [torch.optim.SGD(side, lr=options.get("lr", 0.02)) for side in (ours, theirs)]
+    optimizers = [torch.optim.SGD(side, lr=lr) for side in (ours, theirs)]
 
     for step, batch in enumerate(batches):
         seed(step)

@@ -92,8 +92,7 @@ class _Run(TorchFunctionMode):
         for tap in group.taking:
             part = trees.pick(value, tap.path)
             self.values[tap].append((self._snapshot(part), self._awaiting_gradient(part)))
-        if not self._pending:
-            self._stop_if_allowed()
+        self._stop_if_allowed()
 
     def _snapshot(self, value: Any) -> Any:
         """A copy, since the model may go on to change the value in place."""

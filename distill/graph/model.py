@@ -86,14 +86,22 @@ class Model:
     def resolve(self, wanted: Sequence[str]) -> tuple[list[Tap], dict[str, Tensor]]:
         """The taps among `wanted`, and the parameters and buffers."""
         taps = {name: self.names.tap(name) for name in wanted}
-        stored = {name: self.names.stored()[name] for name, tap in taps.items() if tap is None}
+        untapped = (name for name, tap in taps.items() if tap is None)
+        stored = {name: x for name in untapped if (x := self.names.stored_at(name)) is not None}
         return [tap for tap in taps.values() if tap is not None], stored
 
     def _run_live(
         self, arguments: Arguments, taps: Sequence[Tap], stop: Stop | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        flags = {"control_flow": self._control_flow, "compiled": self._compiled}
-        return run_live(self.module, self.names, arguments, taps, stop=stop, **flags)
+        return run_live(
+            self.module,
+            self.names,
+            arguments,
+            taps,
+            control_flow=self._control_flow,
+            compiled=self._compiled,
+            stop=stop,
+        )
 
     def run(self, arguments: Arguments, wanted: Sequence[str]) -> tuple[Any, dict[str, Any]]:
         """The model's output, and the wanted variables by name."""

@@ -34,9 +34,8 @@ def run_within(context: Context, target: Callable[..., Any], /, *args: Any, **kw
         if context.gradients is not None:
             stack.enter_context(torch.set_grad_enabled(context.gradients))
         if context.autocast is not None:
-            for device, dtype in (
-                dict.fromkeys(dict(autocast_state())) | dict(context.autocast)
-            ).items():
+            turned_off = dict.fromkeys(dict(autocast_state()))
+            for device, dtype in (turned_off | dict(context.autocast)).items():
                 stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
         return target(*args, **kwargs)
 

@@ -113,6 +113,14 @@ class Names:
         )
         return {hooks.plain_path(name): tensor for name, tensor in pairs}
 
+    def stored_at(self, name: str) -> Tensor | None:
+        """One entry of `stored`, without a walk over the whole model."""
+        path, _, last = name.rpartition(".")
+        owner = hooks.module_at(self._model, path) if path else self._model
+        owner = getattr(owner, "_orig_mod", owner)
+        tables = () if owner is None else (owner._parameters, owner._buffers)
+        return next((table[last] for table in tables if last in table), None)
+
     def _parse(self, name: str) -> tuple[str, int | None, Side, tuple[str, ...]] | None:
         key, call, path = name, None, list[str]()
         side: Side = "output"
@@ -137,7 +145,9 @@ class Names:
 
     def has(self, name: str) -> bool:
         """Whether `name` is about something of this model's, even if it then proves wrong."""
-        return name in self._taps or self._parse(name) is not None or name in self.stored()
+        return (
+            name in self._taps or self._parse(name) is not None or self.stored_at(name) is not None
+        )
 
     def tap(self, name: str) -> Tap | None:
         """What `name` means; None for a parameter or buffer."""
@@ -147,7 +157,7 @@ class Names:
             raise InputError(f"A variable's name is a string such as 'layer2', not {name!r}.")
         parsed = self._parse(name)
         if parsed is None:
-            if name in self.stored():
+            if self.stored_at(name) is not None:
                 return None
             raise self._unknown(name)
         key, call, side, path = parsed
@@ -258,7 +268,8 @@ class Names:
         """The one tensor that `name` means; None if no run has reached it yet."""
         tap = self.tap(name)
         if tap is None:
-            tensor = self.stored()[name]
+            tensor = self.stored_at(name)
+            assert tensor is not None
             return Variable(name, tensor.shape, tensor.dtype, MAIN, "parameter")
         if not tap.slots:
             return None
