@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from distill.errors import InputError
+from distill.models.sizes import require_widths
 
 
 class RowRNN(nn.Module):
@@ -23,11 +24,7 @@ class RowRNN(nn.Module):
         classes: int = 10,
     ) -> None:
         super().__init__()
-        for name, widths in (("channels", channels), ("hidden", hidden)):
-            if not isinstance(widths, Sequence) or any(type(w) is not int or w < 1 for w in widths):
-                raise InputError(
-                    f"{name} is a list of positive widths, such as [16], not {widths}."
-                )
+        require_widths(channels=channels, hidden=hidden)
         if not hidden:
             raise InputError("hidden needs the width of at least one cell.")
         self.features = nn.Sequential()
