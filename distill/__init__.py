@@ -6,19 +6,21 @@ from typing import TYPE_CHECKING, Any
 from distill.errors import DistillError
 
 if TYPE_CHECKING:
-    from distill import losses
+    from distill import losses, schedules
+    from distill.layout import Layout
     from distill.merged import Merged, Result, merge
 
 __version__ = "0.1.0"
-__all__ = ["DistillError", "Merged", "Result", "losses", "merge"]
+__all__ = ["DistillError", "Layout", "Merged", "Result", "losses", "merge", "schedules"]
 
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and `distill --help` or a config mistake needs none of it.
-    if name == "losses":
-        return import_module("distill.losses")
+    if name in ("losses", "schedules"):
+        return import_module(f"distill.{name}")
     if name in __all__:
-        return getattr(import_module("distill.merged"), name)
+        home = "layout" if name == "Layout" else "merged"
+        return getattr(import_module(f"distill.{home}"), name)
     raise AttributeError(f"module 'distill' has no attribute '{name}'")
 
 

@@ -28,6 +28,18 @@ class ShapeMismatch(DistillError):
     """Tensors that must line up do not."""
 
 
+class AmbiguousAxes(ShapeMismatch):
+    """Two shapes could be lined up in several ways."""
+
+
+class WouldBroadcast(ShapeMismatch):
+    """One side has a single position where the other has several."""
+
+
+class VocabularyMismatch(ShapeMismatch):
+    """Two models do not mean the same token by one id."""
+
+
 class RecordingError(DistillError):
     """A model failed while it was recorded. Its own exception is the cause."""
 
@@ -54,6 +66,10 @@ class ConfigError(DistillError):
 
 class TrainingError(DistillError):
     """A run cannot go on."""
+
+
+class NonFiniteLoss(TrainingError):
+    """A term is NaN or infinite."""
 
 
 def nearest(name: str, known: Iterable[str], count: int = 3) -> list[str]:

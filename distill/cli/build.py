@@ -12,12 +12,12 @@ from hydra.utils import instantiate
 from torch import nn
 from torch.optim import Optimizer
 
-from distill.cli.schema import Config, PretrainConfig, TermConfig, checked
+from distill.cli.schema import AUTO, AutoConfig, Config, PretrainConfig, TermConfig, checked
 from distill.data import Splits
 from distill.errors import ConfigError
 from distill.models import load_weights
 from distill.train.hardware import Hardware
-from distill.train.job import Job, Pretraining
+from distill.train.job import Job, Losses, Pretraining
 from distill.train.loop import Loop
 
 Built = TypeVar("Built")
@@ -62,15 +62,22 @@ def _pretraining(config: Config) -> Pretraining | None:
     return Pretraining(plan.epochs or config.trainer.epochs, partial(_optimizer, optimizer))
 
 
-def _losses(config: Config) -> dict[str, dict[str, Any]]:
-    losses = {}
-    for name, section in config.losses.items():
-        if section is not None:
-            term = checked(TermConfig, section, f"losses.{name}")
-            losses[name] = vars(term) | {"loss": _build(term.loss, f"losses.{name}.loss", object)}
-    if not losses:
+def _term(section: Any, where: str) -> dict[str, Any]:
+    arguments = vars(checked(TermConfig, section, where))
+    for key, kind in (("loss", object), ("weight", object), ("adapter", nn.Module)):
+        if isinstance(arguments[key], dict):
+            arguments[key] = _build(arguments[key], f"{where}.{key}", kind)
+    return arguments
+
+
+def _losses(config: Config) -> Losses:
+    sections = {name: section for name, section in config.losses.items() if section is not None}
+    if not sections:
         raise ConfigError("losses needs at least one term.")
-    return losses
+    auto = None
+    if AUTO in sections and not (isinstance(sections[AUTO], dict) and "loss" in sections[AUTO]):
+        auto = vars(checked(AutoConfig, sections.pop(AUTO), f"losses.{AUTO}"))
+    return Losses({name: _term(x, f"losses.{name}") for name, x in sections.items()}, auto)
 
 
 def _seed(seed: int) -> None:

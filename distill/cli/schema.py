@@ -13,6 +13,7 @@ from distill.errors import ConfigError, nearest
 from distill.train.settings import TrainerSettings
 
 COMMANDS = ("train",)
+AUTO = "auto"
 Schema = TypeVar("Schema")
 
 
@@ -21,11 +22,33 @@ class TermConfig:
     """One entry of `losses`: the arguments of `add_loss`."""
 
     loss: dict[str, Any] = MISSING
-    student: str = "output"
-    teacher: str | None = None
+    # A name, a pattern or a list of names; for the teacher, also names with their weights.
+    student: Any = "output"
+    teacher: Any = None
     target: str | None = None
     mask: str | None = None
-    weight: float = 1.0
+    # A number, or the `_target_` of a schedule.
+    weight: Any = 1.0
+    balance: bool = False
+    # auto, linear, null, or the `_target_` of a module.
+    adapter: Any = "auto"
+    axes: Any = None
+    vocabulary: int | None = None
+
+
+@dataclass
+class AutoConfig:
+    """`losses.auto`: the arguments of `add_default_losses`."""
+
+    target: str | None = "labels"
+    mask: str | None = None
+    task: str = "auto"
+    # How many training batches to match layers on by similarity. With none, structure decides.
+    batches: int = 0
+
+    def __post_init__(self) -> None:
+        if self.batches < 0:
+            raise ConfigError(f"losses.auto.batches is 0 or more, not {self.batches}.")
 
 
 @dataclass
@@ -89,7 +112,10 @@ def with_defaults(config: DictConfig) -> DictConfig:
     for section in ("data", "teacher", "student", "losses"):
         given = config[section]
         terms = (term for term in given.values() if isinstance(term, DictConfig))
-        if not (any("loss" in x for x in terms) if section == "losses" else "_target_" in given):
+        stands_alone = "_target_" in given
+        if section == "losses":
+            stands_alone = AUTO in given or any("loss" in term for term in terms)
+        if not stands_alone:
             text = files("distill.conf").joinpath(section, "digits.yaml").read_text("utf-8")
             config[section] = OmegaConf.merge(OmegaConf.create(text), given)
     return config

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import _get_qualified_name, has_side_effect
 
-from distill.graph import guards, modes, operators, recurrent, sites, trees
+from distill.graph import attention, guards, modes, operators, recurrent, sites, trees
 from distill.graph.passes.drop_dead_ops import Plan
 from distill.graph.program import Body, Mark, Op, Program, Value
 from distill.graph.taps import combine
@@ -165,6 +165,13 @@ class _Copier:
         kwargs = self.argument(op.kwargs)
         if blocks:
             args.append(tuple(captured for _, captured in blocks.values()))
+        for part, value in op.parts.items():
+            if value in self._plan.values:
+                derive: tuple[Any, ...] = (attention.derive, op.name, part, args, kwargs)
+                if op.context is not None:
+                    within = map(builder.constant, (op.context, attention.derive))
+                    derive = (modes.run_within, *within, *derive[1:])
+                self.nodes[value] = builder.call(*derive)
         by_layer = not self._plan.values.isdisjoint(op.layers)
         if by_layer:
             args = [builder.constant(target), args, self.argument(op.order)]

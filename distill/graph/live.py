@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distill.errors import Unsupported
-from distill.graph import control, hooks, operators, recurrent, sites, trees
+from distill.graph import attention, control, hooks, operators, recurrent, sites, trees
 from distill.graph.hooks import OUTPUT
 from distill.graph.names import Names
 from distill.graph.program import Call, Side, Value
@@ -69,17 +69,39 @@ class _Run(TorchFunctionMode):
         self._copying = False
         self._ops: dict[str, set[str]] = defaultdict(set)
         self._opened: set[str] = set()
+        self._attending: dict[str, set[str]] = defaultdict(set)
+        # How many of the modules that hold tapped ops are running.
+        self._depth = 0
         for tap in taps:
             if tap.slots and tap.key != OUTPUT:
                 group = self.groups.setdefault((tap.key, tap.side), _Group(Matcher(tap.slots)))
                 group.taps.append(tap)
                 if (call := tap.slots[0].calls[0]).module is None:
                     scope, _, name = tap.key.rpartition("/")
-                    (self._opened if call.fused else self._ops[name]).add(scope)
+                    if call.derived:
+                        self._attending[scope].add(name)
+                    else:
+                        (self._opened if call.fused else self._ops[name]).add(scope)
 
     @property
-    def taps_ops(self) -> bool:
-        return bool(self._ops or self._opened)
+    def scopes(self) -> set[str]:
+        """The modules that hold tapped ops; the model itself is the empty name."""
+        return self._opened.union(self._attending, *self._ops.values())
+
+    def enter_scope(self, _: Any) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self.__enter__()
+
+    def leave_scope(self, _: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self.__exit__(None, None, None)
+
+    def leave_scopes(self) -> None:
+        """After an interruption, which skips even the hooks that always run."""
+        while self._depth > 0:
+            self.leave_scope(None)
 
     def capture(self, key: str, side: Side, value: Any) -> None:
         group = self.groups[key, side]
@@ -154,6 +176,10 @@ class _Run(TorchFunctionMode):
         wanted = name in self._ops and not self._copying and trees.tensors_in(result, 0)
         if wanted and (scope := self._scope()) in self._ops[name]:
             self.capture(f"{scope}/{name}", "output", result)
+        if name in attention.KERNELS and (scope := self._scope()) in self._attending:
+            for part in attention.shapes(name, args, kwargs or {}).keys() & self._attending[scope]:
+                derived = attention.derive(name, part, args, kwargs or {})
+                self.capture(f"{scope}/{part}", "output", derived)
         return result
 
     def _refuse_checkpoint(self, what: str) -> None:
@@ -222,6 +248,15 @@ def run_live(
         del run  # it refers to this frame, and a cycle would keep the step's tensors alive
 
 
+def _needs_whole_model(model: nn.Module, names: Names, scopes: set[str]) -> bool:
+    """Only a mode around `nn.TransformerEncoder` stops it giving its layers nested tensors."""
+    outer = {".".join(x.split(".")[:depth]) for x in scopes for depth in range(x.count(".") + 1)}
+    around = (names.modules.get(key, model) for key in outer)
+    return not scopes <= names.modules.keys() or any(
+        isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor for module in around
+    )
+
+
 def _call(
     model: nn.Module,
     names: Names,
@@ -245,8 +280,14 @@ def _call(
             hooks.before_call(stack, names.modules[sign.key], ended)
         if control_flow or (compiled and (run.groups or unseen)):
             stack.enter_context(control.intercepting())
-        if control_flow or run.taps_ops:
+        scopes = run.scopes
+        if control_flow or (scopes and (compiled or _needs_whole_model(model, names, scopes))):
             stack.enter_context(run)
+        elif scopes:  # a mode slows every op, so the rest of the model runs without it
+            stack.callback(run.leave_scopes)
+            for module in {names.modules[scope] for scope in scopes}:
+                hooks.before_call(stack, module, run.enter_scope)
+                hooks.after_call(stack, module, run.leave_scope, always=True)
         with suppress(_Done):
             return model(*arguments[0], **arguments[1])
     return None

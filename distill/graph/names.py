@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from distill.errors import AmbiguousVariable, InputError, UnknownVariable, nearest
 from distill.graph import hooks, trees
+from distill.graph.passes.infer_layouts import infer_layouts, layout_of
 from distill.graph.program import Block, Call, Program, Side, Value
 from distill.graph.structure import MAIN
 from distill.graph.taps import Matcher, Slot, Tap
+from distill.layout import UNKNOWN, Layout
 
 _SUFFIX = re.compile(r"(?:@(?P<call>\d+)|(?P<input>:input)|\[(?P<part>[^\[\]]*)\])$")
 _MOST_CALLS_SHOWN = 8
@@ -30,11 +32,27 @@ class Variable:
     block: str
     # "module", "op", "input" (a module's first) or "parameter" (buffers too).
     kind: str = "module"
-    # The axis of its channels or features, if known.
-    axis: int | None = None
+    # What its axes mean, as far as the ops that made it tell.
+    layout: Layout = field(default=Layout(""), repr=False)
+    # The recorded call and value behind it; in a loop, those of one step.
+    call: Call | None = field(default=None, repr=False, compare=False)
+    value: Value | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def origin(self) -> int | None:
+        """Which of the model's input tensors its positions come from."""
+        return self.value.meaning.origin if self.value else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self.name, self.shape, self.dtype, self.block, self.kind, self.layout)
 
     def __str__(self) -> str:
         return f"{self.name} {list(self.shape)}"
+
+
+def _stored(name: str, tensor: Tensor) -> Variable:
+    layout = Layout(("b" + UNKNOWN * tensor.ndim)[: tensor.ndim])
+    return Variable(name, tensor.shape, tensor.dtype, MAIN, "parameter", layout)
 
 
 def _suffix(path: Iterable[Any]) -> str:
@@ -67,6 +85,9 @@ class Names:
         self.keys: dict[nn.Module, str] = {}
         self.blocks: dict[str, Block] = {}
         self.loops = program.loops
+        # The run that most names come from, and the axis on which its inputs have their batch.
+        self.program = program
+        self.batch_axis = infer_layouts(program)
         self._model = model
         self._slots: dict[str, tuple[Slot, ...]] = {}
         self._taps: dict[str, Tap] = {}
@@ -88,6 +109,8 @@ class Names:
 
     def learn(self, program: Program) -> None:
         self._find_modules()
+        if self._slots and any(call.key not in self._slots for call in program.calls):
+            infer_layouts(program)
         self._used |= {id(value.stored) for value in program.stored}
         self.blocks |= {b.name: b for b in program.blocks if b.name not in self.blocks}
         self.learn_calls(program.calls)
@@ -241,11 +264,13 @@ class Names:
         block = call.block.name if call.block else MAIN
         for path, value in trees.named_leaves(tap.part(call)):
             if isinstance(value, Value):
-                shape, axis = value.shape, value.axis
-                if tap.looped and tap.step is None:
+                shape, values = value.shape, [value]
+                if stacked := tap.looped and tap.step is None:
                     shape = torch.Size([*shape[:1], len(steps), *shape[1:]])
-                    axis = axis and axis + 1
-                yield Variable(tap.name + _suffix(path), shape, value.dtype, block, kind, axis)
+                    parts = (trees.pick(tap.part(step), list(map(str, path))) for step in steps)
+                    values = [part for part in parts if isinstance(part, Value)]
+                name, layout = tap.name + _suffix(path), layout_of(values, stacked)
+                yield Variable(name, shape, value.dtype, block, kind, layout, call, value)
 
     def _listed(self, key: str, side: Side) -> Iterator[Variable]:
         return chain.from_iterable(map(self._describe, self._listed_taps(key, side)))
@@ -270,7 +295,7 @@ class Names:
         if tap is None:
             tensor = self.stored_at(name)
             assert tensor is not None
-            return Variable(name, tensor.shape, tensor.dtype, MAIN, "parameter")
+            return _stored(name, tensor)
         if not tap.slots:
             return None
         found = list(self._describe(tap))
@@ -291,7 +316,9 @@ class Names:
         data, sizes, *orders = parts
         batch = orders[0].shape[0] if orders else -1  # of a sorted batch, only values tell
         shape = torch.Size([batch, sizes.shape[0], *data.shape[1:]])
-        return Variable(tap.name, shape, data.dtype, data.block, data.kind, len(shape) - 1)
+        layout = Layout("bs" + UNKNOWN * (len(shape) - 2), padded=data.layout.padded)
+        layout = layout.with_features(len(shape) - 1)
+        return replace(data, name=tap.name, shape=shape, layout=layout)
 
     def variables(self) -> dict[str, Variable]:
         """Every tensor with a name, in the order made; then parameters and buffers."""
@@ -301,7 +328,7 @@ class Names:
         found = [variable for tap in taps for variable in self._describe(tap)]
         for name, tensor in self.stored().items():
             if self._parse(name) is None:
-                found.append(Variable(name, tensor.shape, tensor.dtype, MAIN, "parameter"))
+                found.append(_stored(name, tensor))
         return {variable.name: variable for variable in found}
 
 

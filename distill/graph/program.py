@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +15,44 @@ Side = Literal["input", "output"]
 BlockKind = Literal["main", "loop", "branch"]
 
 
+class Tokens(NamedTuple):
+    """A sequence's learned tokens at either end, and the map that its other tokens came from."""
+
+    before: int
+    after: int
+    grid: tuple[int, int] | None
+
+
+@dataclass(slots=True)
+class Meaning:
+    """What the ops that made a value tell about it. `infer_layouts` fills it in."""
+
+    # The model's input that its positions come from. None if no input reaches it.
+    origin: int | None = None
+    # Its axes, where known: the batch, the features, and one in the reverse of the input's order.
+    batch: int | None = None
+    features: int | None = None
+    flipped: int | None = None
+    tokens: Tokens | None = None
+    # It is the sequence of a stock RNN's states.
+    stepwise: bool = False
+    # It comes from a packed sequence, which had this length before it was packed.
+    padded: int | None = None
+    # It comes from a product of two activations; and it is the softmax of one.
+    scores: bool = False
+    attention: bool = False
+    # In a loop: the index of the step of the input that was read last, and when that was.
+    place: int | None = None
+    read_at: int = 0
+
+
+_NO_MEANING = Meaning()
+
+
 class Value(trees.Leaf):
     """A tensor as the program sees it: an input, a stored tensor, or a result of an op."""
 
-    __slots__ = ("axis", "body", "dtype", "dynamic", "name", "shape", "storage", "stored")
+    __slots__ = ("body", "dtype", "dynamic", "meaning", "name", "shape", "storage", "stored")
 
     def __init__(self, shape: torch.Size, dtype: torch.dtype, body: "Body | None" = None) -> None:
         self.shape = shape
@@ -28,8 +62,7 @@ class Value(trees.Leaf):
         self.storage = id(self)
         # Its shape may depend on the inputs' contents.
         self.dynamic = False
-        # The axis of its channels or features, where the ops that made it tell.
-        self.axis: int | None = None
+        self.meaning = _NO_MEANING
         # A parameter, buffer or other tensor that outlives the run, and its name.
         self.stored: Tensor | None = None
         self.name = ""
@@ -67,6 +100,8 @@ class Op:
     # For a fused RNN: each layer's steps, and the order that restores a packed batch.
     layers: list[Value] = field(default_factory=list)
     order: Value | None = None
+    # For fused attention: its query, key, value and map.
+    parts: dict[str, Value] = field(default_factory=dict)
 
     @property
     def bodies(self) -> list["Body"]:
@@ -104,6 +139,8 @@ class Call:
     speculative: bool = False
     # It is an inner layer of a fused RNN.
     fused: bool = False
+    # It is a part of fused attention, computed only where it is tapped.
+    derived: bool = False
     # It is one step of a loop; a fused layer holds all its steps at once, and so is not.
     looped: bool = False
     block: Block | None = None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from distill.graph import control, layout, operators, recurrent, sites, trees
+from distill.graph import attention, control, operators, recurrent, sites, trees
 from distill.graph.effects import Effects
 from distill.graph.hooks import OUTPUT
 from distill.graph.modes import Context, RandomState, autocast_state
@@ -179,6 +179,8 @@ class Recorder(TorchFunctionMode):
             self._add(op, result)
             if op.name in recurrent.KERNELS:
                 self._add_layers(op, args, result[0])
+            elif op.name in attention.KERNELS and self._function is None:
+                self._add_parts(op, attention.shapes(op.name, args, kwargs))
         elif op.writes or (raw == "register_hook" and not self._frozen):
             self.tracker.body.steps.append(op)
         elif tensors:
@@ -240,7 +242,7 @@ class Recorder(TorchFunctionMode):
     def _bind_results(self, op: Op, result: Any, dynamic: bool) -> bool:
         for path, tensor in operators.results_of(result):
             value = self.tracker.bind_result(tensor)
-            value.dynamic, value.axis = dynamic, layout.feature_axis(op, value)
+            value.dynamic = dynamic
             op.results[value] = path
         return bool(op.results)
 
@@ -265,10 +267,18 @@ class Recorder(TorchFunctionMode):
             op.reads += values_in(op.order)
             for index, shape in enumerate(recurrent.layer_shapes(args, output)):
                 op.layers.append(Value(shape, output.dtype, self.tracker.body))
-                op.layers[-1].axis = 2
                 call = self._call(recurrent.layer_key(op.scope, index), op)
                 call.fused = True
                 self._close(call, op.layers[-1], None)
+
+    def _add_parts(self, op: Op, shapes: dict[str, torch.Size]) -> None:
+        dtype = next(iter(op.results)).dtype
+        for part, shape in shapes.items():
+            own = torch.promote_types(dtype, torch.float32) if part == attention.MAP else dtype
+            op.parts[part] = Value(shape, own, self.tracker.body)
+            call = self._call(f"{op.scope}/{part}", op)
+            call.derived = True
+            self._close(call, op.parts[part], None)
 
     # Custom autograd functions: one op each, so that a copy keeps their backward
 
@@ -287,7 +297,7 @@ class Recorder(TorchFunctionMode):
         # Autograd replaces an argument that was returned as it came with a view of it.
         for path, tensor in operators.results_of(returned):
             value = self.tracker.bind(views.get(id(tensor), tensor))
-            value.dynamic, value.axis = True, layout.feature_axis(op, value)
+            value.dynamic = True
             op.results[value] = path
         self.tracker.body.steps.append(op)
 
@@ -356,9 +366,9 @@ class Recorder(TorchFunctionMode):
         try:
             # New objects, so that an operand is not mistaken for a tensor that the body captures.
             given = [x[...] if isinstance(x, Tensor) else x for x in operands]
-            for operand, tensor in zip(operands, given, strict=True):
-                if isinstance(tensor, Tensor):
-                    body.inputs.append(self.tracker.bind_operand(tensor, operand))
+            body.inputs = [self.tracker.bind(x) for x in given if isinstance(x, Tensor)]
+            for value in body.inputs:
+                value.dynamic = True
             with self, self.watcher.pausing(False):
                 results, _ = call.body(index, *given)
             body.outputs = self._abstract(list(results))

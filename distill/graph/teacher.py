@@ -140,9 +140,9 @@ class Teacher(Model):
             return None
         taps = self.resolve([tap.name for tap in taps])[0]
         # The recording's own values will do, unless it drew numbers that were then put back,
-        # or never made the value: an RNN's inner layer.
-        fused = any(call.fused for tap in taps for call in tap.select(program.calls))
-        if not fresh.random and not fused:
+        # or never made the value: an RNN's inner layer, or a part of fused attention.
+        calls = (call for tap in taps for call in tap.select(program.calls))
+        if not fresh.random and not any(call.fused or call.derived for call in calls):
             return {tap.name: _from_recording(tap, kept) for tap in taps}
         found = self._replay(fresh, own, arguments, taps)
         if found is None:

@@ -104,12 +104,6 @@ class Tracker:
             self._sight(tensor, earlier.value)  # code outside this body must still reach it
         return value
 
-    def bind_operand(self, tensor: Tensor, source: Tensor) -> Value:
-        """Like `bind`, for a body's own view of its operand `source`."""
-        value, earlier = self.bind(tensor), self._sighting(source)
-        value.dynamic, value.axis = True, earlier.value.axis if earlier else None
-        return value
-
     def _sight(self, tensor: Tensor, value: Value) -> None:
         writes = self._writes[value.storage]
         self._sightings[id(tensor)] = _Sighting(

@@ -1,38 +1,214 @@
-"""What every loss shares: its call, its precision, and its checks."""
+"""What every loss shares: its call, its precision, its settings and its checks."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from inspect import signature
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from distill.errors import InputError, ShapeMismatch
+from distill.losses import masks
+from distill.schedules import Setting, is_number, value_at
+
+_NO_CONTEXT = nullcontext()
+
+
+class Tally(NamedTuple):
+    """A loss before its last division. Sums and counts add up over batches and ranks."""
+
+    sum: Tensor
+    # How many positions or samples counted.
+    size: Tensor | int
+
+    @property
+    def mean(self) -> Tensor:
+        size = self.size
+        return self.sum / (
+            torch.where(size > 0, size, 1) if isinstance(size, Tensor) else size or 1
+        )
 
 
 class Loss(nn.Module):
     """Called as `loss(student, teacher, mask=None)`; returns a mean over what the mask keeps.
 
-    Losses use no op that autocast lowers, so they compute in float32 or wider under it too.
+    `tally` takes the same arguments, and returns the sum and the count behind that mean. Both
+    compute in float32 or wider, whatever the autocast. The features or classes are on `axis`.
+    Where that is None, a merged program supplies it; else it is 1 for features with four or
+    more axes, and otherwise the last.
     """
 
-    # Whether a learned adapter may stand between the student and this loss. Not for logits:
-    # the adapter would learn the classes, and the student's own output would not.
-    takes_adapter: ClassVar[bool] = False
+    # Whether the two sides need equal widths, and equal positions. Adapters see to both.
+    same_width: ClassVar[bool] = True
+    same_positions: ClassVar[bool] = True
+    # Logits get no learned adapter: it would learn the classes in the student's place.
+    on_logits: ClassVar[bool] = False
+    # The least number of axes besides batch and features.
+    least_positions: ClassVar[int] = 0
+    # How many variables a side it takes, as a list, at least and at most. None for one alone.
+    takes_list: ClassVar[tuple[int, float] | None] = None
+
+    def __init__(self, axis: int | None = None) -> None:
+        super().__init__()
+        if not isinstance(axis, int | None):
+            raise InputError(f"{type(self).__name__}'s axis is a whole number, not {axis!r}.")
+        self.axis = axis
+        # Each scheduled setting, by the name of the attribute that holds its present value.
+        self.schedules: dict[str, Setting] = {}
+
+    def forward(self, student: Any, teacher: Any, mask: Any = None, **more: Any) -> Tensor:
+        return self.tally(student, teacher, mask, **more).mean
+
+    def tally(
+        self, student: Any, teacher: Any, mask: Any = None, *, axis: int | None = None, **more: Any
+    ) -> Tally:
+        axis = self.feature_axis(student, axis)
+        self.check_shapes(student.shape, teacher.shape, axis)
+        keep = None if mask is None else self._keep(mask, student, axis)
+        student, teacher = cleaned(student, teacher, keep)
+        if not student.numel():
+            return Tally(student.sum(), 0)
+        with full_precision(student):
+            return self._tally(student, teacher, keep, axis, **more)
+
+    def _keep(self, mask: Tensor, student: Tensor, axis: int) -> Tensor:
+        return masks.per_position(mask, student, axis)
+
+    def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
+        """The loss on checked, widened tensors that are zero wherever `keep` is False."""
+        raise NotImplementedError
+
+    def feature_axis(self, tensor: Any, told: int | None = None) -> int:
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"{type(self).__name__} takes tensors, not a {type(tensor).__name__}.")
+        rank, axis = tensor.ndim, told if self.axis is None else self.axis
+        if axis is None:
+            axis = 1 if rank >= 4 and not self.on_logits else -1
+        if not -rank <= axis < rank:
+            raise InputError(f"{type(self).__name__}: {list(tensor.shape)} has no axis {axis}.")
+        return axis % rank
+
+    def check_shapes(self, student: Sequence[int], teacher: Sequence[int], axis: int) -> None:
+        if student != teacher:
+            ours, theirs = ([*shape[:axis], *shape[axis + 1 :]] for shape in (student, teacher))
+            if self.same_width or ours != theirs:
+                what = "shapes" if self.same_width else f"shapes apart from axis {axis}"
+                raise ShapeMismatch(
+                    f"{type(self).__name__} needs equal {what}, but the student's is "
+                    f"{list(student)} and the teacher's {list(teacher)}."
+                )
+        if self.least_positions and len(student) - 2 < self.least_positions:
+            raise ShapeMismatch(
+                f"{type(self).__name__} compares sequences or maps, and {list(student)} has no "
+                "positions. Pick an earlier variable, or a loss for vectors such as MSE or RKD."
+            )
+
+    def _positive(self, name: str, setting: Setting) -> float:
+        """The first value of a positive setting, which `follow_schedules` then keeps current."""
+        if callable(setting):
+            self.schedules[name] = setting
+        return self._checked(name, value_at(setting, 0, 1) if callable(setting) else setting)
+
+    def _checked(self, name: str, value: Any) -> float:
+        if not is_number(value) or value <= 0:
+            kind = type(self).__name__
+            raise InputError(f"{kind}'s {name} must be a positive number, not {value!r}.")
+        return float(value)
+
+    def _within(self, name: str, value: Any, most: float = torch.inf) -> float:
+        if not is_number(value) or not 0 <= value <= most:
+            limits = "at least 0" if most == torch.inf else f"from 0 to {most:g}"
+            raise InputError(f"{type(self).__name__}'s {name} must be {limits}, not {value!r}.")
+        return float(value)
+
+    def follow_schedules(self, step: int, total: int | None = None) -> None:
+        for name, setting in self.schedules.items():
+            setattr(self, name, self._checked(name, value_at(setting, step, total)))
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments that differ from their defaults."""
+        declared = signature(type(self).__init__).parameters.values()
+        now = {x: self.schedules.get(x.name, vars(self).get(x.name, x.default)) for x in declared}
+        return {x.name: value for x, value in now.items() if value != x.default}
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in self.settings().items())
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Sized(Loss):
+    """A loss with weights of its own, made once the widths are known.
+
+    `add_loss` makes them at once. Used alone, the loss makes them at its first call.
+    """
+
+    _sizes: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
+
+    def size_for(
+        self, student: Sequence[int], teacher: Sequence[int], positions: int, like: Tensor | None
+    ) -> None:
+        """Make the weights for these widths, and this many axes of positions."""
+        sizes = tuple(student), tuple(teacher), positions
+        if self._sizes is None:
+            with torch.inference_mode(False):
+                self._make_weights(*sizes)
+                if like is not None:
+                    self.to(like.device, torch.promote_types(like.dtype, torch.float32))
+            self._sizes = sizes
+            self.train(self.training)
+        elif sizes != self._sizes:
+            raise ShapeMismatch(
+                f"This {type(self).__name__} has weights for the widths {list(self._sizes[0])} and "
+                f"{list(self._sizes[1])}, not {list(student)} and {list(teacher)}, or for another "
+                "number of axes. Give each pair of variables a loss of its own."
+            )
+
+    def _make_weights(self, student: Sequence[int], teacher: Sequence[int], positions: int) -> None:
+        raise NotImplementedError
 
 
 def widened(tensor: Tensor) -> Tensor:
     """`tensor` in float32, or in float64 if it already is."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
-def require_same_shape(loss: Loss, student: Tensor, teacher: Tensor) -> None:
-    if student.shape != teacher.shape:
-        raise ShapeMismatch(
-            f"{type(loss).__name__} needs equal shapes, but the student's is "
-            f"{list(student.shape)} and the teacher's {list(teacher.shape)}."
-        )
+def cleaned(student: Tensor, teacher: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Both in one wide dtype, and zero where they do not count."""
+    student, teacher = widened(masks.zeroed(student, keep)), widened(masks.zeroed(teacher, keep))
+    return (
+        (student, teacher)
+        if student.dtype is teacher.dtype
+        else (student.double(), teacher.double())
+    )
 
 
-def class_axis(loss: Loss, logits: Tensor, axis: int) -> int:
-    if not -logits.ndim <= axis < logits.ndim:
-        raise InputError(f"{type(loss).__name__}: logits {list(logits.shape)} have no axis {axis}.")
-    return axis % logits.ndim
+def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Switch autocast off, which would lower every matrix product."""
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return _NO_CONTEXT
+
+
+def unit(tensor: Tensor, axis: int) -> Tensor:
+    """`tensor` over its length. A zero stays zero, with a gradient that half precision can hold."""
+    length: Tensor = torch.linalg.vector_norm(tensor, dim=axis, keepdim=True)
+    return tensor / (length + (length == 0))
+
+
+def by_channel(tensor: Tensor, axis: int) -> Tensor:
+    """`[batch, channels, positions]`."""
+    moved = tensor if axis == 1 else tensor.movedim(axis, 1)
+    return moved.flatten(2) if moved.ndim > 2 else moved.unsqueeze(2)
+
+
+def through(layer: nn.Module, tensor: Tensor) -> Tensor:
+    """`layer(tensor)` in the tensor's dtype, even after `merged.half()` has lowered the layer."""
+    weights = dict(layer.named_parameters())
+    if all(weight.dtype is tensor.dtype for weight in weights.values()):
+        result: Tensor = layer(tensor)
+    else:
+        raised = {name: weight.to(tensor.dtype) for name, weight in weights.items()}
+        result = torch.func.functional_call(layer, raised, tensor)
+    return result

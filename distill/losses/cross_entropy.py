@@ -1,6 +1,7 @@
-"""The task loss."""
+"""The task loss for classes."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,32 +9,40 @@ from torch.nn import functional
 
 from distill.errors import InputError, ShapeMismatch
 from distill.losses import masks
-from distill.losses.base import Loss, class_axis, widened
+from distill.losses.base import Loss, Tally, widened
 
 
 class CrossEntropy(Loss):
     """Cross-entropy of logits against class indices, or probabilities of the logits' shape.
 
-    The classes are on `axis`. By default that is the last; for maps with four or more axes,
-    it is axis 1 if only that fits the indices.
+    The classes are on `axis`. Where neither it nor a merged program tells, that is the last; for
+    maps with four or more axes, it is axis 1 if only that fits the indices. With `shift=1`, each
+    position of `[batch, tokens, classes]` predicts the next one's target, as in a language model.
     """
 
-    def __init__(
-        self, label_smoothing: float = 0.0, ignore_index: int = -100, axis: int | None = None
-    ) -> None:
-        super().__init__()
-        if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:
-            raise InputError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
-        self.label_smoothing = label_smoothing
-        self.ignore_index = ignore_index
-        self.axis = axis
+    on_logits = True
 
-    def _axis(self, logits: Tensor, target: Tensor) -> int:
-        axes = [class_axis(self, logits, -1 if self.axis is None else self.axis)]
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        axis: int | None = None,
+        shift: int = 0,
+    ) -> None:
+        super().__init__(axis)
+        self.label_smoothing = self._within("label_smoothing", label_smoothing, 1)
+        self.ignore_index = ignore_index
+        self.shift = int(self._within("shift", shift))
+
+    def forward(self, student: Tensor, target: Tensor, mask: Any = None) -> Tensor:  # type: ignore[override]
+        return self.tally(student, target, mask).mean
+
+    def _axis(self, logits: Tensor, target: Tensor, told: int | None) -> int:
+        axes = [self.feature_axis(logits, told)]
         if target.is_floating_point():
             fitting = axes if target.shape == logits.shape else []
         else:
-            axes += [1] * (self.axis is None and logits.ndim >= 4)
+            axes += [1] * (self.axis is None and told is None and logits.ndim >= 4)
             fitting = [a for a in axes if logits.shape[:a] + logits.shape[a + 1 :] == target.shape]
         if len(fitting) != 1:
             raise ShapeMismatch(
@@ -43,21 +52,27 @@ class CrossEntropy(Loss):
             )
         return fitting[0]
 
-    def forward(self, student: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-        axis = self._axis(student, target)
-        keep = None if mask is None else masks.per_position(mask, student, axis)
-        logits = widened(masks.zeroed(student, keep)).movedim(axis, -1)
-        rows = logits.reshape(-1, student.shape[axis])
+    def tally(
+        self, student: Any, teacher: Any, mask: Any = None, *, axis: int | None = None, **_: Any
+    ) -> Tally:
+        axis = self._axis(student, teacher, axis)
+        keep = None if mask is None else masks.per_position(mask, student, axis).movedim(axis, -1)
+        soft = teacher.is_floating_point()
+        logits = student if axis == student.ndim - 1 else student.movedim(axis, -1)
+        target = teacher.movedim(axis, -1) if soft else teacher
+        if shift := self.shift:
+            if logits.ndim != 3:
+                raise InputError(f"shift needs [batch, tokens, classes], not {list(logits.shape)}.")
+            logits, target = logits[:, :-shift], target[:, shift:]
+            keep = None if keep is None else keep[:, :-shift] & keep[:, shift:]
+        rows = widened(masks.zeroed(logits, keep)).reshape(-1, logits.shape[-1])
         entropy = partial(functional.cross_entropy, rows, label_smoothing=self.label_smoothing)
-        if target.is_floating_point():
-            target = widened(masks.zeroed(target, keep)).movedim(axis, -1).reshape(rows.shape)
-            values = entropy(target, reduction="none").reshape(logits.shape[:-1]).unsqueeze(axis)
-            return masks.mean_of_kept(masks.zeroed(values, keep), keep)
+        if soft:
+            target = masks.zeroed(target, keep).reshape(rows.shape).to(rows.dtype)
+            values = entropy(target, reduction="none").reshape(*logits.shape[:-1], 1)
+            return Tally(masks.zeroed(values, keep).sum(), masks.positions(logits, keep, -1))
         target = target.long()
         if keep is not None:
-            target = torch.where(keep.squeeze(axis), target, self.ignore_index)
+            target = torch.where(keep.squeeze(-1), target, self.ignore_index)
         total = entropy(target.flatten(), reduction="sum", ignore_index=self.ignore_index)
-        return total / (target != self.ignore_index).sum().clamp(min=1)
-
-    def extra_repr(self) -> str:
-        return f"label_smoothing={self.label_smoothing}" if self.label_smoothing else ""
+        return Tally(total, (target != self.ignore_index).sum())

@@ -8,14 +8,21 @@ from torch import Tensor
 from distill.errors import InputError, ShapeMismatch
 
 
+def as_booleans(mask: Tensor, like: Tensor) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise InputError(f"A mask is a tensor, not a {type(mask).__name__}.")
+    # An additive attention mask would be read inside out.
+    if mask.is_floating_point() and not bool(((mask == 0) | (mask == 1)).all()):
+        raise InputError("A mask holds 1 where a position counts and 0 elsewhere, nothing else.")
+    return mask.to(like.device, torch.bool)
+
+
 def covered_axes(mask: Tensor, shape: Sequence[int], axis: int | None = None) -> list[int]:
     """The axes of a tensor that the mask's own axes stand for.
 
     They are the leading ones, passing over `axis`, the features or classes. Where that is not
     known, it may be axis 1. A mask with as many axes as the tensor may have size 1 on any.
     """
-    if not isinstance(mask, Tensor):
-        raise InputError(f"A mask is a tensor, not a {type(mask).__name__}.")
     every = list(range(len(shape)))
     same_rank = mask.ndim == len(shape) and mask.shape[:1] == tuple(shape[:1])
     if same_rank and all(m in (1, n) for m, n in zip(mask.shape, shape, strict=True)):
@@ -32,23 +39,20 @@ def covered_axes(mask: Tensor, shape: Sequence[int], axis: int | None = None) ->
 
 def spread(mask: Tensor, tensor: Tensor, axis: int | None = None) -> Tensor:
     """`mask` as booleans, with an axis of size 1 for each axis of `tensor` that it lacks."""
+    mask = as_booleans(mask, tensor)
     sizes = dict(zip(covered_axes(mask, tensor.shape, axis), mask.shape, strict=True))
-    # An additive attention mask would be read inside out.
-    if mask.is_floating_point() and not bool(((mask == 0) | (mask == 1)).all()):
-        raise InputError("A mask holds 1 where a position counts and 0 elsewhere, nothing else.")
-    shape = [sizes.get(index, 1) for index in range(tensor.ndim)]
-    return mask.to(tensor.device, torch.bool).reshape(shape)
+    return mask.reshape([sizes.get(index, 1) for index in range(tensor.ndim)])
 
 
 def per_position(mask: Tensor, logits: Tensor, axis: int) -> Tensor:
-    """Like `spread`, for a loss that takes the classes on `axis` together."""
+    """Like `spread`, for a loss that takes the classes on `axis` together: one entry a position."""
     keep = spread(mask, logits, axis)
     if keep.shape[axis] != 1:
         raise ShapeMismatch(
             f"A mask of shape {list(mask.shape)} covers the class axis of {list(logits.shape)}. "
             "It needs one entry for each position."
         )
-    return keep
+    return keep.expand(*logits.shape[:axis], 1, *logits.shape[axis + 1 :])
 
 
 def zeroed(tensor: Tensor, keep: Tensor | None) -> Tensor:
@@ -56,8 +60,15 @@ def zeroed(tensor: Tensor, keep: Tensor | None) -> Tensor:
     return tensor if keep is None else torch.where(keep, tensor, 0)
 
 
-def mean_of_kept(values: Tensor, keep: Tensor | None) -> Tensor:
-    """The mean of the values that count, given that the others are zero; zero if none does."""
-    if keep is None or not values.numel():
-        return values.sum() / max(values.numel(), 1)
-    return values.sum() / (keep.sum() * (values.numel() // keep.numel())).clamp(min=1)
+def positions(tensor: Tensor, keep: Tensor | None, axis: int) -> Tensor | int:
+    """How many positions count. A mask on single features counts each as its share of one."""
+    every = tensor.numel() // max(tensor.shape[axis], 1)
+    if keep is None:
+        return every
+    kept = keep.sum() * (tensor.numel() // max(keep.numel(), 1))
+    return kept // tensor.shape[axis] if keep.shape[axis] == 1 else kept / tensor.shape[axis]
+
+
+def samples(tensor: Tensor, keep: Tensor | None) -> Tensor | int:
+    """How many samples have a position that counts."""
+    return len(tensor) if keep is None else keep.reshape(len(keep), -1).any(1).sum()

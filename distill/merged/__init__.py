@@ -2,6 +2,6 @@
 
 from distill.merged.merge import merge
 from distill.merged.module import Merged
-from distill.merged.terms import Result
+from distill.merged.result import Result
 
 __all__ = ["Merged", "Result", "merge"]

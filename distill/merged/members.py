@@ -3,17 +3,12 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from distill.errors import (
-    AmbiguousVariable,
-    InputError,
-    NameClash,
-    UnknownVariable,
-    nearest,
-)
+from distill.errors import InputError, NameClash, UnknownVariable, nearest
 from distill.graph.model import Model
 from distill.graph.names import Variable
 from distill.graph.program import BlockKind
 from distill.graph.teacher import Teacher
+from distill.matching import patterns
 from distill.merged.inputs import Feed
 
 
@@ -52,6 +47,11 @@ class Member:
         for block in self.model.names.blocks.values():
             parent = self.prefix + block.parent.name if block.parent else None
             yield BlockInfo(self.prefix + block.name, block.kind, live, why, parent, block.origin)
+
+    def knows(self, name: str) -> bool:
+        """Whether a name or a pattern is about something of this model's."""
+        names = self.model.names
+        return bool(patterns.matches(name, names)) if patterns.is_pattern(name) else names.has(name)
 
     def variable(self, name: str) -> Variable | None:
         """Like `Names.variable`, also looking in the mode that the example was not run in."""
@@ -127,22 +127,21 @@ class Members:
             self._found[name] = found
         return self._found[name]
 
-    def find_teacher(self, name: str) -> tuple[Member, str]:
-        """The teacher meant by a teacher's own name, a merged name, or `key.name`."""
+    def find_teachers(self, name: str) -> dict[Member, str]:
+        """The teachers meant by an own name, a merged name or `key.name`, with their own names."""
         if not isinstance(name, str):
             raise InputError(f"A variable's name is a string such as 'layer2', not {name!r}.")
-        having = [member for member in self.teachers if member.model.names.has(name)]
+        having = {member: name for member in self.teachers if member.knows(name)}
         if len(having) == 1:
-            return having[0], name
+            return having
         for member in self.teachers:
             for prefix in (member.prefix, f"{member.key}."):
-                if name.startswith(prefix) and member.model.names.has(name[len(prefix) :]):
-                    return member, name[len(prefix) :]
+                if name.startswith(prefix) and member.knows(name[len(prefix) :]):
+                    return {member: name[len(prefix) :]}
         if having:
-            choices = ", ".join(member.prefix + name for member in having)
-            raise AmbiguousVariable(f"Several teachers have '{name}'. Choose one: {choices}.")
+            return having
         if len(self.teachers) == 1:
-            return self.teachers[0], name  # whose own error lists the nearest names
+            return {self.teachers[0]: name}  # whose own error lists the nearest names
         raise self._unknown(name, self.teachers, "the teachers")
 
     @staticmethod

@@ -1,10 +1,8 @@
 """The module that `merge()` returns."""
 
-import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from numbers import Real
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -13,12 +11,19 @@ from torch import Tensor, fx, nn
 from distill.errors import InputError, NameClash, nearest
 from distill.graph import trees
 from distill.graph.names import Variable
-from distill.merged import optimizers
+from distill.matching.patterns import is_pattern
+from distill.merged import attach, optimizers
+from distill.merged.adapting import Wishes
 from distill.merged.inputs import Declared, Inputs, name_inputs, student_arguments
+from distill.merged.links import ANY, Ends
+from distill.merged.listing import Pairs
 from distill.merged.members import BlockInfo, Members
+from distill.merged.recipe import Recipe
+from distill.merged.result import Result
 from distill.merged.show import describe
-from distill.merged.terms import Ends, Result, Term, Terms
+from distill.merged.terms import Term, Terms
 from distill.merged.to_fx import build_graph
+from distill.schedules import Setting, is_number, value_at
 
 _WARN_AFTER_SKIPS = 100
 
@@ -32,7 +37,7 @@ class Merged(nn.Module):
     def __init__(self, members: Members, declared: Declared, example_names: set[str]) -> None:
         super().__init__()
         self.student = members.student.model.module
-        self.terms = Terms()
+        self.terms = Terms(self.student)
         self.training = self.terms.training = self.student.training
         # How many calls skipped each term, because a variable of its did not run.
         self.skipped: Counter[str] = Counter()
@@ -66,65 +71,162 @@ class Merged(nn.Module):
         """Accept these keywords in a call even while no model and no loss takes them."""
         self._keywords.update(names)
 
+    @property
+    def step(self) -> int:
+        """How often an optimiser has updated the student. Schedules follow it."""
+        return self.terms.clock.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self.terms.clock.step = _count("step", step, 0)
+
+    @property
+    def total_steps(self) -> int | None:
+        """The run's length, for schedules that count in shares of it."""
+        return self.terms.clock.total
+
+    @total_steps.setter
+    def total_steps(self, total: int) -> None:
+        self.terms.clock.total = _count("total_steps", total, 1)
+
     def add_loss(
         self,
-        loss: Callable[..., Tensor],
-        student: str = "output",
-        teacher: str | None = None,
+        loss: Callable[..., Any],
+        student: str | Sequence[str] = "output",
+        teacher: str | Sequence[str] | Mapping[str, float] | None = None,
         *,
         target: str | None = None,
         mask: str | None = None,
-        weight: float = 1.0,
+        weight: Setting = 1.0,
+        balance: bool = False,
         name: str | None = None,
-        adapter: nn.Module | Literal["auto"] | None = "auto",
-    ) -> Term:
+        adapter: nn.Module | Sequence[nn.Module | None] | Literal["auto", "linear"] | None = "auto",
+        axes: Any = None,
+        vocabulary: Any = None,
+    ) -> Any:
         """Attach `loss` to a variable of the student's, and to a teacher's or a target.
 
+        Returns the term; or, where patterns make one for each pair of layers, a list of them.
+
         Args:
-            loss: Any callable `(student, teacher)`, or `(student, target)`.
-            student: A variable, by the student's own name for it.
-            teacher: A variable, by the teacher's own name or by its merged name.
+            loss: Any callable `(student, teacher)` or `(student, target)`.
+            student: A variable by the student's own name, a pattern such as `layers.*`, or a list
+                for a loss over several variables.
+            teacher: The same, by a teacher's own names or by merged names. A name that several
+                teachers have means their mean. A dict gives each name a weight.
             target: A keyword of the call, or a merged name.
-            mask: The same. It is nonzero at the positions that count.
-            weight: The term's factor in `result.loss`.
+            mask: The same. It is nonzero at the positions that count. With `:any` after its name,
+                a whole sample counts if any of its positions does.
+            weight: The term's factor in `result.loss`: a number, a schedule, or a function of the
+                step.
+            balance: Also divide the term by its influence, so that its scale does not matter.
             name: Its key in `result.terms`; by default, the loss's own name.
-            adapter: A module to put the student's variable through, or None for none. By
-                default, a linear layer or 1x1 convolution if the widths differ.
+            adapter: A module to put the student's variable through, or None for none. By default
+                it is chosen from the two variables; "linear" is that, with a learned map even
+                between equal widths.
+            axes: The student's and the teacher's `Layout`, or letters such as `("bchw", "btc")`,
+                where the ops do not tell them.
+            vocabulary: For logits: how many leading classes both share, or the two tokenisers.
         """
-        _check_arguments(loss, teacher, target, weight, adapter)
-        name = self._term_name(loss, name)
-        ours = self._members.student.variable(student)
-        theirs = None
-        if teacher is not None:
-            member, own = self._members.find_teacher(teacher)
-            theirs, teacher = member.variable(own), member.prefix + own
+        attach.check_loss(loss, teacher, target)
+        if not callable(weight) and not is_number(weight):
+            raise InputError(f"A loss's weight is a finite number or a schedule, not {weight!r}.")
+        value_at(weight, 0, 1)
+        by_sample = isinstance(mask, str) and mask.endswith(ANY)
+        mask = mask.removesuffix(ANY) if mask and by_sample else mask
         for source in (target, mask):
             if source is not None and not (isinstance(source, str) and source.isidentifier()):
                 member, own = self._members.find(source)
                 member.variable(own)
-
-        term = Term(name, loss, Ends(student, teacher, target, mask), weight)
-        like = next((x for x in self.student.parameters() if x.is_floating_point()), None)
+        spelled, listed = attach.spell_out(self._members, loss, student, teacher)
+        spread = isinstance(student, str) and is_pattern(student) and not listed
+        spread = spread or len(spelled) > 1
+        names = self._term_names(loss, name, [own[0] for own, _ in spelled] if spread else None)
+        terms = []
         with torch.inference_mode(False):
-            term.fit(ours, theirs, adapter)
-            if adapter == "auto" and term.adapter is not None and like is not None:
-                term.adapter.to(like.device, like.dtype)
-        self.terms.add(term.train(self.training))
+            for title, (own_names, sources) in zip(names, spelled, strict=True):
+                wishes = Wishes.for_each(len(own_names), adapter, axes, vocabulary)
+                ends = Ends(tuple(own_names), (), target, mask, listed, by_sample=by_sample)
+                own_loss = attach.own_copy(loss) if spread else loss
+                links = attach.build_links(self._members, own_loss, ends, sources, wishes)
+                terms.append(Term(title, links, weight, balance))
+        device = next((x.device for x in self.student.parameters()), None)
+        for term in terms:
+            if term.balance is not None:
+                term.balance.to(device)
+            self.terms.add(term.train(self.training))
+            optimizers.expect_training(term, self.student)
         self.allow_keywords(*filter(None, (target, mask)))
-        optimizers.expect_training(term, self.student)
-        return term
+        return terms if spread else terms[0]
 
-    def _term_name(self, loss: Callable[..., Tensor], name: str | None) -> str:
+    def _term_names(self, loss: Any, name: str | None, parts: list[str] | None) -> list[str]:
         taken = {term.name for term in self.terms.all()}
+
+        def spelled(stem: str) -> list[str]:
+            return [stem] if parts is None else [f"{stem}/{part}" for part in parts]
+
         if name is None:
             stem = getattr(loss, "__name__", type(loss).__name__).strip("<>")
             numbered = (f"{stem}_{number}" for number in range(2, len(taken) + 3))
-            return next(candidate for candidate in (stem, *numbered) if candidate not in taken)
+            return next(x for x in map(spelled, (stem, *numbered)) if taken.isdisjoint(x))
         if not isinstance(name, str) or not name:
             raise InputError(f"A loss's name is a string, not {name!r}.")
-        if name in taken:
-            raise NameClash(f"There is already a loss named '{name}'. Choose another name.")
-        return name
+        if clashing := taken.intersection(spelled(name)):
+            raise NameClash(
+                f"There is already a loss named '{min(clashing)}'. Choose another name."
+            )
+        return spelled(name)
+
+    def match(
+        self,
+        batches: Any = None,
+        *,
+        student: str | None = None,
+        teacher: str | None = None,
+        mask: str | None = None,
+    ) -> Pairs:
+        """Propose pairs of variables, each with its reason. They print as YAML for a config.
+
+        Args:
+            batches: A few batches, each like the example's inputs. With them, each of the
+                student's variables gets the teacher's most similar one, in order of depth.
+            student, teacher: Patterns such as `encoder.layer.*`, to pair in place of what the
+                models' structure suggests.
+            mask: The input that marks padding, if it is not `attention_mask`.
+        """
+        return Recipe(self._members, self.fetch, mask, batches, student, teacher).pairs()
+
+    def add_default_losses(
+        self,
+        target: str | None = None,
+        mask: str | None = None,
+        *,
+        task: str = "auto",
+        batches: Any = None,
+        teacher_weights: Mapping[str, float] | None = None,
+    ) -> Pairs:
+        """Attach a balanced loss to each pair that `match` proposes. Returns those pairs.
+
+        Args:
+            target: The keyword that holds the labels, if there are any.
+            mask: The keyword that marks padding. `attention_mask` in the example is found itself.
+            task: "classes", "binary" or "regression", where the labels do not make that plain.
+            batches: As for `match`.
+            teacher_weights: Each teacher's part, by its key. By default they are equal.
+        """
+        pairs = Recipe(self._members, self.fetch, mask, batches).pairs(
+            target, task, teacher_weights
+        )
+        if not pairs:
+            raise InputError(
+                "No variable of the student's can be lined up with a teacher's. print(merged) "
+                "lists them; add_loss says what is wrong with any one pair."
+            )
+        for entry in pairs.entries:
+            self._term_names(entry.loss, entry.name, None)
+        for entry in pairs.entries:
+            self.add_loss(entry.loss, entry.student, name=entry.name, **entry.more)
+        return pairs
 
     def _inputs(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Inputs:
         if not self._declared.more_keywords:
@@ -139,9 +241,9 @@ class Merged(nn.Module):
         """The variables that the terms need, and their targets and masks among the inputs."""
         names, given = [], {}
         for term in self.terms.all():
-            ends = term.ends
-            names += [ends.student] if ends.teacher is None else [ends.student, ends.teacher]
-            for source in filter(None, (ends.target, ends.mask)):
+            links = term.all_links()
+            names += [name for link in links if link.share for name in link.ends.variables]
+            for source in links[0].ends.sources:
                 if source in inputs.values or source in self._declared.names:
                     given[source] = inputs.values.get(source)
                 elif self._members.owner(source):
@@ -207,18 +309,7 @@ class Merged(nn.Module):
         return describe(self._members, self.terms.all(), self.skipped)
 
 
-def _check_arguments(
-    loss: Any, teacher: str | None, target: str | None, weight: Any, adapter: Any
-) -> None:
-    if isinstance(loss, type) or not callable(loss):
-        raise InputError(
-            f"A loss is a function or an instance, such as losses.MSE(), not {loss!r}."
-        )
-    if teacher is None and target is None:
-        raise InputError("add_loss needs teacher= or target=, to compare the student with.")
-    if teacher is not None and target is not None and "target" not in Declared.of(loss).names[2:]:
-        raise InputError("Give teacher= or target=. Both need a loss(student, teacher, target).")
-    if not isinstance(weight, Real) or not math.isfinite(weight):
-        raise InputError(f"A loss's weight is a finite number, not {weight!r}.")
-    if not isinstance(adapter, nn.Module | None) and adapter != "auto":
-        raise InputError(f"adapter is a module, None or 'auto', not {adapter!r}.")
+def _count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, int) or value < least:
+        raise InputError(f"merged.{name} is a whole number from {least}, not {value!r}.")
+    return value

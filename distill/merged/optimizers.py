@@ -1,19 +1,43 @@
-"""Catch an optimiser that trains the student but was built without an adapter."""
+"""Watch the optimisers that train a student: count their steps, and catch a stale one."""
 
 import gc
+import warnings
 import weakref
 from functools import cache
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from distill.errors import StaleOptimizer
-from distill.merged.terms import Term
 
 # Each term whose parameters no optimiser step has yet been seen to cover, with its student.
-_unconfirmed: weakref.WeakKeyDictionary[Term, nn.Module] = weakref.WeakKeyDictionary()
+_unconfirmed: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
+# The clocks whose programs have run for training since the student was last updated.
+_waiting: weakref.WeakSet["Clock"] = weakref.WeakSet()
+_WARN_AFTER_CALLS = 2000
+
+
+class Clock:
+    """Counts the updates of a student, so that schedules do not depend on accumulation."""
+
+    def __init__(self, student: nn.Module) -> None:
+        self.student = student
+        self.step = 0
+        self.total: int | None = None
+        self._calls_at_zero = 0
+
+    def note_call(self, scheduled: bool) -> None:
+        _install()
+        _waiting.add(self)
+        self._calls_at_zero += scheduled and not self.step
+        if self._calls_at_zero == _WARN_AFTER_CALLS:
+            message = "No optimiser has stepped, so the schedules stand still. Set merged.step."
+            warnings.warn(message, stacklevel=7)
 
 
 def _held(optimizer: Optimizer) -> set[int]:
@@ -21,10 +45,20 @@ def _held(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in groups for parameter in group["params"]}
 
 
+def _trains(optimizer: Optimizer, student: nn.Module) -> bool:
+    return not _held(optimizer).isdisjoint(map(id, student.parameters()))
+
+
+def _tick(optimizer: Optimizer, *_: Any) -> None:
+    for clock in [clock for clock in _waiting if _trains(optimizer, clock.student)]:
+        clock.step += 1
+        _waiting.discard(clock)
+
+
 def _check(optimizer: Optimizer, *_: Any) -> None:
     for term, student in list(_unconfirmed.items()):
         due = {id(parameter) for parameter in term.parameters() if parameter.grad is not None}
-        if not due or _held(optimizer).isdisjoint(map(id, student.parameters())):
+        if not due or not _trains(optimizer, student):
             continue
         # A second optimiser for the adapters is fine, and may not have stepped yet.
         if missing := due - _held(optimizer):
@@ -41,9 +75,10 @@ def _check(optimizer: Optimizer, *_: Any) -> None:
 @cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_check)
+    register_optimizer_step_post_hook(_tick)
 
 
-def expect_training(term: Term, student: nn.Module) -> None:
+def expect_training(term: nn.Module, student: nn.Module) -> None:
     """Check `term` at the first step of an optimiser that trains `student`."""
     if next(term.parameters(), None) is not None:
         _install()

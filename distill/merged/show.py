@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from distill.graph.names import Variable
+from distill.merged.links import ANY, Link
 from distill.merged.members import BlockInfo, Member, Members
 from distill.merged.terms import Term
 
@@ -47,17 +48,32 @@ def _member(member: Member) -> Iterator[str]:
     yield from lines(None, 1)
 
 
+def _one_line(thing: object) -> str:
+    return getattr(thing, "__name__", None) or " ".join(repr(thing).split())
+
+
+def _link(link: Link, shared: bool) -> str:
+    ends = link.ends
+    others = " and ".join(filter(None, (", ".join(ends.teacher), ends.target)))
+    adapters = (_one_line(adapter) for adapter in link.adapters if adapter is not None)
+    parts = [
+        f"against {f'{link.share:.3g} x ' * shared}{others}" if others else "",
+        *(f"adapter {text}" for text in adapters),
+    ]
+    return ", ".join(filter(None, parts))
+
+
 def _term(term: Term, skipped: int) -> str:
-    ends = term.ends
-    loss = getattr(term.loss, "__name__", None) or " ".join(repr(term.loss).split())
-    others = " and ".join(filter(None, (ends.teacher, ends.target)))
+    links = term.all_links()
+    weight = _one_line(term.weight) if callable(term.weight) else f"{term.weight:g}"
+    ends, kind = links[0].ends, "" if term.balance is None else "balanced "
+    head = f"  {term.name}: {weight} x {kind}{_one_line(term.loss)} on {', '.join(ends.student)} "
     notes = [
-        f"adapter {' '.join(repr(term.adapter).split())}" if term.adapter is not None else "",
-        f"mask {ends.mask}" if ends.mask else "",
+        head + " and ".join(_link(link, len(links) > 1) for link in links),
+        f"mask {ends.mask}{ANY * ends.by_sample}" if ends.mask else "",
         f"skipped {skipped} times" if skipped else "",
     ]
-    head = f"  {term.name}: {term.weight:g} x {loss} on {ends.student} against {others}"
-    return ", ".join(filter(None, (head, *notes)))
+    return ", ".join(filter(None, notes)).rstrip()
 
 
 def describe(members: Members, terms: Sequence[Term], skipped: Mapping[str, int]) -> str:

@@ -32,5 +32,8 @@ class RunFolder:
         metadata = {"distill_checkpoint": str(CHECKPOINT_VERSION), "step": str(step)}
         save_weights(merged, self.path / "checkpoints" / "last.safetensors", metadata)
 
+    def save_recipe(self, text: str) -> None:
+        (self.path / "losses.yaml").write_text(text + "\n", encoding="utf-8")
+
     def save_metrics(self, metrics: Mapping[str, Mapping[str, float]]) -> None:
         (self.path / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")

@@ -15,7 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm.auto import tqdm
 
 from distill.data import Splits
-from distill.errors import TrainingError
+from distill.errors import NonFiniteLoss
 from distill.losses import CrossEntropy
 from distill.merged import Result
 from distill.train.hardware import Hardware
@@ -55,6 +55,11 @@ class Loop:
     hardware: Hardware
     seed: int
 
+    @property
+    def steps(self) -> int:
+        batches = len(DataLoader(self.data.train, self.settings.batch_size))
+        return int(min(self.settings.epochs * batches, self.settings.max_steps or math.inf))
+
     def _batches(self, loader: DataLoader[Any]) -> Iterator[tuple[Tensor, Tensor]]:
         device = self.hardware.device
         while True:
@@ -76,7 +81,7 @@ class Loop:
         torch.manual_seed(self.seed)
         generator = torch.Generator().manual_seed(self.seed)
         loader = DataLoader(self.data.train, settings.batch_size, True, generator=generator)
-        total = int(min(settings.epochs * len(loader), settings.max_steps or math.inf))
+        total = self.steps
         schedule = LambdaLR(optimizer, lambda step: _rate(step, total, settings.warmup))
         scaler = self.hardware.scaler()
         parameters = [item for group in optimizer.param_groups for item in group["params"]]
@@ -116,14 +121,15 @@ class Loop:
 
 def _log(writer: SummaryWriter, name: str, step: int, result: Result, rate: Any) -> float:
     """Write one step's scalars, and stop at a term that is not finite. Returns the loss."""
+    for term, value in result.non_finite().items():
+        raise NonFiniteLoss(
+            f"The {name}'s loss '{term}' is {value} at step {step}. "
+            "Lower optimizer.lr, or use trainer.precision=fp32."
+        )
     for term, tensor in result.terms.items():
-        value = float(tensor.detach())
-        if not math.isfinite(value):
-            raise TrainingError(
-                f"The {name}'s loss '{term}' is {value} at step {step}. "
-                "Lower optimizer.lr, or use trainer.precision=fp32."
-            )
-        writer.add_scalar(f"{name}/terms/{term}", value, step)
+        writer.add_scalar(f"{name}/terms/{term}", float(tensor.detach()), step)
+    for term, weight in result.weights.items():
+        writer.add_scalar(f"{name}/weights/{term}", float(weight), step)
     loss = float(result.loss.detach())
     writer.add_scalar(f"{name}/loss", loss, step)
     writer.add_scalar(f"{name}/learning_rate", float(rate), step)

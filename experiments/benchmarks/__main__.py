@@ -1,18 +1,19 @@
-"""Prints the tables of docs/speed.md."""
+"""Prints the speed tables of docs/results.md."""
 
 import argparse
 
 import torch
 
-from experiments.benchmarks import merging, step
+from experiments.benchmarks import losses, merging, step
 from experiments.benchmarks.workloads import WORKLOADS
 
+PARTS = ["merge", "losses", *WORKLOADS]
 parser = argparse.ArgumentParser(prog="make bench")
-parser.add_argument("--only", nargs="+", choices=["merge", *WORKLOADS])
+parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--rounds", type=int, default=20)
 parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 options = parser.parse_args()
-device, chosen = torch.device(options.device), options.only or ["merge", *WORKLOADS]
+device, chosen = torch.device(options.device), options.only
 print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, fp32\n")
 
 if "merge" in chosen:
@@ -24,8 +25,18 @@ if "merge" in chosen:
         row = " | ".join(f"{x:.2f} s ({x / ops * 1e3:.2f} ms an op)" for x in cells)
         print(f"| {ops} | {row} |", flush=True)
 
-print("\n| Workload | Lengths | torchdistill | distill | Ratio |\n|---|---|---|---|---|")
-for name in filter(chosen.__contains__, WORKLOADS):
+if "losses" in chosen:
+    print("\n| Loss | Batch | torchdistill | distill | Ratio |\n|---|---|---|---|---|")
+    for batch in (64, 512):
+        for case in losses.cases(batch, device):
+            theirs, ours = losses.compare(case, batch, device)
+            times = f"{theirs * 1e3:.3f} ms | {ours * 1e3:.3f} ms | {ours / theirs:.2f}"
+            print(f"| {case.name} | {batch} | {times} |", flush=True)
+    print(f"\nRKD at batch 512 and width 2048: {losses.rkd_memory(512, device) / 1e6:.0f} MB")
+
+if workloads := [name for name in WORKLOADS if name in chosen]:
+    print("\n| Workload | Lengths | torchdistill | distill | Ratio |\n|---|---|---|---|---|")
+for name in workloads:
     for varying in (False, True):
         torch.manual_seed(0)
         theirs, ours = step.compare(WORKLOADS[name](), varying, options.rounds, device)

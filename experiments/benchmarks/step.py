@@ -39,7 +39,12 @@ def _merged(work: Workload, example: dict[str, Tensor]) -> tuple[Step, nn.Module
     merged.add_loss(losses.CrossEntropy(), logits, target="classes", weight=0.1)
     hint = merged.add_loss(losses.MSE(), work.student_module + part, work.teacher_module + part)
     step = _training(lambda inputs, y: merged(**inputs, classes=y).loss, merged.parameters())
-    return step, nn.Identity() if hint.adapter is None else copy.deepcopy(hint.adapter.layer)
+    if hint.adapter is None:
+        return step, nn.Identity()
+    projection = hint.adapter.projection
+    layer = nn.Linear(projection.in_features, projection.out_features).to(projection.weight.device)
+    layer.load_state_dict(projection.state_dict())
+    return step, layer
 
 
 def _hooked(work: Workload, adapter: nn.Module, device: torch.device) -> Step:

@@ -66,7 +66,9 @@ def test_a_run_writes_its_folder(distill, tmp_path, capsys):
     assert "${" not in text and OmegaConf.create(text).seed == 3
     with safe_open(folder / "checkpoints" / "last.safetensors", "pt") as checkpoint:
         assert checkpoint.metadata()["distill_checkpoint"] == "1"
-        assert "terms.term_state.adapter.layer.weight" in checkpoint.keys()  # noqa: SIM118
+        assert "terms.term_state.links.0.pairings.0.adapter.projection.weight" in set(
+            checkpoint.keys()
+        )
     tags = set(EventAccumulator(str(folder)).Reload().Tags()["scalars"])
     assert {f"student/terms/{name}" for name in OmegaConf.create(text).losses} <= tags
     assert {"teacher/loss", "baseline/loss", "student/accuracy"} <= tags

@@ -94,7 +94,7 @@ def test_different_trip_counts_suit_a_loss_that_reduces_over_steps():
     teacher, student = TwoCells(6), Net(every_other, cell=nn.GRUCell(4, 6))
     merged = merge(teacher, student, torch.randn(2, 5, 4))
     with pytest.raises(DistillError, match=r"\[2, 3, 6\].*\[2, 5, 6\]"):
-        merged.add_loss(losses.MSE(), "cell", "cell2")
+        merged.add_loss(losses.MSE(), "cell", "cell2", adapter=None)
     merged.add_loss(lambda s, t: (s.mean(1) - t.mean(1)).square().mean(), "cell", "cell2")
     for x in sequences(*LENGTHS, (2, 2)):
         ours, theirs = run(student, x, ["cell*"])[1], run(teacher, x, ["cell2*"])[1]

@@ -111,5 +111,5 @@ def test_a_bare_lstm_with_a_packed_input():
     packed = pack_padded_sequence(torch.randn(5, 3, 4), torch.tensor([5, 3, 2]))
     merged = merge(teacher, student, packed)
     term = merged.add_loss(losses.MSE(), "output[0]", "output[0]")
-    expected = (term.adapter.layer(student(packed)[0].data) - teacher(packed)[0].data).square()
+    expected = (term.adapter.projection(student(packed)[0].data) - teacher(packed)[0].data).square()
     close(merged(packed).loss, expected.mean())

@@ -219,8 +219,6 @@ def test_several_teachers():
     close([merged(x).loss, merged.to_fx(x)(x).loss], [expected] * 2)
     assert merged.variables["teacher_wide_first"].shape == (5, 12)
     assert set(merged.parameters()) == set(student.parameters())
-    with pytest.raises(DistillError, match="Choose one: teacher_big_first, teacher_wide_first"):
-        merged.add_loss(losses.MSE(), "first", "first")
     with pytest.raises(DistillError, match="Nearest: teacher_big_first"):
         merged.add_loss(losses.MSE(), "first", "teacher_big_frist")
     assert (

@@ -24,47 +24,6 @@ def test_the_documented_example(device):
     close([result.loss, result.terms], [0.9 * kd + 0.1 * ce, {"KD": kd, "CrossEntropy": ce}])
 
 
-def steps(self, x):
-    return [self.layer(frame) for frame in x.unbind(1)][-1]
-
-
-@pytest.mark.parametrize(
-    ("make", "shape", "adapter"),
-    [
-        (lambda n: nn.Sequential(nn.Linear(4, n)), (2, 4), nn.Linear),
-        (lambda n: nn.Sequential(nn.Linear(4, n)), (2, 5, 5, 4), nn.Linear),
-        (lambda n: nn.Sequential(nn.Conv1d(4, n, 1), nn.ReLU()), (2, 4, 3), nn.Conv1d),
-        (lambda n: nn.Sequential(nn.Conv2d(4, n, 1), nn.Tanh()), (2, 4, 3, 3), nn.Conv2d),
-        (lambda n: nn.Sequential(nn.Conv2d(4, n, 1), nn.Flatten(2)), (2, 4, 3, 3), nn.Conv1d),
-        (
-            lambda n: Net(lambda s, x: s.c(x).permute(0, 2, 3, 1), c=nn.Conv2d(4, n, 1)),
-            (2, 4, 3, 3),
-            nn.Linear,
-        ),
-        (
-            lambda n: Net(lambda s, x: x @ s.w, w=nn.Parameter(torch.ones(4, n))),
-            (2, 3, 4),
-            nn.Linear,
-        ),
-    ],
-)
-def test_an_adapter_goes_on_the_feature_axis(make, shape, adapter):
-    teacher, student, x = make(7), make(3), torch.randn(shape)
-    merged = merge(teacher, student, x)
-    layer = merged.add_loss(losses.MSE(), "output", "output").adapter.layer
-    assert type(layer) is adapter
-    close(merged(x).loss, functional.mse_loss(layer(student(x)), teacher(x)))
-
-
-def test_an_adapter_on_maps_in_a_loop():
-    teacher, student = (Net(steps, layer=nn.Conv2d(4, n, 1)) for n in (7, 3))
-    x = torch.randn(2, 5, 4, 3, 3)
-    merged = merge(teacher, student, x)
-    layer = merged.add_loss(losses.MSE(), "layer", "layer").adapter.layer
-    ours, theirs = (model.layer(x.flatten(0, 1)).movedim(1, -1) for model in (student, teacher))
-    close(merged(x).loss, functional.mse_loss(layer(ours), theirs))
-
-
 @pytest.mark.parametrize("loss", [losses.MSE(), functional.mse_loss])
 @pytest.mark.parametrize(
     "change",
@@ -90,10 +49,7 @@ def test_shapes_that_only_differ_later_do_not_broadcast_either():
         merged(torch.randn(2, 5, 4))
 
 
-def test_no_adapter_over_time_or_classes():
-    merged = merge(nn.Conv1d(4, 3, 1), nn.Conv1d(4, 3, 3), torch.randn(2, 4, 9))
-    with pytest.raises(ShapeMismatch, match=r"\[2, 3, 7\].*\[2, 3, 9\]"):
-        merged.add_loss(losses.MSE(), "output", "output")
+def test_no_adapter_over_classes():
     with pytest.raises(ShapeMismatch, match="same positions and classes"):
         merge(MLP(classes=5), MLP(), torch.randn(2, 4)).add_loss(losses.KD(), "output", "output")
 
@@ -237,7 +193,7 @@ def test_an_optimiser_built_before_add_loss_is_caught(remedy):
         ({"weight": float("nan")}, "finite number"),
         ({"weight": "1"}, "finite number"),
         ({"name": "MSE"}, "already a loss named 'MSE'"),
-        ({"adapter": "linear"}, "adapter is a module"),
+        ({"adapter": "deep"}, "adapter is a module"),
     ],
 )
 def test_mistakes_in_add_loss(arguments, message):
@@ -252,5 +208,5 @@ def test_a_loss_must_return_a_scalar():
     x = torch.randn(2, 4)
     merged = merge(MLP(), MLP(), x)
     merged.add_loss(lambda s, t: s - t, "output", "output")
-    with pytest.raises(DistillError, match=r"'lambda' must return one number.*\[2, 3\]"):
+    with pytest.raises(DistillError, match=r"'lambda': it must return one number.*\[2, 3\]"):
         merged(x)

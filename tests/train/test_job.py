@@ -13,7 +13,7 @@ from distill.data import digits  # noqa: E402
 from distill.models import RowRNN  # noqa: E402
 from distill.train.folder import RunFolder  # noqa: E402
 from distill.train.hardware import Hardware  # noqa: E402
-from distill.train.job import Job, Pretraining  # noqa: E402
+from distill.train.job import Job, Losses, Pretraining  # noqa: E402
 from distill.train.loop import Loop  # noqa: E402
 from distill.train.settings import TrainerSettings  # noqa: E402
 
@@ -29,7 +29,9 @@ def test_a_student_learns_from_the_teacher_alone(tmp_path, device, precision):
         "state": {"loss": losses.MSE(), "student": "cells.0[0]", "teacher": "cells.0[0]"},
     }
     loop = Loop(digits(), settings, Hardware.choose(settings), seed=0)
-    job = Job(loop, RowRNN([8], [32]), RowRNN([2], [16]), terms, adam, Pretraining(40, adam))
+    job = Job(
+        loop, RowRNN([8], [32]), RowRNN([2], [16]), Losses(terms), adam, Pretraining(40, adam)
+    )
     scores = job.run(RunFolder(tmp_path, ""))
     assert scores["teacher"]["accuracy"] > 0.9 and scores["student"]["accuracy"] > 0.8
 

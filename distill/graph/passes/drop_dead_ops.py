@@ -65,7 +65,7 @@ class _Liveness:
         plan = self._plan
         if self._keep_all or op.random or op.writes & self._read:
             return True
-        if not plan.values.isdisjoint((*op.results, *op.layers)):
+        if not plan.values.isdisjoint((*op.results, *op.layers, *op.parts.values())):
             return True
         if op.guard is not None:
             return self._every_guard or bool(self._tapped_loops & set(sites.loops_around(op.site)))

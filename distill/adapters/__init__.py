@@ -1,0 +1,18 @@
+"""Adapters: what makes a student's variable and a teacher's comparable."""
+
+from distill.adapters.adapter import Adapter, Aligned
+from distill.adapters.heads import Heads
+from distill.adapters.plan import Described, Needs, Plan, plan
+from distill.adapters.vocabulary import is_padding, shared_vocabulary
+
+__all__ = [
+    "Adapter",
+    "Aligned",
+    "Described",
+    "Heads",
+    "Needs",
+    "Plan",
+    "is_padding",
+    "plan",
+    "shared_vocabulary",
+]

@@ -1,0 +1,219 @@
+"""The adapter for features and logits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from distill.adapters import arrange
+from distill.adapters.plan import Plan, Side
+from distill.adapters.rates import Windows, find_rate
+from distill.errors import ShapeMismatch
+from distill.losses import masks
+
+
+class Aligned(NamedTuple):
+    student: Tensor
+    teacher: Tensor
+    # The mask. From an adapter, it is booleans of their rank, of size 1 where it covers no axis.
+    keep: Tensor | None
+    # Where their features are.
+    axis: int | None
+
+
+class Projection(nn.Linear):
+    """A linear map of the last axis, whatever the order of the axes in memory."""
+
+    def reset_parameters(self) -> None:
+        """Between equal widths it starts as the identity, which suits a copy of the teacher."""
+        if self.in_features != self.out_features:
+            super().reset_parameters()
+        else:
+            nn.init.eye_(self.weight)
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(input.device.type):
+            input = input.to(self.weight.dtype)
+        if input.ndim == 4 and input.stride(3) != 1:  # a convolution needs no copy of it
+            weight = self.weight[..., None, None]
+            return functional.conv2d(input.movedim(3, 1), weight, self.bias).movedim(1, 3)
+        return super().forward(input)
+
+
+def _sizes(sizes: list[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _side_notes(side: Side, role: str) -> list[str]:
+    layout, notes = side.layout, []
+    if side.drops_extras and (extras := layout.before + layout.after):
+        notes.append(f"{role} drops {extras} extra token{'s' * (extras > 1)}")
+    if side.becomes_map:
+        notes.append(f"{role}'s tokens as a {_sizes(side.sizes[-2:])} map")
+    return notes
+
+
+class Adapter(nn.Module):
+    """Lines up two variables and their mask, as a plan says.
+
+    Whichever side has more positions is brought down to the other's, so nothing is made up. Only
+    the student's width changes. The results have the teacher's order of axes, but batch first
+    for a built-in loss. Tokens that were made into a map have their features on axis 1.
+    """
+
+    def __init__(self, plan: Plan, inputs_batch_axis: int = 0, for_built_in: bool = True) -> None:
+        super().__init__()
+        self.plan, self._inputs_batch_axis = plan, inputs_batch_axis
+        ours, theirs = plan.sides
+        reshaped = theirs.becomes_map or theirs.becomes_vector
+        self._batch_axis = 0 if for_built_in or reshaped else theirs.layout.axes.index("b")
+        widths = ours.example.width, theirs.example.width
+        self.projection = Projection(*widths) if plan.projects else None
+        self._axis = 1 if reshaped else theirs.layout.axes.index("c")
+        pairs = list(zip(ours.sizes, theirs.sizes, strict=False))
+        self._rates = [find_rate(max(pair), min(pair)) if min(pair) else None for pair in pairs]
+        self._kinds = [a + b for a, b in zip(ours.letters, theirs.letters, strict=False)]
+        # Loops may take other numbers of trips than on the example. Elsewhere that is a fault.
+        self._resizes = [
+            a != b or ("s" in kind and for_built_in)
+            for (a, b), kind in zip(pairs, self._kinds, strict=True)
+        ]
+        self._idle = not self.notes() and theirs.layout.axes.index("b") == self._batch_axis
+        self._idle &= plan.needs.same_positions
+
+    @property
+    def moves_positions(self) -> bool:
+        moved = (
+            x.layout.backwards or x.drops_extras or x.layout.axes[0] != "b" for x in self.plan.sides
+        )
+        return self.plan.resizes or any(moved)
+
+    def notes(self) -> list[str]:
+        """What it does, on the example."""
+        plan, (ours, theirs) = self.plan, self.plan.sides
+        notes = _side_notes(ours, "student") + _side_notes(theirs, "teacher")
+        if not plan.needs.same_positions:
+            return []
+        if ours.layout.backwards != theirs.layout.backwards:
+            notes.append(f"{'student' if ours.layout.backwards else 'teacher'} reversed")
+        places = [(x.layout.axes.index("b"), x.layout.features) for x in plan.sides]
+        ranks = {len(x.layout.axes) for x in plan.sides}
+        if (places[0] != places[1] and len(ranks) == 1) or (ours.becomes_vector and len(ranks) > 1):
+            notes.append(f"axes {ours.layout.axes} against {theirs.layout.axes}")
+        if plan.resizes:
+            common = list(map(min, ours.sizes, theirs.sizes))
+            verb = "sampled" if self._kinds[0] == "ss" else "pooled"
+            notes += [
+                f"{role} {verb} {_sizes(side.sizes)} -> {_sizes(common)}"
+                for role, side in (("student", ours), ("teacher", theirs))
+                if side.sizes != common
+            ]
+        if plan.needs.classes is not None:
+            notes.append(f"the first {plan.needs.classes} classes")
+        if self.projection is not None:
+            notes.append(f"linear {ours.example.width} -> {theirs.example.width}")
+        return notes
+
+    def __repr__(self) -> str:
+        return "; ".join(self.notes())
+
+    def forward(self, student: Tensor) -> Tensor:
+        """Only the learned map, on the student's variable as it comes."""
+        if self.projection is None:
+            return student
+        axis = self.plan.student.layout.axes.index("c")
+        projected: Tensor = self.projection(student.movedim(axis, -1))
+        return projected.movedim(-1, axis)
+
+    def align(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Aligned:
+        plan = self.plan
+        if mask is None and self._idle and student.shape == teacher.shape:
+            return Aligned(student, teacher, None, self._axis)
+        keeps = self._masks(mask, student, teacher)
+        sides = list(map(arrange.arranged, (student, teacher), plan.sides))
+        if not plan.needs.same_positions:
+            return self._apart(sides, keeps)
+        ours, theirs, keep = self._resized(sides, keeps)
+        if (classes := plan.needs.classes) is not None:
+            ours, theirs = ours[..., :classes], theirs[..., :classes]
+        if self.projection is not None:
+            # A NaN under the mask would reach the projection's gradient.
+            counted = keep if keep is None or keep.shape[-1] == 1 else keep.any(-1, keepdim=True)
+            ours = self.projection(masks.zeroed(ours, counted))
+        keep = None if keep is None else self._placed(keep)
+        return Aligned(self._placed(ours), self._placed(theirs), keep, self._axis)
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        if self.plan.student.layout.backwards and self.plan.teacher.layout.backwards:
+            tensor = tensor.flip(1)
+        tensor = tensor if self._axis == tensor.ndim - 1 else tensor.movedim(-1, self._axis)
+        return tensor.transpose(0, 1) if self._batch_axis else tensor
+
+    def _masks(self, mask: Tensor | None, *tensors: Tensor) -> list[Tensor | None]:
+        if mask is None:
+            return [None, None]
+        mask = masks.as_booleans(mask, tensors[0])
+        keeps = [
+            arrange.mask_for(mask, tensor, side, self._inputs_batch_axis)
+            for tensor, side in zip(tensors, self.plan.sides, strict=True)
+        ]
+        if all(keep is None for keep in keeps):
+            raise ShapeMismatch(
+                f"A mask of shape {list(mask.shape)} does not fit {list(tensors[0].shape)} or "
+                f"{list(tensors[1].shape)}. It needs the batch, and then the leading axes of "
+                "positions, at either's resolution or the input's."
+            )
+        return keeps
+
+    def _apart(self, sides: list[Tensor], keeps: list[Tensor | None]) -> Aligned:
+        """For a loss on whole samples: features last, each side's own padding zeroed."""
+        known = next((keep for keep in keeps if keep is not None), None)
+        if known is None:
+            return Aligned(sides[0], sides[1], None, -1)
+        if any(keep is None and x.ndim > 2 for x, keep in zip(sides, keeps, strict=True)):
+            raise ShapeMismatch("The mask fits only the shorter side. Give the longer side's.")
+        ours, theirs = map(masks.zeroed, sides, keeps)
+        return Aligned(ours, theirs, known.flatten(1).any(1), -1)
+
+    def _resized(
+        self, sides: list[Tensor], keeps: list[Tensor | None]
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        shapes = [list(side.shape[:-1]) for side in sides]
+        if shapes[0] == shapes[1]:
+            return sides[0], sides[1], keeps[0] if keeps[0] is not None else keeps[1]
+        allowed = zip(*shapes, [False, *self._resizes], strict=True)
+        if any(a != b and not (free and min(a, b)) for a, b, free in allowed):
+            return sides[0], sides[1], None  # the loss's own check gives the shapes
+        if self._kinds == ["hh", "ww"] and keeps == [None, None]:
+            size = list(map(min, shapes[0][1:], shapes[1][1:]))
+            return _pooled_map(sides[0], size), _pooled_map(sides[1], size), None
+        for axis in range(1, len(shapes[0])):
+            if shapes[0][axis] != shapes[1][axis]:
+                self._resize_axis(sides, keeps, axis)
+        known = [keep for keep in keeps if keep is not None]
+        return sides[0], sides[1], known[0] & known[-1] if known else None
+
+    def _resize_axis(self, sides: list[Tensor], keeps: list[Tensor | None], axis: int) -> None:
+        fine = int(sides[1].shape[axis] > sides[0].shape[axis])
+        sizes, kind = (sides[fine].shape[axis], sides[1 - fine].shape[axis]), self._kinds[axis - 1]
+        masked = any(keep is not None and keep.shape[axis] > 1 for keep in keeps)
+        # Space, and loops without padding, pair end with end. Padded time keeps its rate.
+        spans = not set(kind) <= set("st") or (kind == "ss" and not masked)
+        windows = Windows(*sizes, None) if spans else Windows.between(*sizes, self._rates[axis - 1])
+        if kind == "ss":
+            sides[fine] = windows.end(sides[fine], axis, self.plan.sides[fine].layout.backwards)
+        else:
+            sides[fine] = windows.mean(sides[fine], axis)
+        sides[1 - fine] = sides[1 - fine].narrow(axis, 0, windows.count)
+        for index, keep in enumerate(keeps):
+            if keep is not None and keep.shape[axis] > 1:
+                own = windows.whole(keep, axis) if index == fine else keep
+                keeps[index] = own.narrow(axis, 0, windows.count)
+
+
+def _pooled_map(features: Tensor, size: list[int]) -> Tensor:
+    if list(features.shape[1:3]) == size:
+        return features
+    return functional.adaptive_avg_pool2d(features.movedim(3, 1), (size[0], size[1])).movedim(1, 3)

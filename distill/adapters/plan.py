@@ -1,0 +1,235 @@
+"""Decide from two variables' shapes and layouts how to line them up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+from distill.adapters.rates import fitted_grid
+from distill.errors import AmbiguousAxes, ShapeMismatch, WouldBroadcast
+from distill.layout import ATTENTION, UNKNOWN, Layout
+
+# How many class and register tokens a model may have without the ops having shown them.
+_MOST_EXTRA_TOKENS = 8
+
+
+class Described(NamedTuple):
+    shape: Sequence[int]
+    layout: Layout
+
+    @property
+    def width(self) -> int:
+        return self.shape[self.layout.axes.index("c")]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of the axes of positions."""
+        return [self.shape[axis] for axis in self.layout.positions]
+
+    @property
+    def letters(self) -> str:
+        return "".join(self.layout.axes[axis] for axis in self.layout.positions)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a loss asks of its two sides."""
+
+    same_width: bool = True
+    same_positions: bool = True
+    # No learned map may change the width. `classes`, if set, is how many to keep of each side.
+    on_logits: bool = False
+    classes: int | None = None
+    # The user has named the axes, so even a size of 1 is no slip.
+    told: bool = False
+    # Learn a linear map even between equal widths.
+    linear: bool = False
+
+
+@dataclass(frozen=True)
+class Side:
+    """One variable, and what to do with its tokens."""
+
+    example: Described
+    drops_extras: bool = False
+    becomes_map: bool = False
+    # A map of one position, against a vector.
+    becomes_vector: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return self.example.layout
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of its positions on the example, once its tokens are dealt with."""
+        sizes, layout = self.example.sizes, self.layout
+        if self.becomes_map:
+            return [*sizes[:-1], *(layout.grid or ())]
+        if self.drops_extras:
+            return [*sizes[:-1], sizes[-1] - layout.before - layout.after]
+        return [] if self.becomes_vector else sizes
+
+    @property
+    def letters(self) -> str:
+        letters = self.example.letters
+        return letters[:-1] + "hw" if self.becomes_map else letters[: len(self.sizes)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    student: Side
+    teacher: Side
+    needs: Needs
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.student, self.teacher
+
+    @property
+    def on_attention(self) -> bool:
+        return self.student.layout.axes == ATTENTION
+
+    @property
+    def projects(self) -> bool:
+        learns = self.needs.same_width and not (self.needs.on_logits or self.on_attention)
+        differ = self.student.example.width != self.teacher.example.width
+        return learns and (differ or self.needs.linear)
+
+    @property
+    def resizes(self) -> bool:
+        return self.needs.same_positions and self.student.sizes != self.teacher.sizes
+
+
+def _guesses(side: Described) -> list[Described]:
+    """The side, or what it may be: features last or first, the likelier one first."""
+    shape, layout = side
+    if layout.features is not None:
+        return [side]
+    unknown = [axis for axis, letter in enumerate(layout.axes) if letter == UNKNOWN]
+    ends = dict.fromkeys(unknown[:1] + unknown[-1:] if len(unknown) > 2 else unknown[::-1])
+    guesses = [Described(shape, layout.with_features(axis)) for axis in ends]
+    # Images are square more often than a width equals a side.
+    square = [x for x in guesses if len(x.sizes) > 1 and x.sizes[-1] == x.sizes[-2]]
+    return square if len(square) == 1 else guesses
+
+
+def _settled(student: Described, teacher: Described) -> tuple[Described, Described]:
+    """Both with a feature axis. Where the ops did not tell, the other side's sizes may."""
+    pairs = list(product(_guesses(student), _guesses(teacher)))
+    if len(pairs) == 1:
+        return pairs[0]
+    fitting = [pair for pair in pairs if pair[0].sizes == pair[1].sizes]
+    alike = [pair for pair in fitting if pair[0].layout.features == pair[1].layout.features]
+    if alike and (len(alike) == 1 or list(student.shape) == list(teacher.shape)):
+        return alike[0]
+    if len(fitting) == 1:
+        return fitting[0]
+    of_one_width = [pair for pair in pairs if pair[0].width == pair[1].width]
+    if not fitting and len(of_one_width) == 1 and len(pairs) == 2:
+        return of_one_width[0]
+    raise AmbiguousAxes(
+        "Their ops do not tell which axis holds the features. Say so with axes=(student's, "
+        "teacher's), such as axes=('btc', 'bct'): b is the batch, c the features, t tokens or "
+        "frames, and h and w space."
+    )
+
+
+def _on_grid(tokens: Described, like: Sequence[int]) -> Side:
+    """A side of tokens as a map."""
+    layout, count = tokens.layout, tokens.sizes[-1]
+    patches = count - layout.before - layout.after
+    grid = layout.grid or fitted_grid(patches, (like[-2], like[-1]))
+    if grid is not None and grid[0] * grid[1] == patches and tokens.letters[-1] != "s":
+        return Side(Described(tokens.shape, replace(layout, grid=grid)), True, True)
+    fewer = (count - extra for extra in range(1, _MOST_EXTRA_TOKENS + 1) if extra < count)
+    grid = next(filter(None, (fitted_grid(n, (like[-2], like[-1])) for n in fewer)), (1, count))
+    example = Layout(layout.axes.replace("s", "t"), count - grid[0] * grid[1], 0, grid)
+    raise AmbiguousAxes(
+        f"One is a map, and the ops do not tell how the other's {count} positions lie on it. If "
+        f"they are patches, say so in axes=(student's, teacher's), such as with {example}."
+    )
+
+
+def _sides(student: Described, teacher: Described) -> tuple[Side, Side]:
+    ours, theirs = student.sizes, teacher.sizes
+    if not (ours and theirs):
+        if len(ours + theirs) == 1 or set(ours + theirs) - {1}:
+            raise ShapeMismatch(
+                "One is a vector and the other has positions. Pick two of a kind, or pass "
+                "adapter=<a module> that pools the student's."
+            )
+        return Side(student, becomes_vector=True), Side(teacher, becomes_vector=True)
+    if len(ours) + 1 == len(theirs):
+        return _on_grid(student, theirs), Side(teacher)
+    if len(ours) == len(theirs) + 1:
+        return Side(student), _on_grid(teacher, ours)
+    if len(ours) != len(theirs):
+        raise ShapeMismatch("They have different numbers of axes. Pass adapter=<a module>.")
+    first, second = student.layout, teacher.layout
+    if first.grid and second.grid and first.grid != second.grid:
+        return _on_grid(student, first.grid), _on_grid(teacher, second.grid)
+    moved = (
+        first.before != second.before and first.before + first.after == second.before + second.after
+    )
+    drops = ours[-1] != theirs[-1] or moved
+    ours_drops, theirs_drops = (drops and x.before + x.after > 0 for x in (first, second))
+    return Side(student, ours_drops), Side(teacher, theirs_drops)
+
+
+def _attention(student: Described, teacher: Described, needs: Needs) -> Plan:
+    if len(student.shape) != 4 or len(teacher.shape) != 4:
+        raise ShapeMismatch("An attention map, [batch, heads, queries, keys], pairs with another.")
+    drops = list(student.shape[2:]) != list(teacher.shape[2:])
+    sides, left = [], []
+    for shape, layout in (student, teacher):
+        sides.append(Side(Described(shape, replace(layout, axes=ATTENTION)), drops))
+        left.append([size - drops * (layout.before + layout.after) for size in shape[2:]])
+    if left[0] != left[1]:
+        raise ShapeMismatch(
+            "Attention maps need the same tokens, apart from class and register tokens, which "
+            "axes=(student's, teacher's) can name, as in Layout('bnqk', before=1)."
+        )
+    return Plan(sides[0], sides[1], needs)
+
+
+def _check_widths(student: Described, teacher: Described, needs: Needs) -> None:
+    if needs.classes is not None and needs.classes > min(student.width, teacher.width):
+        raise ShapeMismatch(f"A vocabulary of {needs.classes} does not fit in both.")
+    if needs.on_logits and needs.classes is None and student.width != teacher.width:
+        raise ShapeMismatch(
+            "A loss on logits needs the same positions and classes in both. If one vocabulary is "
+            f"only padded further, pass vocabulary={min(student.width, teacher.width)}."
+        )
+
+
+def plan(student: Described, teacher: Described, needs: Needs) -> Plan:
+    """Raises `ShapeMismatch` with the reason; the caller adds the names and shapes."""
+    for shape, layout in (student, teacher):
+        if len(layout.axes) != len(shape) or len(shape) < 2:
+            raise ShapeMismatch(f"The axes '{layout.axes}' do not describe {list(shape)}.")
+        if layout.before + layout.after >= max(shape[axis] for axis in layout.positions or [1]):
+            raise ShapeMismatch(f"{layout} leaves no position of {list(shape)}.")
+    batches = {shape[layout.axes.index("b")] for shape, layout in (student, teacher)}
+    if len(batches - {-1}) > 1:
+        raise ShapeMismatch(
+            "Their batches differ. If one is not batch first, say so with axes=(student's, "
+            "teacher's), such as axes=('btc', 'tbc')."
+        )
+    if ATTENTION in (student.layout.axes, teacher.layout.axes):
+        return _attention(student, teacher, needs)
+    if not needs.same_positions:
+        return Plan(Side(_guesses(student)[0]), Side(_guesses(teacher)[0]), needs)
+    student, teacher = _settled(student, teacher)
+    _check_widths(student, teacher, needs)
+    ours, theirs = _sides(student, teacher)
+    for *sizes, letter, other in zip(
+        ours.sizes, theirs.sizes, ours.letters, theirs.letters, strict=True
+    ):
+        if min(sizes) == 1 < max(sizes) and not needs.told and "s" not in (letter, other):
+            raise WouldBroadcast(
+                "One has a single position where the other has several, and shapes never "
+                f"broadcast. To average over them, pass axes=('{student.layout.axes}', "
+                f"'{teacher.layout.axes}')."
+            )
+    return Plan(ours, theirs, needs)

@@ -1,0 +1,81 @@
+"""Follow one axis from an op's argument to its result.
+
+Shapes alone cannot tell `[batch, channels, time]` from `[batch, time, features]`, and an
+adapter on the wrong axis would train without complaint.
+"""
+
+import re
+from typing import Any
+
+from distill.graph.program import Op, Value
+
+CONVOLUTION = re.compile(r"conv(?:_transpose)?([123])d")
+PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum", "baddbmm", "addmm", "tensordot"})
+RESHAPES = frozenset({"view", "reshape", "view_as", "reshape_as"})
+_FEATURES_LAST = ("linear", "embedding", "lstm", "gru", "rnn_", "multi_head_attention")
+_CHANNELS_FIRST = frozenset({"batch_norm", "group_norm", "instance_norm"})
+_PERMUTES = frozenset({"permute", "transpose", "swapaxes", "movedim", "moveaxis", "t", "T", "mT"})
+
+
+def argument(op: Op, position: int, name: str, default: Any = None) -> Any:
+    return op.args[position] if len(op.args) > position else op.kwargs.get(name, default)
+
+
+def _permutation(op: Op, rank: int) -> list[int]:
+    """The source axis of each result axis, or nothing if the arguments are unusual."""
+    given = [*op.args[1:], *op.kwargs.values()]
+    if op.name == "permute" and len(given) == 1 and isinstance(given[0], (tuple, list)):
+        given = list(given[0])
+    if not all(isinstance(axis, int) for axis in given):
+        return []
+    axes, order = [axis % rank for axis in given], list(range(rank))
+    if op.name == "permute":
+        return axes
+    if op.name in ("t", "T"):
+        return order[::-1]
+    first, second = axes or (rank - 2, rank - 1)
+    if op.name.startswith("move"):
+        order.insert(second, order.pop(first))
+    else:
+        order[first], order[second] = second, first
+    return order
+
+
+def follow(op: Op, source: Value, axis: int | None, result: Value) -> int | None:
+    """Where `axis` of `source` is in `result`; None if it is gone or that is not sure."""
+    rank = len(result.shape)
+    if axis is None or not rank:
+        return None
+    if op.name in _PERMUTES:
+        order = _permutation(op, rank)
+        return order.index(axis) if axis in order else None
+    if op.name in ("stack", "unsqueeze") and type(new := argument(op, 1, "dim", 0)) is int:
+        return axis + (new % rank <= axis)
+    if rank == len(source.shape) and op.name not in RESHAPES:
+        return axis
+    tail = len(source.shape) - axis
+    kept_from_front = result.shape[: axis + 1] == source.shape[: axis + 1]
+    kept_from_back = result.shape[-tail:] == source.shape[axis:]
+    if kept_from_front == kept_from_back:
+        return axis if kept_from_front and axis == rank - tail else None
+    return axis if kept_from_front else rank - tail
+
+
+def feature_axis(op: Op, result: Value) -> int | None:
+    rank = len(result.shape)
+    if convolution := CONVOLUTION.fullmatch(op.name):
+        return rank - 1 - int(convolution[1])
+    if op.name.startswith(_FEATURES_LAST):
+        return rank - 1
+    if op.name in PRODUCTS:
+        by_weights = op.name != "einsum" and op.reads[-1].meaning.origin is None
+        return rank - 1 if by_weights and rank > 1 else None
+    source = next((value for value in op.reads if value.meaning.features is not None), None)
+    if source is not None:
+        return follow(op, source, source.meaning.features, result)
+    if op.name in ("layer_norm", "rms_norm") and argument(op, 1, "normalized_shape") in (
+        (result.shape[-1],),
+        [result.shape[-1]],
+    ):
+        return rank - 1
+    return 1 if op.name in _CHANNELS_FIRST else None

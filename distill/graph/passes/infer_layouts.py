@@ -1,0 +1,213 @@
+"""Work out from the ops what each value's axes mean: batch, features, patches, and direction."""
+
+from collections.abc import Sequence
+from itertools import count, pairwise
+
+from distill.graph import attention, axes, recurrent
+from distill.graph.program import Body, Meaning, Op, Program, Tokens, Value, values_in
+from distill.layout import ATTENTION, UNKNOWN, Layout
+
+_CUTS = frozenset({"unbind", "split", "chunk", "tensor_split"})
+_JOINS = frozenset({"cat", "concat", "concatenate"})
+_UNPACKS = recurrent.KERNELS | {"pad_packed_sequence"}
+_PICKS = frozenset({"getitem", "select", "narrow"})
+
+
+def _runs_backwards(steps: Sequence[Value]) -> bool:
+    """Whether the steps of a loop read ever earlier parts of their input."""
+    places = [step.meaning.place for step in steps if step.meaning.place is not None]
+    return len(places) > 1 and all(later < earlier for earlier, later in pairwise(places))
+
+
+def _picked(op: Op, source: Value) -> tuple[int, int] | None:
+    """The axis on which an op picks one step or frame, and the index at which that starts."""
+    rank = len(source.shape)
+    if op.name != "getitem":
+        name = "index" if op.name == "select" else "start"
+        axis, index = axes.argument(op, 1, "dim"), axes.argument(op, 2, name)
+        return (axis % rank, index) if type(axis) is type(index) is int else None
+    given = op.args[1] if type(op.args[1]) is tuple else op.args[1:]
+    parts = [part for part in given if part is not None]
+    for axis, part in enumerate(parts):
+        index = part.start if type(part) is slice else part
+        if type(index) is int:
+            from_the_end = any(earlier is Ellipsis for earlier in parts[:axis])
+            return axis + (rank - len(parts)) * from_the_end, index
+    return None
+
+
+class _Inference:
+    def __init__(self, program: Program, batch: int) -> None:
+        # An RNN or attention layer took its batch from another axis than the inputs' seemed to be.
+        self.contradicted = False
+        self._tokens: dict[int, Tokens] = {}
+        self._clock = count(1)
+        for index, value in enumerate(program.body.inputs):
+            rank = len(value.shape)
+            value.meaning = Meaning(origin=index, batch=batch if rank in (2, 3) else 0)
+        self._body(program.body)
+
+    def _body(self, body: Body) -> None:
+        for op in body.steps:
+            if not isinstance(op, Op):
+                continue
+            data = [value for value in op.reads if value.meaning.origin is not None]
+            for inner in op.bodies:
+                for value in inner.inputs:
+                    operand = next((x.meaning for x in op.reads if x.shape == value.shape), None)
+                    origin = data[0].meaning.origin if data else None
+                    value.meaning = Meaning(origin, features=operand.features if operand else None)
+                self._body(inner)
+            for value in data:
+                if value.meaning.place is not None and not value.meaning.read_at:
+                    value.meaning.read_at = next(self._clock)
+            for result, path in op.results.items():
+                result.meaning = Meaning(features=axes.feature_axis(op, result))
+                if data:
+                    self._describe(op, data, result, path)
+            self._describe_parts(op, data)
+
+    def _describe(self, op: Op, data: list[Value], result: Value, path: tuple[int, ...]) -> None:
+        meaning, rank = result.meaning, len(result.shape)
+        source = next((x for x in data if x.shape[:-1] == result.shape[:-1]), data[0])
+        meaning.origin = source.meaning.origin
+        meaning.batch = self._batch(op, source, result, path)
+        meaning.flipped = self._flipped(op, data, source, result)
+        self._place(op, data, result, path)
+        meaning.stepwise = rank == 3 and (
+            (op.name in recurrent.KERNELS and path == (0,))
+            or (source.meaning.stepwise and len(source.shape) == 3 and op.name not in axes.PRODUCTS)
+        )
+        if op.name == "pack_padded_sequence":
+            meaning.padded = data[0].shape[int(bool(axes.argument(op, 2, "batch_first")))]
+        elif op.name in _UNPACKS or source.shape[:-1] == result.shape[:-1]:
+            meaning.padded = (
+                None if op.name in recurrent.KERNELS and path != (0,) else source.meaning.padded
+            )
+        if rank == 4:
+            compares = op.name in axes.PRODUCTS and len(data) > 1
+            same = [x.meaning for x in data if x.shape == result.shape]
+            meaning.scores = compares or any(x.scores for x in same)
+            passes_on = op.name in ("dropout", "to", "type_as", "float", "clone")
+            meaning.attention = (op.name == "softmax" and meaning.scores) or (
+                passes_on and source.meaning.attention
+            )
+        if rank == 3:
+            self._note_tokens(op, source, result)
+            axis = 1 - (meaning.batch or 0) if meaning.features in (2, None) else 2
+            if meaning.batch != 2 and not meaning.stepwise:
+                meaning.tokens = self._tokens.get(result.shape[axis])
+
+    def _batch(self, op: Op, source: Value, result: Value, path: tuple[int, ...]) -> int | None:
+        rank, known = len(result.shape), source.meaning.batch
+        if op.name in recurrent.KERNELS and rank == 3:
+            if path != (0,):
+                return 1
+            told = 0 if op.args[8] is True else 1
+        elif op.name == attention.STOCK and rank == 3 and path == (0,):
+            told = 1
+        elif op.name == "pad_packed_sequence":
+            return int(not axes.argument(op, 2, "batch_first")) if rank > 1 else 0
+        elif op.name == "embedding":
+            return known
+        else:
+            return axes.follow(op, source, known, result)
+        self.contradicted |= known == 1 - told
+        return told
+
+    @staticmethod
+    def _flipped(op: Op, data: list[Value], source: Value, result: Value) -> int | None:
+        rank, was = len(result.shape), source.meaning.flipped
+        if op.name == "flip":
+            given = op.args[1:] or tuple(op.kwargs.values())
+            dims = given[0] if isinstance(given[0], (tuple, list)) else given
+            if len(dims) == 1 and type(dims[0]) is int and rank:
+                return None if was == dims[0] % rank else dims[0] % rank
+        if op.name == "stack" and _runs_backwards(data):
+            return int(axes.argument(op, 1, "dim", 0)) % rank
+        if op.name == "embedding":
+            return was
+        if any(x.meaning.flipped != was for x in data if x.shape[:-1] == source.shape[:-1]):
+            return None
+        return axes.follow(op, source, was, result) if rank >= len(source.shape) else None
+
+    @staticmethod
+    def _place(op: Op, data: list[Value], result: Value, path: tuple[int, ...]) -> None:
+        """Give `result` the place in the input that was read last on the way to it."""
+        source, meaning = data[0], result.meaning
+        picked = None
+        if source.meaning.place is None and len(source.shape) > 1:
+            if op.name in _CUTS and path:
+                dim = axes.argument(op, 1 if op.name == "unbind" else 2, "dim", 0)
+                picked = dim % len(source.shape), path[0]
+            elif op.name in _PICKS:
+                picked = _picked(op, source)
+        if picked is not None and picked[0] != source.meaning.features:
+            axis, index = picked
+            index += source.shape[axis] * (index < 0)
+            meaning.place = -index if axis == source.meaning.flipped else index
+        elif op.name != "stack":
+            latest = max((x.meaning for x in data), key=lambda each: each.read_at)
+            meaning.place, meaning.read_at = latest.place, latest.read_at
+
+    def _note_tokens(self, op: Op, source: Value, result: Value) -> None:
+        """Learn that a length stands for a flattened map, or has learned tokens at its ends."""
+        shape, channels = source.shape, source.meaning.features
+        if len(shape) == 4 and channels in (1, 3) and (op.name in axes.RESHAPES | {"flatten"}):
+            rows, columns = shape[2:] if channels == 1 else shape[1:3]
+            flat = (shape[1], rows * columns) if channels == 1 else (rows * columns, shape[3])
+            if result.shape[1:] == flat and min(rows, columns) > 1:
+                self._tokens[rows * columns] = Tokens(0, 0, (rows, columns))
+                result.meaning.features = min(channels, 2)
+        if op.name in _JOINS and type(dim := axes.argument(op, 1, "dim", 0)) is int:
+            parts = values_in(axes.argument(op, 0, "tensors"))
+            own = [i for i, part in enumerate(parts) if part.meaning.origin is not None]
+            if len(own) == 1 and dim % 3 != 2 and dim % 3 != result.meaning.features:
+                sizes = [part.shape[dim] if len(part.shape) == 3 else 0 for part in parts]
+                inner = self._tokens.get(sizes[own[0]], Tokens(0, 0, None))
+                before, after = sum(sizes[: own[0]]), sum(sizes[own[0] + 1 :])
+                self._tokens[sum(sizes)] = Tokens(
+                    inner.before + before, inner.after + after, inner.grid
+                )
+
+    def _describe_parts(self, op: Op, data: list[Value]) -> None:
+        origin = data[0].meaning.origin if data else None
+        for value in op.layers:
+            backwards = 1 if data and data[0].meaning.flipped is not None else None
+            value.meaning = Meaning(origin, 0, 2, backwards, stepwise=True)
+            value.meaning.padded = data[0].meaning.padded if data else None
+        for part, value in op.parts.items():
+            is_map = part == attention.MAP
+            value.meaning = Meaning(origin, 0, None if is_map else 2, attention=is_map)
+            value.meaning.tokens = self._tokens.get(value.shape[-2])
+
+
+def infer_layouts(program: Program) -> int:
+    """Fill in every value's `meaning`. Returns the axis on which the inputs have their batch."""
+    if not _Inference(program, batch=0).contradicted:
+        return 0
+    if not _Inference(program, batch=1).contradicted:
+        return 1
+    _Inference(program, batch=0)
+    return 0
+
+
+def layout_of(steps: Sequence[Value], stacked: bool) -> Layout:
+    """The layout of one value, or of the steps of a loop stacked on axis 1."""
+    meaning, rank = steps[0].meaning, len(steps[0].shape)
+    before, after, grid = meaning.tokens or (0, 0, None)
+    if meaning.attention and not stacked:
+        return Layout(ATTENTION, before, after, grid)
+    batch = 1 if rank == 3 and meaning.batch == 1 != meaning.features and not stacked else 0
+    letters = ["b" if axis == batch else UNKNOWN for axis in range(rank)]
+    features = meaning.features if rank > 2 and meaning.features != batch else None
+    features = 1 if rank == 2 and meaning.features else features
+    backwards = rank == 3 and meaning.flipped not in (None, batch, features)
+    if stacked:
+        letters.insert(1, "s")
+        features, backwards = features and features + 1, _runs_backwards(steps)
+    elif meaning.stepwise and features is not None:
+        letters[3 - batch - features] = "s"
+    padded = None if stacked else meaning.padded
+    layout = Layout("".join(letters), before, after, grid, backwards, padded)
+    return layout if features is None else layout.with_features(features)

@@ -1,0 +1,71 @@
+"""What the axes of a variable mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from distill.errors import InputError
+
+ATTENTION = "bnqk"
+UNKNOWN = "?"
+_LETTERS = frozenset("bcsthwd" + UNKNOWN)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A letter for each axis, and what is special about a sequence.
+
+    The letters are b (batch), c (channels or features), s (steps of a loop), t (tokens or
+    frames), and d, h, w (space). Attention maps are "bnqk": batch, heads, queries and keys.
+    """
+
+    axes: str
+    # Tokens at either end that stand for no position: class, distillation and register tokens.
+    before: int = 0
+    after: int = 0
+    # The rows and columns of patches that the other tokens are, row by row.
+    grid: tuple[int, int] | None = None
+    # The steps or tokens are in the reverse of the input's order.
+    backwards: bool = False
+    # For a sequence that was packed, and so ends with its longest sample: its length before that.
+    padded: int | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, given: Any) -> "Layout":
+        """A user's layout, checked: a `Layout`, its letters, or a dict of its fields."""
+        known = {each.name for each in fields(cls)}
+        values = vars(given) if isinstance(given, Layout) else given
+        values = {"axes": values} if isinstance(values, str) else values
+        if not isinstance(values, Mapping) or not {"axes"} <= set(values) <= known:
+            raise InputError(f"A layout is letters such as 'btc', or a Layout, not {given!r}.")
+        axes, grid = str(values["axes"]).lower().replace("nchw", "bchw"), values.get("grid")
+        once = axes.count("b") == axes.count("c") == 1
+        if axes != ATTENTION and not (once and _LETTERS.issuperset(axes)):
+            raise InputError(
+                f"The axes {axes!r} need one b (batch) and one c (channels), and s (steps), t "
+                f"(tokens) or d, h, w (space) for the rest. Attention maps are '{ATTENTION}'."
+            )
+        extras = values.get("before", 0), values.get("after", 0)
+        sides = grid if isinstance(grid, tuple | list) and len(grid) == 2 else (None,)
+        if any(type(count) is not int or count < 0 for count in extras) or (
+            grid is not None and any(type(side) is not int or side < 1 for side in sides)
+        ):
+            raise InputError(f"In {given!r}, before and after are counts, and grid is two sizes.")
+        return cls(axes, *extras, grid and (grid[0], grid[1]), bool(values.get("backwards")))
+
+    @property
+    def features(self) -> int | None:
+        return self.axes.index("c") if "c" in self.axes else None
+
+    @property
+    def positions(self) -> list[int]:
+        """The axes other than batch and features."""
+        return [index for index, letter in enumerate(self.axes) if letter not in "bc"]
+
+    def with_features(self, axis: int) -> "Layout":
+        """With the features on `axis`, and every other unknown axis a position."""
+        letters = self.axes[:axis] + "c" + self.axes[axis + 1 :]
+        count = letters.count(UNKNOWN)
+        for letter in "t" if count == 1 else ("d" * count + "hw")[-count:]:
+            letters = letters.replace(UNKNOWN, letter, 1)
+        return replace(self, axes=letters)

@@ -1,0 +1,52 @@
+"""Huang et al., "Knowledge Distillation from A Stronger Teacher" (2022)."""
+
+import torch
+from torch import Tensor
+
+from distill.losses.base import Loss, Tally
+from distill.schedules import Setting
+
+_LEAST_LENGTH = 1e-8
+
+
+def _mean_correlation(first: Tensor, second: Tensor, axis: int) -> Tensor:
+    first, second = (side - side.mean(axis, keepdim=True) for side in (first, second))
+    lengths = [torch.linalg.vector_norm(side, dim=axis) for side in (first, second)]
+    # What is constant but for rounding has no correlation, and must not get a huge gradient.
+    ours, theirs = (torch.threshold(length, _LEAST_LENGTH, 1.0) for length in lengths)
+    return ((first * second).sum(axis) / (ours * theirs)).mean()
+
+
+class DIST(Loss):
+    """T² (β (1 - Pearson correlation over classes) + γ (1 - the same over the batch)).
+
+    Every position of every sample is one member of the batch.
+    """
+
+    on_logits = True
+
+    def __init__(
+        self,
+        beta: float = 1.0,
+        gamma: float = 1.0,
+        temperature: Setting = 1.0,
+        axis: int | None = None,
+    ) -> None:
+        super().__init__(axis)
+        self.beta, self.gamma = self._within("beta", beta), self._within("gamma", gamma)
+        self.temperature = self._positive("temperature", temperature)
+
+    def _rows(self, logits: Tensor, keep: Tensor | None, axis: int) -> Tensor:
+        if logits.ndim != 2 or axis != 1:
+            logits = logits.movedim(axis, -1).reshape(-1, logits.shape[axis])
+        logits = logits if keep is None else logits[keep.flatten()]
+        return (logits if self.temperature == 1 else logits / self.temperature).softmax(1)
+
+    def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
+        ours, theirs = self._rows(student, keep, axis), self._rows(teacher, keep, axis)
+        if not len(ours):
+            return Tally(ours.sum(), 0)
+        scale = len(ours) * self.temperature**2
+        classes, batch = (_mean_correlation(ours, theirs, over) for over in (1, 0))
+        total = torch.rsub(classes, (self.beta + self.gamma) * scale, alpha=self.beta * scale)
+        return Tally(total.sub(batch, alpha=self.gamma * scale), len(ours))

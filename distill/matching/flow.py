@@ -1,0 +1,140 @@
+"""One model's recorded dataflow, as far as matching needs it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from distill.graph import axes, recurrent
+from distill.graph.hooks import OUTPUT
+from distill.graph.model import Model
+from distill.graph.names import Variable
+from distill.graph.program import Op, Value, values_in
+from distill.layout import UNKNOWN
+
+# Ops that change how values are laid out or stored, and hardly what they are.
+_CARRIES = axes.RESHAPES | frozenset(
+    """dropout dropout1d dropout2d flatten unflatten squeeze unsqueeze permute transpose movedim
+    contiguous clone to float type_as""".split()
+)
+# What may stand between a head and the logits: biases, scales, soft caps and upsampling.
+_KEEPS_LOGITS = _CARRIES | frozenset(
+    "add mul div getitem interpolate log_softmax mean adaptive_avg_pool2d stack cat".split()
+)
+# An op is the dearest to tap.
+_KINDS = {"module": 0, "input": 1, "op": 2}
+
+
+def is_weighted(op: Op) -> bool:
+    """Whether it is a layer: a convolution, or a product with weights."""
+    if op.name == "linear" or op.name in axes.PRODUCTS or axes.CONVOLUTION.fullmatch(op.name):
+        return len(op.reads) > 1 and op.reads[-1].meaning.origin is None
+    return is_recurrent(op)
+
+
+def is_recurrent(op: Op) -> bool:
+    return op.name in recurrent.KERNELS or op.name.endswith("_cell")
+
+
+def data_of(op: Op) -> Value | None:
+    return next((value for value in op.reads if value.meaning.origin is not None), None)
+
+
+def depth_of(variable: Variable) -> int:
+    """How many modules deep it is made."""
+    depth, call = 0, variable.call
+    while call is not None and call.parent is not None:
+        depth, call = depth + 1, call.parent
+    return depth
+
+
+class Flow:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        program = model.names.program
+        self.ops = [step for step in program.body.walk() if isinstance(step, Op)]
+        self.made_at = {
+            value: index for index, op in enumerate(self.ops) for value in (*op.results, *op.layers)
+        }
+        self.variables = list(self._listed())
+        self._named: dict[Value, list[Variable]] = defaultdict(list)
+        for variable in self.variables:
+            if variable.value is not None and not self.is_stacked(variable):
+                self._named[variable.value].append(variable)
+
+    def _listed(self) -> Iterable[Variable]:
+        """The floating variables of the example's run that its inputs reach."""
+        for variable in self.model.names.variables().values():
+            value, call = variable.value, variable.call
+            if value is None or call is None or call.speculative or value not in self.made_at:
+                continue
+            if value.dtype.is_floating_point and value.meaning.origin is not None and value.shape:
+                yield variable
+
+    @staticmethod
+    def is_stacked(variable: Variable) -> bool:
+        value, call = variable.value, variable.call
+        return bool(value and call and call.looped and len(variable.shape) > len(value.shape))
+
+    def time(self, variable: Variable) -> int:
+        return self.made_at[variable.value] if variable.value is not None else -1
+
+    def producer(self, value: Value | None) -> Op | None:
+        return (
+            self.ops[self.made_at[value]] if value is not None and value in self.made_at else None
+        )
+
+    def name_of(self, value: Value | None) -> Variable | None:
+        """The plainest variable that holds `value`."""
+        named = self._named.get(value, []) if value is not None else []
+        return min(named, key=lambda x: (_KINDS[x.kind], depth_of(x)), default=None)
+
+    def only_moves(self, variable: Variable) -> bool:
+        """Whether it is an op that merely reshapes or copies another variable."""
+        op = self.producer(variable.value)
+        return variable.kind == "op" and op is not None and op.name in _CARRIES
+
+    def outputs(self) -> list[Variable]:
+        return [x for x in self.variables if x.call is not None and x.call.key == OUTPUT]
+
+    def head(self, value: Value | None) -> Op | None:
+        """The layer whose result `value` is, give or take a bias, a scale or a new shape."""
+        while (op := self.producer(value)) is not None and not is_weighted(op):
+            data = [each for each in op.reads if each.meaning.origin is not None]
+            if op.name == "add" and len(data) == 2:  # two heads; a residual sum has but one
+                heads = [self._plain_head(each) for each in data]
+                return None if None in heads else min(heads, key=self.ops.index)
+            before = self.producer(data_of(op))
+            soft_cap = op.name == "tanh" and before is not None and before.name == "div"
+            if op.name not in _KEEPS_LOGITS and not soft_cap:
+                return None
+            value = data_of(op)
+        return None if op is None or is_recurrent(op) else op
+
+    def _plain_head(self, value: Value) -> Any:
+        op = self.producer(value)
+        return op if op is not None and is_weighted(op) and not is_recurrent(op) else None
+
+    def before_dropout(self, value: Value | None) -> Variable | None:
+        """The variable for `value`, or for what it was before any dropout and reshaping."""
+        best = self.name_of(value)
+        while (op := self.producer(value)) is not None and op.name in _CARRIES:
+            value = data_of(op)
+            earlier = self.name_of(value)
+            if earlier is None or UNKNOWN in earlier.layout.axes:
+                continue
+            if best is None or (op.name.startswith("dropout") and earlier.shape == best.shape):
+                best = earlier
+        return best
+
+    def feeding(self, ends: Iterable[Value]) -> set[Value]:
+        """The values that `ends` are made from, through writes and bodies too."""
+        needed = set(ends)
+        needed.update(x for op in self.ops for body in op.bodies for x in values_in(body.outputs))
+        storages = {value.storage for value in needed}
+        for op in reversed(self.ops):
+            if op.writes & storages or not needed.isdisjoint(op.results):
+                needed.update(
+                    op.reads, op.layers, op.results if op.name in recurrent.KERNELS else ()
+                )
+                storages.update(value.storage for value in op.reads)
+        return needed

@@ -1,0 +1,53 @@
+"""Names with `*`, which stands for any run of characters within one part of a name."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from distill.errors import UnknownVariable, nearest
+from distill.graph.names import Names
+
+Item = TypeVar("Item")
+_SEPARATORS = r"./:@\[\]"
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name
+
+
+def _fits(pattern: str, name: str) -> bool:
+    """Part by part, since one expression with many stars could take exponential time."""
+    wanted, parts = (re.split(f"([{_SEPARATORS}])", text) for text in (pattern, name))
+    return len(wanted) == len(parts) and all(map(fnmatchcase, parts, map(_plain, wanted)))
+
+
+def _plain(part: str) -> str:
+    return re.sub(r"([?\[])", r"[\1]", part)
+
+
+def matches(pattern: str, names: Names) -> list[str]:
+    """In the order that they are made. Layers that return tuples are known by their first part."""
+    known = names.variables()
+    kinds = ("module", "op", "input"), ("parameter",)
+    for wanted, kind in ((pattern, kinds[0]), (pattern + "[0]", kinds[0]), (pattern, kinds[1])):
+        if found := [name for name, x in known.items() if x.kind in kind and _fits(wanted, name)]:
+            return found
+    return []
+
+
+def expand(name: str, names: Names) -> list[str]:
+    if not is_pattern(name):
+        return [name]
+    if found := matches(name, names):
+        return found
+    known = {x.name: x for x in names.variables().values() if x.kind in ("module", "op")}
+    listed = ", ".join(str(known[near]) for near in nearest(name, known))
+    raise UnknownVariable(
+        f"{names.role} has no variable '{name}'.\nNearest: {listed}. print(merged) lists them all."
+    )
+
+
+def by_depth(layers: Sequence[Item], count: int) -> list[Item]:
+    """`count` of the layers, evenly spaced up to the last: 4 of 12 are 2, 5, 8 and 11."""
+    return [layers[-(-(index + 1) * len(layers) // count) - 1] for index in range(count)]

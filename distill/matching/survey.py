@@ -1,0 +1,257 @@
+"""Find the variables of one model that are worth distilling, from its structure alone."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+from distill.graph.model import Model
+from distill.graph.names import Variable
+from distill.layout import ATTENTION, UNKNOWN
+from distill.matching.flow import Flow, data_of, depth_of, is_weighted
+
+Family = Literal["image", "sequence", "vector"]
+Kind = Literal["stage", "layer", "state", "memory"]
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_OUTPUT_KEYS = ("output", "output[logits]", "output[out]", "output[last_hidden_state]")
+_MOST_STAGES = 4
+
+
+@dataclass(frozen=True)
+class Group:
+    """Variables that follow each other in depth."""
+
+    name: str
+    family: Family
+    kind: Kind
+    variables: list[Variable]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A model's main output."""
+
+    # The output; or, where the model ends in a softmax or a sigmoid, what goes into that.
+    variable: Variable
+    kind: Literal["logits", "sigmoid", "values"]
+    # What its head takes.
+    features: Variable | None
+
+
+def resolution(variable: Variable) -> tuple[int, ...]:
+    return variable.layout.grid or tuple(variable.shape[a] for a in variable.layout.positions)
+
+
+def family(variable: Variable) -> Family:
+    layout = variable.layout
+    if set(resolution(variable)) <= {1} and len(layout.positions) != 1:
+        return "vector"
+    is_image = "s" not in layout.axes and (layout.grid or len(layout.positions) > 1)
+    return "image" if is_image else "sequence"
+
+
+def _key(variable: Variable) -> str:
+    return variable.call.key if variable.call else ""
+
+
+def _module(variable: Variable) -> nn.Module | None:
+    return variable.call.module if variable.call and variable.kind == "module" else None
+
+
+def _inside(variable: Variable, keys: Iterable[str]) -> bool:
+    return _key(variable).startswith(tuple(key + mark for key in keys for mark in "./"))
+
+
+def _has_weights(module: nn.Module | None) -> bool:
+    return module is not None and next(module.parameters(), None) is not None
+
+
+def _grouped(
+    variables: Iterable[Variable], key: Callable[[Variable], object]
+) -> list[list[Variable]]:
+    groups: dict[object, list[Variable]] = defaultdict(list)
+    for variable in variables:
+        groups[key(variable)].append(variable)
+    return list(groups.values())
+
+
+class Survey:
+    def __init__(self, model: Model) -> None:
+        self.model, self._flow = model, Flow(model)
+        self.ending = self._ending()
+        flow = self._flow
+        ends = [self.ending.variable] if self.ending else flow.variables
+        feeding = flow.feeding(x.value for x in ends if x.value is not None)
+        self._layers = [
+            index
+            for index, op in enumerate(flow.ops)
+            if is_weighted(op) and not feeding.isdisjoint(op.results)
+        ]
+        head = flow.head(self.ending.variable.value) if self.ending else None
+        span = range(min(self._layers, default=0), flow.ops.index(head) if head else len(flow.ops))
+        found = (self._as_a_loss_sees_it(x) for x in flow.variables if x.value in feeding)
+        known = [
+            x
+            for x in found
+            if flow.time(x) in span and len(x.shape) > 1 and _key(x) != "output"
+            if UNKNOWN not in x.layout.axes and x.layout.axes != ATTENTION
+        ]
+        batches = Counter(x.shape[x.layout.axes.index("b")] for x in known[:1] + known[-1:])
+        self._known = [x for x in known if x.shape[x.layout.axes.index("b")] in (*batches, -1)]
+        self.groups = self._images() + self._sequences() or self._vectors()
+
+    def _as_a_loss_sees_it(self, variable: Variable) -> Variable:
+        """A packed sequence whole, in place of its flat data."""
+        if variable.name.endswith("[data]") and variable.layout.padded is not None:
+            return self.model.names.variable(variable.name.removesuffix("[data]")) or variable
+        return variable
+
+    def _ending(self) -> Ending | None:
+        flow = self._flow
+        outputs = {x.name: x for x in flow.outputs() if not x.name.startswith("output[0][")}
+        name = next((key for key in _OUTPUT_KEYS if key in outputs), next(iter(outputs), None))
+        if name is None:
+            return None
+        variable, op = outputs[name], flow.producer(outputs[name].value)
+        squashed = op is not None and op.name in ("softmax", "sigmoid")
+        if op is not None and squashed and (inner := flow.name_of(data_of(op))) is not None:
+            variable = inner
+        head = flow.head(variable.value)
+        features = flow.before_dropout(data_of(head)) if head else None
+        if variable is not outputs[name]:
+            assert op is not None
+            return Ending(variable, "sigmoid" if op.name == "sigmoid" else "logits", features)
+        return Ending(variable, "logits" if head else "values", features)
+
+    def _firsts(self, wanted: Family) -> list[Variable]:
+        """The first tensor that each module of a family returns."""
+        own = [x for x in self._known if family(x) == wanted and _module(x) is not None]
+        return [group[0] for group in _grouped(own, _key)]
+
+    def blocks(self, wanted: Family) -> list[Variable]:
+        """The outputs of the numbered modules that are made of other modules, at any level."""
+        return [
+            variable
+            for variable in self._firsts(wanted)
+            if (module := _module(variable)) is not None
+            and module._modules
+            and _has_weights(module)
+            if _key(variable)[-1].isdigit() and not Flow.is_stacked(variable)
+        ]
+
+    def _repeated(self, wanted: Family) -> list[list[Variable]]:
+        """Runs of like blocks under one parent; the outermost, where they are nested."""
+        groups = _grouped(
+            self.blocks(wanted), lambda x: (_key(x).rstrip("0123456789"), type(_module(x)))
+        )
+        modules = self.model.names.modules
+
+        def repeats(group: list[Variable]) -> bool:
+            parent = modules.get(_key(group[0]).rpartition(".")[0])
+            return len(group) > 1 or (isinstance(parent, _CONTAINERS) and len(parent) == 1)
+
+        groups = [group for group in groups if repeats(group)]
+        several = [_key(x) for group in groups if len(group) > 1 for x in group]
+        wrappers = {_key(x[0]) for x in groups if len(x) == 1}
+        wrappers = {key for key in wrappers if any(x.startswith(key + ".") for x in several)}
+        members = [_key(x) for group in groups for x in group if _key(x) not in wrappers]
+        return [x for x in groups if _key(x[0]) not in wrappers and not _inside(x[0], members)]
+
+    def _stage_ends(self, wanted: Family) -> list[Variable]:
+        """The last variable at each resolution.
+
+        A block that strides often starts with one layer at the old resolution. So of the variables
+        with at most one such layer after them, the one made by the outermost module is taken.
+        """
+        flow, ends = self._flow, []
+        # A block's output stands for all that goes on inside it, unless that is further blocks.
+        blocks = [x for each in ("image", "sequence") for x in self.blocks(each)]
+        keys = [_key(x) for x in blocks if not isinstance(_module(x), _CONTAINERS)]
+        closed = [key for key in keys if not any(x.startswith(key + ".") for x in keys)]
+        own = [
+            x
+            for x in self._known
+            if family(x) == wanted and x.kind != "input" and not flow.only_moves(x)
+            if not _inside(x, closed)
+        ]
+        for stage in _grouped([x for x in own if not Flow.is_stacked(x)], resolution):
+            layers = sorted({flow.time(x) for x in stage}.intersection(self._layers))
+            late = [x for x in stage if flow.time(x) >= max(layers[:-1], default=0)]
+            closing = [x for x in late if flow.time(x) >= max(layers, default=0) or _module(x)]
+            closing = closing or stage
+            ends.append(min(closing, key=lambda x: (depth_of(x), -flow.time(x), x.kind)))
+        return sorted(ends, key=flow.time)
+
+    def _hidden(self, wanted: Family) -> list[Variable]:
+        """What each layer but the first takes."""
+        flow = self._flow
+        taken = (flow.before_dropout(data_of(flow.ops[index])) for index in self._layers[1:])
+        found = {x.name: x for x in taken if x is not None and UNKNOWN not in x.layout.axes}
+        return [x for x in found.values() if len(x.shape) > 1 and family(x) == wanted]
+
+    def _images(self) -> list[Group]:
+        inputs = self.model.names.program.body.inputs
+        if not any(x.dtype.is_floating_point or len(x.shape) > 3 for x in inputs):
+            return []  # attention in a language model has four axes too
+        stages = self._stage_ends("image")
+        runs = [x for x in self._repeated("image") if len(set(map(resolution, x))) == 1]
+        of_tokens = [run for run in runs if run[0].layout.grid]
+        if len(of_tokens) == 1 or (len(stages) == 1 and runs):
+            return [Group("", "image", "layer", max(of_tokens or runs, key=len))]
+        return [Group("", "image", "stage", stages[-_MOST_STAGES:])] if stages else []
+
+    def _states(self) -> list[Variable]:
+        """Each step's state in the stock RNNs and in the cells of loops."""
+        known = [x for x in self._known if "s" in x.layout.axes]
+        stock = [x for x in known if x.call is not None and x.call.fused]
+        # The last layer is the module's own output, which costs nothing to tap.
+        for whole in (x for x in known if isinstance(_module(x), nn.RNNBase)):
+            layers = [x for x in stock if _inside(x, [_key(whole)])]
+            if layers and whole.name == _key(whole) + "[0]" and not Flow.is_stacked(whole):
+                stock[stock.index(layers[-1])] = whole
+        looped = [x for x in known if Flow.is_stacked(x) and _has_weights(_module(x))]
+        cells = [x for x in looped if isinstance(_module(x), nn.RNNCellBase | nn.RNNBase)]
+        cells = cells or [x for x in looped if not _inside(x, map(_key, looped))]
+        return sorted(stock + cells, key=self._flow.time)
+
+    def _sequences(self) -> list[Group]:
+        runs = self._repeated("sequence")
+        groups = [
+            Group(_key(run[0]).rstrip("0123456789"), "sequence", "layer", run) for run in runs
+        ]
+        states = [
+            x for x in self._states() if not _inside(x, (_key(y) for run in runs for y in run))
+        ]
+
+        def loop(state: Variable) -> object:
+            origin = state.origin
+            return origin, state.layout.backwards, Flow.is_stacked(state) and state.shape[1]
+
+        for own in _grouped(states, loop):
+            cells = _grouped(own, _key)
+            memories = [
+                x[1] for x in cells if len(x) > 1 and isinstance(_module(x[0]), nn.LSTMCell)
+            ]
+            groups.append(Group(_key(own[0]), "sequence", "state", [parts[0] for parts in cells]))
+            groups += [Group(_key(own[0]), "sequence", "memory", memories)] if memories else []
+        if groups:
+            return sorted(groups, key=lambda group: self._flow.time(group.variables[-1]))
+        stages = self._stage_ends("sequence")
+        found = stages[-_MOST_STAGES:] if len(stages) > 1 else self._hidden("sequence") or stages
+        return [Group("", "sequence", "layer", found)] if found else []
+
+    def _vectors(self) -> list[Group]:
+        runs: Sequence[list[Variable]] = self._repeated("vector") or [self._hidden("vector")]
+        return [Group("", "vector", "layer", run) for run in runs if run]
+
+    def candidates(self, group: Group) -> list[Variable]:
+        """Every block that could stand in for one of `group`, in order of depth."""
+        found = {x.value: x for x in group.variables}
+        if group.kind == "stage":
+            blocks = (
+                x for x in self.blocks(group.family) if not isinstance(_module(x), _CONTAINERS)
+            )
+            found = {x.value: x for x in blocks} | found
+        return sorted(found.values(), key=self._flow.time)

@@ -1,0 +1,50 @@
+"""What a merged program returns."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distill.errors import InputError, NonFiniteLoss
+
+
+@dataclass
+class Result:
+    # The weighted sum of the terms.
+    loss: Tensor
+    # Each term's value before weighting.
+    terms: dict[str, Tensor]
+    # What the student returned.
+    output: Any
+    # The terms that are not in `terms`, because a variable of theirs did not run.
+    skipped: tuple[str, ...] = ()
+    # Each term is its sum over its count: the positions, or samples, that counted.
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    counts: dict[str, Tensor] = field(default_factory=dict)
+    # Each term's factor in `loss` at this step, schedule and balancing included.
+    weights: dict[str, float | Tensor] = field(default_factory=dict)
+
+    def share(self, totals: Mapping[str, float | Tensor]) -> Tensor:
+        """This call's part of the loss of a larger batch, whose terms have the counts `totals`.
+
+        The parts add up to exactly that loss, over chunks, accumulated batches or ranks.
+        """
+        if missing := self.sums.keys() - totals.keys():
+            raise InputError(f"share() needs the total count of the term '{min(missing)}' too.")
+        parts = []
+        for name, total in self.sums.items():
+            count = torch.as_tensor(totals[name], device=total.device)
+            parts.append(total / torch.where(count > 0, count, 1) * self.weights[name])
+        return sum(parts[1:], parts[0]) if parts else self.loss
+
+    def non_finite(self) -> dict[str, float]:
+        """The terms that are NaN or infinite. On a GPU, this waits for the device."""
+        values = {name: float(term.detach()) for name, term in self.terms.items()}
+        return {name: value for name, value in values.items() if not math.isfinite(value)}
+
+    def require_finite(self) -> None:
+        for name, value in self.non_finite().items():
+            raise NonFiniteLoss(f"The loss '{name}' is {value}.")
