@@ -10,7 +10,7 @@ from torch.nn import functional
 from distill.errors import InputError, ShapeMismatch
 from distill.losses import masks
 from distill.losses.base import Loss, Tally, full_precision
-from distill.losses.divergence import summed_kl
+from distill.losses.divergence import RULED_OUT, summed_kl
 from distill.losses.several import levels
 
 # The least probability that a student's map is taken to hold, so that its log is finite.
@@ -97,7 +97,7 @@ class MiniLM(Loss):
     def _relations(features: Tensor, heads: int, padding: Tensor | None) -> Tensor:
         split = features.flatten(2).unflatten(1, (heads, -1))
         scores: Tensor = split.mT @ (split * split.shape[2] ** -0.5)
-        return (scores if padding is None else scores.masked_fill_(padding, -math.inf)).log_softmax(
+        return (scores if padding is None else scores.masked_fill_(padding, RULED_OUT)).log_softmax(
             3
         )
 

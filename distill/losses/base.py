@@ -18,16 +18,22 @@ _NO_CONTEXT = nullcontext()
 class Tally(NamedTuple):
     """A loss before its last division. Sums and counts add up over batches and ranks."""
 
-    sum: Tensor
+    unscaled: Tensor
     # How many positions or samples counted.
     size: Tensor | int
+    # Kept apart, so that the mean takes one op and not two.
+    scale: float = 1.0
+
+    @property
+    def sum(self) -> Tensor:
+        return self.unscaled if self.scale == 1 else self.unscaled * self.scale
 
     @property
     def mean(self) -> Tensor:
-        size = self.size
-        return self.sum / (
-            torch.where(size > 0, size, 1) if isinstance(size, Tensor) else size or 1
-        )
+        unscaled, size, scale = self
+        if isinstance(size, Tensor):
+            return self.sum / torch.where(size > 0, size, 1)
+        return unscaled if scale == size else unscaled * (scale / (size or 1))
 
 
 class Loss(nn.Module):
@@ -66,7 +72,8 @@ class Loss(nn.Module):
         axis = self.feature_axis(student, axis)
         self.check_shapes(student.shape, teacher.shape, axis)
         keep = None if mask is None else self._keep(mask, student, axis)
-        student, teacher = cleaned(student, teacher, keep)
+        if keep is not None or not student.dtype is teacher.dtype is torch.float32:
+            student, teacher = cleaned(student, teacher, keep)
         if not student.numel():
             return Tally(student.sum(), 0)
         with full_precision(student):
@@ -194,7 +201,7 @@ def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
 def unit(tensor: Tensor, axis: int) -> Tensor:
     """`tensor` over its length. A zero stays zero, with a gradient that half precision can hold."""
     length: Tensor = torch.linalg.vector_norm(tensor, dim=axis, keepdim=True)
-    return tensor / (length + (length == 0))
+    return tensor / torch.threshold(length, 0, 1)
 
 
 def by_channel(tensor: Tensor, axis: int) -> Tensor:

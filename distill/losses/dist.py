@@ -9,12 +9,19 @@ from distill.schedules import Setting
 _LEAST_LENGTH = 1e-8
 
 
-def _mean_correlation(first: Tensor, second: Tensor, axis: int) -> Tensor:
-    first, second = (side - side.mean(axis, keepdim=True) for side in (first, second))
-    lengths = [torch.linalg.vector_norm(side, dim=axis) for side in (first, second)]
-    # What is constant but for rounding has no correlation, and must not get a huge gradient.
-    ours, theirs = (torch.threshold(length, _LEAST_LENGTH, 1.0) for length in lengths)
-    return ((first * second).sum(axis) / (ours * theirs)).mean()
+def _centred(probabilities: Tensor, axis: int) -> Tensor:
+    """Exactly zero where they are constant. A trace of rounding would get a huge gradient."""
+    if axis == 1:
+        return probabilities - 1 / probabilities.shape[1]
+    shifted = probabilities - probabilities.detach()[0]
+    return shifted - shifted.mean(0)
+
+
+def _mean_correlation(student: Tensor, teacher: Tensor, axis: int) -> Tensor:
+    ours, theirs = _centred(student, axis), _centred(teacher, axis)
+    first, second = (torch.linalg.vector_norm(side, dim=axis) for side in (ours, theirs))
+    lengths = torch.threshold(first, 0, 1).clamp(_LEAST_LENGTH) * second.clamp(_LEAST_LENGTH)
+    return torch.div((ours * theirs).sum(axis), lengths).mean()
 
 
 class DIST(Loss):
@@ -46,7 +53,7 @@ class DIST(Loss):
         ours, theirs = self._rows(student, keep, axis), self._rows(teacher, keep, axis)
         if not len(ours):
             return Tally(ours.sum(), 0)
-        scale = len(ours) * self.temperature**2
         classes, batch = (_mean_correlation(ours, theirs, over) for over in (1, 0))
-        total = torch.rsub(classes, (self.beta + self.gamma) * scale, alpha=self.beta * scale)
-        return Tally(total.sub(batch, alpha=self.gamma * scale), len(ours))
+        squared = self.temperature**2
+        mean = torch.rsub(classes, (self.beta + self.gamma) * squared, alpha=self.beta * squared)
+        return Tally(mean.sub(batch, alpha=self.gamma * squared), len(ours), len(ours))

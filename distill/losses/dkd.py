@@ -8,17 +8,14 @@ from torch import Tensor
 from distill.errors import InputError, ShapeMismatch
 from distill.losses import masks
 from distill.losses.base import Loss, Tally
-from distill.losses.divergence import summed_kl
+from distill.losses.divergence import RULED_OUT, scaled, summed_kl
 from distill.schedules import Setting
-
-# Far below any logit, yet finite, so that a teacher with no other class to offer gives no NaN.
-_RULED_OUT = -1e30
 
 
 def _split(logits: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """The log-probabilities of target or not, and of the classes among the non-targets."""
-    logits = logits.clamp(min=_RULED_OUT)
-    others = logits.scatter(axis, target, -torch.inf)
+    # Lower still, so that it drops out even where the teacher rules out every other class.
+    others = logits.scatter(axis, target, 2 * RULED_OUT)
     pair = torch.cat([logits.gather(axis, target), others.logsumexp(axis, keepdim=True)], axis)
     return pair.log_softmax(axis), others.log_softmax(axis)
 
@@ -67,8 +64,7 @@ class DKD(Loss):
                 f"DKD cannot pair logits {list(shape)} with a {target.dtype} target "
                 f"{list(target.shape)}. Give integer classes without the class axis."
             )
-        ours, theirs = (_split(x / self.temperature, target, axis) for x in (student, teacher))
-        total = self.alpha * summed_kl(theirs[0], ours[0]) + self.beta * summed_kl(
-            theirs[1], ours[1]
-        )
-        return Tally(total * self.temperature**2, masks.positions(student, keep, axis))
+        ours, theirs = (scaled(side, self.temperature) for side in (student, teacher))
+        pair, rest = map(summed_kl, _split(theirs, target, axis), _split(ours, target, axis))
+        total = self.alpha * pair + self.beta * rest
+        return Tally(total, masks.positions(student, keep, axis), self.temperature**2)

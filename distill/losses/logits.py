@@ -9,20 +9,27 @@ from torch.nn import functional
 from distill.errors import InputError
 from distill.losses import masks
 from distill.losses.base import Loss, Tally
-from distill.losses.divergence import floored, softened, summed_kl
+from distill.losses.divergence import floored, scaled, softened, summed_kl
 from distill.schedules import Setting
 
 
-def _standardised(logits: Tensor, axis: int, temperature: float) -> Tensor:
-    """(z - mean) / (1e-7 + std) / T over the classes that are not ruled out."""
-    possible = logits > -math.inf
-    count = possible.sum(axis, keepdim=True, dtype=logits.dtype)
-    mean = torch.where(possible, logits, 0).sum(axis, keepdim=True) / count
-    centred = torch.where(possible, logits - mean, 0)
-    deviation = torch.linalg.vector_norm(centred, dim=axis, keepdim=True)
-    deviation = deviation * (count - 1).clamp_(min=1).rsqrt_()
-    scaled = centred / ((deviation + 1e-7 + (deviation == 0)) * temperature)
-    return torch.where(possible, scaled, logits.detach())
+def _standardised(
+    student: Tensor, teacher: Tensor, axis: int, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """(z - mean) / (1e-7 + std) / T. The teacher's statistics omit the classes it rules out."""
+    ruled_out = teacher.isneginf()
+    count = torch.rsub(ruled_out.sum(axis, keepdim=True, dtype=teacher.dtype), teacher.shape[axis])
+    theirs = teacher - teacher.masked_fill(ruled_out, 0).sum(axis, keepdim=True) / count
+    ours = student - student.mean(axis, keepdim=True)
+    lengths = [
+        torch.linalg.vector_norm(side, dim=axis, keepdim=True)
+        for side in (ours, theirs.masked_fill(ruled_out, 0))
+    ]
+    # Constant logits are left as they are: over 1e-7, half precision could not hold a gradient.
+    scale = temperature / math.sqrt(student.shape[axis] - 1)
+    first = torch.rsub(torch.threshold(lengths[0], 0, 1), 1e-7 * temperature, alpha=-scale)
+    second = lengths[1] * (count - 1).clamp_(min=1).rsqrt_()
+    return ours / first, theirs / torch.rsub(second, 1e-7 * temperature, alpha=-temperature)
 
 
 def _two_sided(logits: Tensor) -> Tensor:
@@ -57,20 +64,23 @@ class KD(Loss):
         self.temperature = self._positive("temperature", temperature)
         self.reverse, self.sigmoid, self.standardize = reverse, sigmoid, standardize
 
-    def _logs(self, logits: Tensor, axis: int) -> Tensor:
-        temperature = self.temperature
-        if self.standardize:
-            logits, temperature = _standardised(logits, axis, temperature), 1
-        if self.sigmoid:
-            return _two_sided(logits / temperature)
-        return softened(logits, temperature, axis)
-
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
-        if student.shape[axis] == 1 and not self.sigmoid:
+        if student.shape[axis] == 1 and (self.standardize or not self.sigmoid):
             raise InputError("KD of a single logit is always 0. Use KD(sigmoid=True), or MSE.")
-        ours, theirs = self._logs(student, axis), self._logs(teacher, axis)
-        total = summed_kl(ours, floored(theirs)) if self.reverse else summed_kl(theirs, ours)
-        return Tally(total * self.temperature**2, masks.positions(student, keep, axis))
+        size, temperature = masks.positions(student, keep, axis), self.temperature
+        if self.standardize:
+            student, teacher, temperature = *_standardised(student, teacher, axis, temperature), 1
+        if self.sigmoid:
+            ours, theirs = (_two_sided(scaled(side, temperature)) for side in (student, teacher))
+        else:
+            ours, theirs = (
+                softened(student, temperature, axis),
+                softened(teacher, temperature, axis),
+            )
+        order = (ours, floored(theirs)) if self.reverse else (theirs, ours)
+        # On the teacher's side, the factor of the mean costs the backward pass nothing.
+        count = size if isinstance(size, int) else 1
+        return Tally(summed_kl(*order, self.temperature**2 / count), size, count)
 
 
 class SoftLabel(Loss):
@@ -93,8 +103,8 @@ class SoftLabel(Loss):
 
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
         weights = masks.zeroed((teacher / self.teacher_temperature).softmax(axis), keep)
-        logs = softened(student, self.student_temperature, axis).masked_fill(weights == 0, 0)
-        return Tally(-(weights * logs).sum(), masks.positions(student, keep, axis))
+        logs = softened(student, self.student_temperature, axis)
+        return Tally((weights * logs).sum(), masks.positions(student, keep, axis), -1)
 
 
 class JSD(Loss):
@@ -121,8 +131,8 @@ class JSD(Loss):
         elif beta == 1:
             total = summed_kl(ours, floored(theirs))
         else:
-            mixed = torch.logaddexp(floored(theirs) + math.log(beta), ours + math.log1p(-beta))
+            mixed = torch.logaddexp(theirs + math.log(beta), ours + math.log1p(-beta))
+            # Else rounding would leave a trace of the masked positions.
+            mixed = mixed if keep is None else torch.where(keep, mixed, theirs)
             total = beta * summed_kl(theirs, mixed) + (1 - beta) * summed_kl(ours, mixed)
-        # Rounding in the mixture leaves a trace even of positions that are zero on both sides.
-        size = masks.positions(student, keep, axis)
-        return Tally(total * (self.temperature**2 * (size > 0)), size)
+        return Tally(total, masks.positions(student, keep, axis), self.temperature**2)

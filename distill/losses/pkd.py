@@ -25,4 +25,4 @@ class PKD(Loss):
         count = (student.new_zeros(()) + size).clamp(min=1)
         ours, theirs = (_standardised(side, keep, axis, count) for side in (student, teacher))
         total = functional.mse_loss(ours, theirs, reduction="sum")
-        return Tally(total / (2 * student.shape[axis]), size)
+        return Tally(total, size, 0.5 / student.shape[axis])

@@ -29,8 +29,8 @@ class Elementwise(Loss):
         raise NotImplementedError
 
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
-        total = self._summed(student, teacher, keep) / student.shape[axis]
-        return Tally(total, masks.positions(student, keep, axis))
+        total = self._summed(student, teacher, keep)
+        return Tally(total, masks.positions(student, keep, axis), 1 / student.shape[axis])
 
 
 class MSE(Elementwise):

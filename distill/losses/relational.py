@@ -10,6 +10,9 @@ from distill.errors import ShapeMismatch
 from distill.losses import masks
 from distill.losses.base import Loss, Tally, cleaned, full_precision, unit
 
+# Below this many multiplications, a backward in Python costs more than it saves.
+_LARGE_PRODUCT = 2**22
+
 
 def kept_samples(student: Tensor, teacher: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
     """Each side as one row a sample, zero under the mask, less the samples wholly under it."""
@@ -42,10 +45,10 @@ class Relational(Loss):
         if len(student) < 2:
             return Tally(student.sum() * 0, len(student))
         with full_precision(student):
-            return Tally(self._summed(student, teacher), len(student))
+            return self._related(student, teacher)
 
-    def _summed(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """The loss times the number of rows."""
+    def _related(self, student: Tensor, teacher: Tensor) -> Tally:
+        """The loss on two or more rows a side."""
         raise NotImplementedError
 
 
@@ -70,7 +73,8 @@ class _Gram(torch.autograd.Function):
 
 
 def gram(rows: Tensor) -> Tensor:
-    product: Tensor = _Gram.apply(rows) if rows.requires_grad else rows @ rows.T
+    pays = rows.requires_grad and rows.is_cpu and rows.numel() * len(rows) > _LARGE_PRODUCT
+    product: Tensor = _Gram.apply(rows) if pays else rows @ rows.T
     return product
 
 
@@ -80,9 +84,9 @@ class SP(Relational):
     Tung and Mori, "Similarity-Preserving Knowledge Distillation" (2019).
     """
 
-    def _summed(self, student: Tensor, teacher: Tensor) -> Tensor:
+    def _related(self, student: Tensor, teacher: Tensor) -> Tally:
         ours, theirs = unit(gram(student), 1), unit(gram(teacher), 1)
-        return functional.mse_loss(ours, theirs, reduction="sum") / len(student)
+        return Tally(functional.mse_loss(ours, theirs), len(student), len(student))
 
 
 class PKT(Relational):
@@ -94,10 +98,11 @@ class PKT(Relational):
 
     @staticmethod
     def _affinities(rows: Tensor) -> Tensor:
-        affinities = gram(unit(rows, 1)).add(1).clamp_(min=0)
+        affinities = gram(unit(rows, 1)) + 1
+        affinities.detach().clamp_(min=0)  # only rounding goes below
         return affinities / affinities.sum(1, keepdim=True)
 
-    def _summed(self, student: Tensor, teacher: Tensor) -> Tensor:
+    def _related(self, student: Tensor, teacher: Tensor) -> Tally:
         ours, theirs = self._affinities(student), self._affinities(teacher)
-        logs = ((theirs + 1e-7) / (ours + 1e-7)).log()
-        return torch.dot(theirs.flatten(), logs.flatten()) / len(student)
+        logs = ((ours + 1e-7) / (theirs + 1e-7)).log()
+        return Tally(torch.dot(theirs.flatten(), logs.flatten()), len(student), -1 / len(student))

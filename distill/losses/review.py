@@ -24,14 +24,23 @@ _POOLS = {
 
 def pyramid_error(student: Tensor, teacher: Tensor) -> Tensor:
     """MSE at full size, and pooled to each smaller size of 4, 2 and 1 at half the last weight."""
-    gaps = student - teacher
-    total, weights = gaps.square().mean(), [1.0]
-    for size in _POOLED_SIZES:
-        if size < student.shape[2]:
-            weights.append(weights[-1] / 2)
-            pooled = _POOLS[gaps.ndim](gaps, size)
-            total = total.add(pooled.square().mean(), alpha=weights[-1])
-    return total / sum(weights)
+    pooled = gaps = student - teacher
+    sizes = [size for size in _POOLED_SIZES if size < student.shape[2]]
+    weights = [0.5**level for level in range(len(sizes) + 1)]
+    pyramid = [gaps]
+    for size in sizes:
+        # Where its windows divide evenly, the last level is cheaper to pool than the whole map.
+        even = all(
+            n % m == 0 and m % size == 0
+            for n, m in zip(gaps.shape[2:], pooled.shape[2:], strict=True)
+        )
+        pooled = _POOLS[gaps.ndim](pooled if even else gaps, size)
+        pyramid.append(pooled)
+    total = gaps.new_zeros(())
+    for level, weight in zip(pyramid, weights, strict=True):
+        flat = level.flatten()
+        total = total.add(torch.dot(flat, flat), alpha=weight / sum(weights) / len(flat))
+    return total
 
 
 class _Normed(nn.Module):
@@ -78,9 +87,19 @@ class _Fusion(nn.Module):
 
     def _mixed(self, own: Tensor, deeper: Tensor) -> Tensor:
         assert self.gate is not None
-        deeper = functional.interpolate(deeper, own.shape[2:])
-        gates = through(self.gate, torch.cat([own, deeper], 1)).sigmoid()
-        return own * gates[:, :1] + deeper * gates[:, 1:]
+        weight, bias = (self.gate.get_parameter(name).to(own.dtype) for name in ("weight", "bias"))
+        # The gate is a 1x1 convolution of both, so the deeper half needs no upsampling first.
+        halves = zip(weight.flatten(1).chunk(2, 1), (own, deeper), strict=True)
+        ours, theirs = (
+            torch.bmm(half.expand(len(x), -1, -1), x.flatten(2)).unflatten(2, x.shape[2:])
+            for half, x in halves
+        )
+        size = own.shape[2:]
+        gates = (
+            ours + functional.interpolate(theirs, size) + bias.view(2, *[1] * len(size))
+        ).sigmoid()
+        first, second = gates.chunk(2, 1)
+        return torch.addcmul(own * first, functional.interpolate(deeper, size), second)
 
     def forward(
         self, maps: list[Tensor], deeper: list[Tensor]

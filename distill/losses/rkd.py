@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.errors import InputError
+from distill.losses.base import Tally
 from distill.losses.relational import Relational, gram
 
 # The angles take time with the cube of the batch.
@@ -77,7 +78,7 @@ class RKD(Relational):
         super().__init__()
         self.distance, self.angle = self._within("distance", distance), self._within("angle", angle)
 
-    def _summed(self, student: Tensor, teacher: Tensor) -> Tensor:
+    def _related(self, student: Tensor, teacher: Tensor) -> Tally:
         count = len(student)
         if self.angle and count > MOST_SAMPLES:
             raise InputError(
@@ -88,4 +89,4 @@ class RKD(Relational):
         total = functional.smooth_l1_loss(*pair, reduction="sum") * (self.distance / count)
         if self.angle:
             total = total + _Angles.apply(*ours, *theirs) * (self.angle / count**2)
-        return total
+        return Tally(total, count)

@@ -68,5 +68,5 @@ class CWD(Loss):
             padding = kept.any(2, keepdim=True) & ~kept
             sides = [torch.where(padding, -math.inf, side) for side in sides]
         ours, theirs = (softened(side, self.temperature, 2) for side in sides)
-        total = summed_kl(theirs, ours) * (self.temperature**2 / student.shape[axis])
-        return Tally(total, masks.samples(student, keep))
+        scale = self.temperature**2 / student.shape[axis]
+        return Tally(summed_kl(theirs, ours), masks.samples(student, keep), scale)

@@ -29,7 +29,7 @@ class VID(Sized):
         self.raw_variances = nn.Parameter(torch.full((teacher[0],), start))
 
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
-        self.size_for([student.shape[axis]], [teacher.shape[axis]], student.ndim - 2, student)
+        self.size_for([student.shape[axis]], [teacher.shape[axis]], 0, student)
         variances = functional.softplus(self.raw_variances.to(student.dtype)) + _LEAST_VARIANCE
         others = [index for index in range(student.ndim) if index != axis]
         errors = functional.mse_loss(student, teacher, reduction="none").sum(others)

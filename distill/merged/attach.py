@@ -152,7 +152,7 @@ def _size(loss: Any, pairs: Sequence[tuple[Pairing, Any, Any]], like: Tensor | N
     if isinstance(loss, MiniLM):
         loss.relation_heads([*widths[0], *widths[1]])
     else:
-        loss.size_for(*widths, positions * loss.same_positions, like)
+        loss.size_for(*widths, positions if loss.least_positions else 0, like)
 
 
 def _adapted(adapter: nn.Module, variable: Variable, like: Tensor | None) -> Tensor:

@@ -22,8 +22,9 @@ def _influence(tally: Tally, variables: Sequence[Tensor]) -> Tensor:
     Neither the loss's scale nor the variable's matters once it is divided by this.
     """
     # The sum's gradient, because in half precision a mean's may round to zero.
-    gradients = torch.autograd.grad(tally.sum, variables, retain_graph=True, allow_unused=True)
-    total = tally.sum.new_zeros(())
+    summed = tally.sum
+    gradients = torch.autograd.grad(summed, variables, retain_graph=True, allow_unused=True)
+    total = summed.new_zeros(())
     for variable, gradient in zip(variables, gradients, strict=True):
         if gradient is not None:
             counts = gradient != 0  # which leaves out what is masked
@@ -45,7 +46,7 @@ class Balance(nn.Module):
         self.calls = 0
 
     def forward(self, tally: Tally, variables: Sequence[Tensor]) -> Tensor:
-        if self.training and tally.sum.requires_grad and variables:
+        if self.training and tally.unscaled.requires_grad and variables:
             self.calls += 1
             if self.calls <= _EVERY or self.calls % _EVERY == 0:
                 old, new = self.influence, _influence(tally, variables).to(self.influence)

@@ -119,7 +119,8 @@ class Terms(nn.Module):
             if outcome is None:
                 skipped.append(name)
                 continue
-            (sums[name], size), weights[name] = tally, weight = outcome
+            tally, weight = outcome
+            sums[name], size, weights[name] = tally.sum, tally.size, weight
             value = values[name] = tally.mean
             is_tensor = isinstance(size, Tensor)
             counts[name] = size if is_tensor else torch.full((), size, device=value.device)
