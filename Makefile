@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu test-oldest test-install lint bench digits
+.PHONY: run test test-gpu test-oldest test-install lint bench digits fashion
 
 # Extra arguments for the command, e.g. make run ARGS="trainer.epochs=5"
 ARGS ?=
@@ -49,4 +49,7 @@ bench: $(VENV)/.extra-bench
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
 
 digits: $(VENV)/.core
-	$(BIN)/python experiments/digits/compare.py $(ARGS)
+	$(BIN)/python -m experiments.digits.compare $(ARGS)
+
+fashion: $(VENV)/.core
+	$(BIN)/python -m experiments.fashion.compare $(ARGS)

@@ -177,10 +177,11 @@ class Survey:
             if not _inside(x, closed)
         ]
         for stage in _grouped([x for x in own if not Flow.is_stacked(x)], resolution):
-            layers = sorted({flow.time(x) for x in stage}.intersection(self._layers))
+            alike = (x for x in self._known if resolution(x) == resolution(stage[0]))
+            layers = sorted({flow.time(x) for x in alike}.intersection(self._layers))
             late = [x for x in stage if flow.time(x) >= max(layers[:-1], default=0)]
             closing = [x for x in late if flow.time(x) >= max(layers, default=0) or _module(x)]
-            closing = closing or stage
+            closing = closing or stage[-1:]
             ends.append(min(closing, key=lambda x: (depth_of(x), -flow.time(x), x.kind)))
         return sorted(ends, key=flow.time)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from distill.losses import Loss
+from distill.schedules import Schedule
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class Pair(NamedTuple):
 
 
 def _literal(value: Any) -> Any:
-    """A name as text that OmegaConf will not take for an interpolation."""
+    """A schedule as its config, and a name as text that OmegaConf will not interpolate."""
+    if isinstance(value, Schedule):
+        return {"_target_": f"distill.schedules.{type(value).__name__}", **vars(value)}
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 

@@ -194,7 +194,8 @@ class Merged(nn.Module):
                 models' structure suggests.
             mask: The input that marks padding, if it is not `attention_mask`.
         """
-        return Recipe(self._members, self.fetch, mask, batches, student, teacher).pairs()
+        recipe = Recipe(self._members, self.fetch, mask, batches, student, teacher)
+        return recipe.pairs(self.total_steps is not None)
 
     def add_default_losses(
         self,
@@ -207,6 +208,8 @@ class Merged(nn.Module):
     ) -> Pairs:
         """Attach a balanced loss to each pair that `match` proposes. Returns those pairs.
 
+        If `total_steps` is set, the weights on inner layers fade over the run.
+
         Args:
             target: The keyword that holds the labels, if there are any.
             mask: The keyword that marks padding. `attention_mask` in the example is found itself.
@@ -214,9 +217,8 @@ class Merged(nn.Module):
             batches: As for `match`.
             teacher_weights: Each teacher's part, by its key. By default they are equal.
         """
-        pairs = Recipe(self._members, self.fetch, mask, batches).pairs(
-            target, task, teacher_weights
-        )
+        recipe = Recipe(self._members, self.fetch, mask, batches)
+        pairs = recipe.pairs(self.total_steps is not None, target, task, teacher_weights)
         if not pairs:
             raise InputError(
                 "No variable of the student's can be lined up with a teacher's. print(merged) "

@@ -21,12 +21,15 @@ from distill.merged.links import ANY
 from distill.merged.listing import Entry, Pairs
 from distill.merged.members import Members
 from distill.merged.proposing import Match, fits, propose
-from distill.schedules import is_number
+from distill.schedules import Cosine, is_number
 
-# The influence of each role's terms together, chosen on validation data. The task loss is not
-# balanced, and has weight 1.
-_INFLUENCE = {"hint": 4.0, "memory": 0.5, "features": 2.0, "output": 1.0}
-_TEMPERATURE = 1.0
+# The influence of each role's terms together, chosen on validation data. Under Adam only their
+# ratios matter; their size suits SGD at its usual rates. The task loss is not balanced.
+_INFLUENCE = {"hint": 8.0, "memory": 1.0, "features": 2.0, "output": 4.0}
+_TASK_WEIGHT = 0.5
+_TEMPERATURE = 2.0
+# KD's part of the output's influence, where MSE has the rest.
+_KD_SHARE = 0.75
 # The inputs under which Hugging Face models take their masks.
 _MASKS = "attention_mask", "decoder_attention_mask"
 
@@ -82,14 +85,20 @@ def _own_loss(survey: Survey, target: str) -> ModelLoss | None:
 def _task_entry(survey: Survey, masks: _Masks, target: str, task: str) -> Entry:
     loss, ending = Task(task), survey.ending
     if task == "auto" and (own := _own_loss(survey, target)) is not None:
-        return Entry("task", own, "output", "the student's own loss", {"target": target})
+        return Entry(
+            "task",
+            own,
+            "output",
+            "the student's own loss",
+            {"target": target, "weight": _TASK_WEIGHT},
+        )
     if ending is None:
         raise InputError(
             f"The student returns no tensor to compare with '{target}'. Leave target= out, and "
             "attach its task loss with add_loss."
         )
     loss = Task("binary") if task == "auto" and ending.kind == "sigmoid" else loss
-    more = {"target": target, **masks.of(ending.variable)}
+    more = {"target": target, **masks.of(ending.variable), "weight": _TASK_WEIGHT}
     return Entry("task", loss, ending.variable.name, "the labels", more)
 
 
@@ -128,7 +137,12 @@ def _shares(members: Members, matches: Sequence[Match], weights: Any) -> list[fl
 
 
 def _distillation_entries(
-    members: Members, matches: Sequence[Match], masks: _Masks, labelled: bool, teacher_weights: Any
+    members: Members,
+    matches: Sequence[Match],
+    masks: _Masks,
+    labelled: bool,
+    teacher_weights: Any,
+    fades: bool,
 ) -> Iterator[Entry]:
     several = len(members.teachers) > 1
     for match, share in zip(matches, _shares(members, matches, teacher_weights), strict=True):
@@ -139,11 +153,15 @@ def _distillation_entries(
             if pair.role == "output":
                 losses = _output_losses(members, match, pair, labelled)
             for name, loss in losses.items():
-                weight = share * _INFLUENCE[pair.role] / roles.count(pair.role) / len(losses)
+                part = 1 if len(losses) == 1 else _KD_SHARE if name == "logits" else 1 - _KD_SHARE
+                weight = float(
+                    f"{share * part * _INFLUENCE[pair.role] / roles.count(pair.role):.3g}"
+                )
                 more = {
                     "teacher": match.teacher.prefix * several + pair.teacher.name,
                     **masks.of(pair.student),
-                    "weight": float(f"{weight:.3g}"),
+                    # Hints help most early on, and in the end only hold the student back.
+                    "weight": Cosine(2 * weight, 0.0) if fades and number else weight,
                     "balance": True,
                 }
                 if pair.role != "output" and len(pair.student.shape) > 1:
@@ -197,11 +215,15 @@ class Recipe:
             return self._fetch(names, *args, **keywords), mask
 
     def pairs(
-        self, target: str | None = None, task: str = "auto", teacher_weights: Any = None
+        self,
+        fades: bool,
+        target: str | None = None,
+        task: str = "auto",
+        teacher_weights: Any = None,
     ) -> Pairs:
+        """`fades` says that the run's length is known, so that weights can follow it."""
         entries = [] if target is None else [_task_entry(self._survey, self._masks, target, task)]
-        labelled = target is not None
         entries += _distillation_entries(
-            self._members, self._matches, self._masks, labelled, teacher_weights
+            self._members, self._matches, self._masks, target is not None, teacher_weights, fades
         )
         return Pairs(entries)

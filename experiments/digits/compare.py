@@ -1,30 +1,25 @@
-"""The default run over several seeds, beside plain KD and the student alone at other rates.
+"""The default run over several seeds, beside other recipes and the student alone at other rates.
 
 Prints the digits table of docs/results.md.
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from experiments.shell import run
+
 _ALONE = ("losses.logits=null", "losses.first_state=null", "losses.state=null")
 VARIANTS = {
+    "Student, `losses=auto`": ("losses=auto",),
     "Student, plain KD": ("losses=kd",),
+    "Student, DKD": ("losses=dkd",),
     "Student alone, half the learning rate": (*_ALONE, "optimizer.lr=0.01"),
     "Student alone, twice the learning rate": (*_ALONE, "optimizer.lr=0.04"),
 }
-DEFAULT = {"teacher": "Teacher", "student": "Student, distilled", "baseline": "Student alone"}
-
-
-def run(folder: Path, *overrides: str) -> dict[str, dict[str, float]]:
-    command = [sys.executable, "-m", "distill", f"output_dir={folder}", "trainer.progress=false"]
-    subprocess.run([*command, *overrides], check=True, stdout=subprocess.DEVNULL)
-    return json.loads((folder / "metrics.json").read_text())
+DEFAULT = {"teacher": "Teacher", "student": "Student, default run", "baseline": "Student alone"}
 
 
 def scores(seed: int) -> dict[str, dict[str, float]]:
