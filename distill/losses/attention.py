@@ -114,7 +114,9 @@ class MiniLM(Loss):
                 # A padded query is zero on both sides, so its two rows are equal and add nothing.
                 padding = (kept.any(2, keepdim=True) & ~kept).unsqueeze(2)
             with full_precision(ours):
-                logs = [self._relations(side, heads, padding) for side in (theirs, ours)]
-                tallies.append(Tally(summed_kl(*logs) / heads, masks.positions(ours, keep, 1)))
+                first, second = (self._relations(side, heads, padding) for side in (theirs, ours))
+                tallies.append(
+                    Tally(summed_kl(first, second) / heads, masks.positions(ours, keep, 1))
+                )
         size = tallies[0].size
         return Tally(torch.stack([tally.mean for tally in tallies]).sum() * size, size)

@@ -56,7 +56,7 @@ class CWD(Loss):
 
     least_positions = 1
 
-    def __init__(self, temperature: Setting = 4.0, axis: int | None = None) -> None:
+    def __init__(self, temperature: Setting = 1.0, axis: int | None = None) -> None:
         super().__init__(axis)
         self.temperature = self._positive("temperature", temperature)
 

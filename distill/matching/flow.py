@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from distill.graph import axes, recurrent
 from distill.graph.hooks import OUTPUT
@@ -12,13 +11,9 @@ from distill.graph.program import Op, Value, values_in
 from distill.layout import UNKNOWN
 
 # Ops that change how values are laid out or stored, and hardly what they are.
-_CARRIES = axes.RESHAPES | frozenset(
+CARRIES = axes.RESHAPES | frozenset(
     """dropout dropout1d dropout2d flatten unflatten squeeze unsqueeze permute transpose movedim
     contiguous clone to float type_as""".split()
-)
-# What may stand between a head and the logits: biases, scales, soft caps and upsampling.
-_KEEPS_LOGITS = _CARRIES | frozenset(
-    "add mul div getitem interpolate log_softmax mean adaptive_avg_pool2d stack cat".split()
 )
 # An op is the dearest to tap.
 _KINDS = {"module": 0, "input": 1, "op": 2}
@@ -91,33 +86,25 @@ class Flow:
     def only_moves(self, variable: Variable) -> bool:
         """Whether it is an op that merely reshapes or copies another variable."""
         op = self.producer(variable.value)
-        return variable.kind == "op" and op is not None and op.name in _CARRIES
+        return variable.kind == "op" and op is not None and op.name in CARRIES
 
     def outputs(self) -> list[Variable]:
         return [x for x in self.variables if x.call is not None and x.call.key == OUTPUT]
 
-    def head(self, value: Value | None) -> Op | None:
-        """The layer whose result `value` is, give or take a bias, a scale or a new shape."""
-        while (op := self.producer(value)) is not None and not is_weighted(op):
-            data = [each for each in op.reads if each.meaning.origin is not None]
-            if op.name == "add" and len(data) == 2:  # two heads; a residual sum has but one
-                heads = [self._plain_head(each) for each in data]
-                return None if None in heads else min(heads, key=self.ops.index)
-            before = self.producer(data_of(op))
-            soft_cap = op.name == "tanh" and before is not None and before.name == "div"
-            if op.name not in _KEEPS_LOGITS and not soft_cap:
-                return None
-            value = data_of(op)
-        return None if op is None or is_recurrent(op) else op
-
-    def _plain_head(self, value: Value) -> Any:
-        op = self.producer(value)
-        return op if op is not None and is_weighted(op) and not is_recurrent(op) else None
+    def is_carried(self, variable: Variable) -> bool:
+        """Whether the first step of a looped variable is read by the next trip of its loop."""
+        start, seen = self.time(variable), {op.site for op in self.ops[: self.time(variable) + 1]}
+        for op in self.ops[start + 1 :]:
+            if op.site in seen and variable.value in op.reads:
+                return True
+            if op.site == self.ops[start].site:
+                break
+        return False
 
     def before_dropout(self, value: Value | None) -> Variable | None:
         """The variable for `value`, or for what it was before any dropout and reshaping."""
         best = self.name_of(value)
-        while (op := self.producer(value)) is not None and op.name in _CARRIES:
+        while (op := self.producer(value)) is not None and op.name in CARRIES:
             value = data_of(op)
             earlier = self.name_of(value)
             if earlier is None or UNKNOWN in earlier.layout.axes:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from distill.graph.names import Variable
 from distill.matching import tokens
+from distill.matching.endings import Ending
 from distill.matching.patterns import by_depth
 from distill.matching.survey import Group, Survey, resolution
 
@@ -23,6 +24,8 @@ class Proposal:
     teacher: Variable
     role: Role
     reason: str
+    # For outputs: the kinds of the two endings.
+    kinds: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,11 @@ class Run:
     candidates: list[Variable]
 
 
-def _stride(survey: Survey, variable: Variable) -> int:
+def _stride(survey: Survey, variable: Variable) -> float:
     """How many times the image's side has been halved."""
-    image, size = tokens.source_of(survey.model, variable), resolution(variable)
-    area = math.prod(sorted(image.shape[1:])[-len(size) :]) if image is not None else 1
-    return round(math.log2(area / math.prod(size)) / len(size))
+    image = tokens.source_of(survey.model, variable)
+    area = math.prod(sorted(image.shape[1:])[-2:]) if image is not None else 1
+    return math.log2(area / math.prod(resolution(variable)[-2:])) / 2
 
 
 def _size(variable: Variable) -> str:
@@ -47,8 +50,11 @@ def _size(variable: Variable) -> str:
 def _by_resolution(
     surveys: tuple[Survey, Survey], ours: Sequence[Variable], theirs: Sequence[Variable]
 ) -> list[Proposal]:
-    strides = {_stride(surveys[1], x): x for x in theirs[:-1]}
-    pairs = [(x, strides.pop(key)) for x in ours[:-1] if (key := _stride(surveys[0], x)) in strides]
+    pairs, free = [], list(theirs[:-1])
+    for student in ours[:-1]:
+        gaps = [abs(_stride(surveys[0], student) - _stride(surveys[1], x)) for x in free]
+        if gaps and min(gaps) < 0.5:
+            pairs.append((student, free.pop(gaps.index(min(gaps)))))
     pairs = pairs or list(zip(ours[-2::-1], theirs[-2::-1], strict=False))[::-1]
     proposals = []
     for student, teacher in [*pairs, (ours[-1], theirs[-1])]:
@@ -110,6 +116,11 @@ def hints(surveys: tuple[Survey, Survey], fits: Fits) -> Iterator[Run]:
             yield Run(usable, surveys[1].candidates(theirs))
 
 
+def _outputs(ours: Ending, theirs: Ending) -> Proposal:
+    kinds = frozenset((ours.kind, theirs.kind))
+    return Proposal(ours.variable, theirs.variable, "output", "what the models return", kinds)
+
+
 def ends(surveys: tuple[Survey, Survey], fits: Fits) -> Iterator[Proposal]:
     """What the heads take, and what the models return."""
     ours, theirs = (survey.ending for survey in surveys)
@@ -122,4 +133,8 @@ def ends(surveys: tuple[Survey, Survey], fits: Fits) -> Iterator[Proposal]:
     if first and second and fits(first, second):
         yield Proposal(first, second, "features", "what the heads take")
     if same_shape or (not one_has_head and fits(ours.variable, theirs.variable)):
-        yield Proposal(ours.variable, theirs.variable, "output", "what the models return")
+        yield _outputs(ours, theirs)
+    for name, other in list(surveys[0].endings.items())[1:]:
+        twin = surveys[1].endings.get(name)
+        if twin and twin is not theirs and twin.variable.shape == other.variable.shape:
+            yield _outputs(other, twin)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from distill.errors import UnknownVariable, nearest
+from distill.graph.hooks import OUTPUT
 from distill.graph.names import Names
 
 Item = TypeVar("Item")
@@ -29,6 +30,8 @@ def _plain(part: str) -> str:
 def matches(pattern: str, names: Names) -> list[str]:
     """In the order that they are made. Layers that return tuples are known by their first part."""
     known = names.variables()
+    if not pattern.startswith(OUTPUT):  # `*` is for the layers, and the output would repeat one
+        known = {name: x for name, x in known.items() if x.call is None or x.call.key != OUTPUT}
     kinds = ("module", "op", "input"), ("parameter",)
     for wanted, kind in ((pattern, kinds[0]), (pattern + "[0]", kinds[0]), (pattern, kinds[1])):
         if found := [name for name, x in known.items() if x.kind in kind and _fits(wanted, name)]:

@@ -1,6 +1,6 @@
 """Find the variables of one model that are worth distilling, from its structure alone."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,12 +10,12 @@ from torch import nn
 from distill.graph.model import Model
 from distill.graph.names import Variable
 from distill.layout import ATTENTION, UNKNOWN
+from distill.matching.endings import find_endings
 from distill.matching.flow import Flow, data_of, depth_of, is_weighted
 
 Family = Literal["image", "sequence", "vector"]
 Kind = Literal["stage", "layer", "state", "memory"]
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_OUTPUT_KEYS = ("output", "output[logits]", "output[out]", "output[last_hidden_state]")
 _MOST_STAGES = 4
 
 
@@ -27,17 +27,6 @@ class Group:
     family: Family
     kind: Kind
     variables: list[Variable]
-
-
-@dataclass(frozen=True)
-class Ending:
-    """A model's main output."""
-
-    # The output; or, where the model ends in a softmax or a sigmoid, what goes into that.
-    variable: Variable
-    kind: Literal["logits", "sigmoid", "values"]
-    # What its head takes.
-    features: Variable | None
 
 
 def resolution(variable: Variable) -> tuple[int, ...]:
@@ -80,7 +69,8 @@ def _grouped(
 class Survey:
     def __init__(self, model: Model) -> None:
         self.model, self._flow = model, Flow(model)
-        self.ending = self._ending()
+        self.endings = find_endings(self._flow)
+        self.ending = next(iter(self.endings.values()), None)
         flow = self._flow
         ends = [self.ending.variable] if self.ending else flow.variables
         feeding = flow.feeding(x.value for x in ends if x.value is not None)
@@ -89,7 +79,7 @@ class Survey:
             for index, op in enumerate(flow.ops)
             if is_weighted(op) and not feeding.isdisjoint(op.results)
         ]
-        head = flow.head(self.ending.variable.value) if self.ending else None
+        head = self.ending.head if self.ending else None
         span = range(min(self._layers, default=0), flow.ops.index(head) if head else len(flow.ops))
         found = (self._as_a_loss_sees_it(x) for x in flow.variables if x.value in feeding)
         known = [
@@ -98,7 +88,8 @@ class Survey:
             if flow.time(x) in span and len(x.shape) > 1 and _key(x) != "output"
             if UNKNOWN not in x.layout.axes and x.layout.axes != ATTENTION
         ]
-        batches = Counter(x.shape[x.layout.axes.index("b")] for x in known[:1] + known[-1:])
+        # Not where the batch has been cut into windows or merged with another axis.
+        batches = {x.shape[x.layout.axes.index("b")] for x in known[:1] + known[-1:]}
         self._known = [x for x in known if x.shape[x.layout.axes.index("b")] in (*batches, -1)]
         self.groups = self._images() + self._sequences() or self._vectors()
 
@@ -107,23 +98,6 @@ class Survey:
         if variable.name.endswith("[data]") and variable.layout.padded is not None:
             return self.model.names.variable(variable.name.removesuffix("[data]")) or variable
         return variable
-
-    def _ending(self) -> Ending | None:
-        flow = self._flow
-        outputs = {x.name: x for x in flow.outputs() if not x.name.startswith("output[0][")}
-        name = next((key for key in _OUTPUT_KEYS if key in outputs), next(iter(outputs), None))
-        if name is None:
-            return None
-        variable, op = outputs[name], flow.producer(outputs[name].value)
-        squashed = op is not None and op.name in ("softmax", "sigmoid")
-        if op is not None and squashed and (inner := flow.name_of(data_of(op))) is not None:
-            variable = inner
-        head = flow.head(variable.value)
-        features = flow.before_dropout(data_of(head)) if head else None
-        if variable is not outputs[name]:
-            assert op is not None
-            return Ending(variable, "sigmoid" if op.name == "sigmoid" else "logits", features)
-        return Ending(variable, "logits" if head else "values", features)
 
     def _firsts(self, wanted: Family) -> list[Variable]:
         """The first tensor that each module of a family returns."""
@@ -181,7 +155,8 @@ class Survey:
             layers = sorted({flow.time(x) for x in alike}.intersection(self._layers))
             late = [x for x in stage if flow.time(x) >= max(layers[:-1], default=0)]
             closing = [x for x in late if flow.time(x) >= max(layers, default=0) or _module(x)]
-            closing = closing or stage[-1:]
+            # A detector's last layers are its heads. What its backbone returns is worth more.
+            closing = (closing or stage[-1:]) if self.ending else stage
             ends.append(min(closing, key=lambda x: (depth_of(x), -flow.time(x), x.kind)))
         return sorted(ends, key=flow.time)
 
@@ -201,7 +176,10 @@ class Survey:
         of_tokens = [run for run in runs if run[0].layout.grid]
         if len(of_tokens) == 1 or (len(stages) == 1 and runs):
             return [Group("", "image", "layer", max(of_tokens or runs, key=len))]
-        return [Group("", "image", "stage", stages[-_MOST_STAGES:])] if stages else []
+        if self.ending is None:  # a feature pyramid: all that the outermost modules return
+            stages = [x for x in stages if depth_of(x) == min(map(depth_of, stages[1:] or stages))]
+        kept = stages[-_MOST_STAGES:] if self.ending else stages
+        return [Group("", "image", "stage", kept)] if kept else []
 
     def _states(self) -> list[Variable]:
         """Each step's state in the stock RNNs and in the cells of loops."""
@@ -214,7 +192,12 @@ class Survey:
                 stock[stock.index(layers[-1])] = whole
         looped = [x for x in known if Flow.is_stacked(x) and _has_weights(_module(x))]
         cells = [x for x in looped if isinstance(_module(x), nn.RNNCellBase | nn.RNNBase)]
-        cells = cells or [x for x in looped if not _inside(x, map(_key, looped))]
+        outermost = [x for x in looped if not _inside(x, map(_key, looped))]
+        if not cells and not any(module and module._modules for module in map(_module, outermost)):
+            # A cell written out in the loop: its state is what the next trip reads.
+            ops = [x for x in known if Flow.is_stacked(x) and x.kind == "op"]
+            cells = [x for x in ops if len(x.shape) > 2 and self._flow.is_carried(x)]
+        cells = cells or outermost
         return sorted(stock + cells, key=self._flow.time)
 
     def _sequences(self) -> list[Group]:

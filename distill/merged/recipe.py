@@ -19,7 +19,7 @@ from distill.matching.survey import Survey, family
 from distill.merged.inputs import Declared, name_inputs
 from distill.merged.links import ANY
 from distill.merged.listing import Entry, Pairs
-from distill.merged.members import Members
+from distill.merged.members import Member, Members
 from distill.merged.proposing import Match, fits, propose
 from distill.schedules import Cosine, is_number
 
@@ -103,23 +103,24 @@ def _task_entry(survey: Survey, masks: _Masks, target: str, task: str) -> Entry:
 
 
 def _output_losses(
-    members: Members, match: Match, pair: Proposal, labelled: bool
-) -> dict[str, Loss]:
-    kinds = {survey.ending.kind for survey in match.surveys if survey.ending}
-    ours, theirs = pair.student, pair.teacher
-    if len(ours.shape) < 2 or kinds == {"values"}:
-        return {"output": MSE()}
-    if not fits(members, match.teacher, KD(), ours, theirs):
+    members: Members, teacher: Member, pair: Proposal, labelled: bool
+) -> list[tuple[str, Loss, float]]:
+    """Each loss on a pair of outputs, with its name and its share of their influence."""
+    ours = pair.student
+    plain: list[tuple[str, Loss, float]] = [("output", MSE(), 1.0)]
+    if len(ours.shape) < 2 or pair.kinds == {"values"}:
+        return plain
+    if not fits(members, teacher, KD(), ours, pair.teacher):
         # Other classes than the student's would only pull its head away from the labels.
-        return {} if labelled else {"output": MSE()}
-    if "sigmoid" in kinds:
-        return {"logits": KD(_TEMPERATURE, sigmoid=True)}
+        return [] if labelled else plain
+    if "sigmoid" in pair.kinds:
+        return [("logits", KD(_TEMPERATURE, sigmoid=True), 1.0)]
     if ours.shape[ours.layout.features or -1] == 1:
-        return {"output": MSE()}
-    if tokens.predicts_tokens(members.student.model, ours):
-        return {"logits": KD(_TEMPERATURE)}
+        return plain
+    if "masked" in pair.kinds or tokens.predicts_tokens(members.student.model, ours):
+        return [("logits", KD(_TEMPERATURE), 1.0)]
     # The outputs may be no classes at all. MSE is right for any, and pins what a softmax ignores.
-    return {"logits": KD(_TEMPERATURE), "output": MSE()}
+    return [("logits", KD(_TEMPERATURE), _KD_SHARE), ("output", MSE(), 1 - _KD_SHARE)]
 
 
 def _shares(members: Members, matches: Sequence[Match], weights: Any) -> list[float]:
@@ -148,25 +149,25 @@ def _distillation_entries(
     for match, share in zip(matches, _shares(members, matches, teacher_weights), strict=True):
         roles = [proposal.role for proposal in match.proposals]
         for index, pair in enumerate(match.proposals if share else ()):
-            number = f"_{roles[: index + 1].count(pair.role)}" * (pair.role in ("hint", "memory"))
-            losses: dict[str, Loss] = {pair.role + number: MSE()}
+            inner, place = pair.role in ("hint", "memory"), roles[: index + 1].count(pair.role)
+            losses: list[tuple[str, Loss, float]] = [(pair.role, MSE(), 1.0)]
             if pair.role == "output":
-                losses = _output_losses(members, match, pair, labelled)
-            for name, loss in losses.items():
-                part = 1 if len(losses) == 1 else _KD_SHARE if name == "logits" else 1 - _KD_SHARE
-                weight = float(
-                    f"{share * part * _INFLUENCE[pair.role] / roles.count(pair.role):.3g}"
-                )
+                losses = _output_losses(members, match.teacher, pair, labelled)
+            for name, loss, part in losses:
+                weight = share * part * _INFLUENCE[pair.role] / roles.count(pair.role)
+                weight = float(f"{weight:.3g}")
                 more = {
                     "teacher": match.teacher.prefix * several + pair.teacher.name,
                     **masks.of(pair.student),
                     # Hints help most early on, and in the end only hold the student back.
-                    "weight": Cosine(2 * weight, 0.0) if fades and number else weight,
+                    "weight": Cosine(2 * weight, 0.0) if fades and inner else weight,
                     "balance": True,
                 }
                 if pair.role != "output" and len(pair.student.shape) > 1:
                     more["adapter"] = "linear"
-                title = f"{match.teacher.key}_" * several + name
+                title = (
+                    f"{match.teacher.key}_" * several + name + f"_{place}" * (inner or place > 1)
+                )
                 yield Entry(title, loss, pair.student.name, pair.reason, more)
 
 

@@ -160,7 +160,48 @@ def test_a_runs_config_repeats_it(distill, tmp_path):
     assert metrics(tmp_path / "again") == metrics(tmp_path / "run")
 
 
+@pytest.mark.parametrize("overrides", [(), ("losses.auto.target=null", "losses.auto.batches=2")])
+def test_the_automatic_recipe_is_saved_as_a_config_that_repeats_it(distill, tmp_path, overrides):
+    distill("losses=auto", "output_dir=run", *overrides, *QUICK)
+    recipe = (tmp_path / "run/losses.yaml").read_text()
+    assert ("target: labels" in recipe) != bool(overrides) and ("CKA" in recipe) == bool(overrides)
+    write(tmp_path / "mine/experiment/pasted.yaml", "# @package _global_\n" + recipe)
+    distill("--config-dir", "mine", "experiment=pasted", "output_dir=again", *QUICK)
+    keys = [load_file(f"{run}/checkpoints/last.safetensors").keys() for run in ("run", "again")]
+    assert keys[0] == keys[1] and "terms.step" in keys[0]
+    if not overrides:
+        assert metrics(tmp_path / "again") == metrics(tmp_path / "run")
+
+
+def test_patterns_schedules_and_lists_beside_the_automatic_recipe(distill, tmp_path):
+    text = """\
+        # @package _global_
+        losses:
+          auto: {}
+          cells:
+            loss: {_target_: distill.losses.CWD, temperature: {_target_: distill.schedules.Linear, start: 4, end: 1}}
+            student: cells.*
+            teacher: cells.*
+            weight: {_target_: distill.schedules.Warmup, steps: 4, value: 8}
+          flow:
+            loss: {_target_: distill.losses.FSP}
+            student: [features.2, features.5]
+            teacher: [features.2, features.5]
+            balance: true
+    """
+    write(tmp_path / "mine/experiment/more.yaml", text)
+    distill("--config-dir", "mine", "experiment=more", "output_dir=run", *QUICK)
+    events = EventAccumulator("run").Reload()
+    assert events.Scalars("student/weights/cells/cells.1[0]")[0].value == 4
+    assert {"student/terms/flow", "student/terms/hint_1"} <= set(events.Tags()["scalars"])
+
+
 MISTAKES = {
+    "experiment=fashion_vit data.folder=nowhere": "Cannot read nowhere/train-images",
+    "losses=auto losses.auto.task=ranking": "In losses.auto: A task is auto",
+    "losses=auto losses.auto.batches=-1": "batches is 0 or more",
+    "losses=auto losses.auto.mask=padding": "needs 'padding'",
+    "+losses.state.axes=bxc": "In losses.state: The axes",
     "trainer.epoch=3": "trainer.epoch",
     "trainer.epochs=many": "could not be converted to Integer",
     "trainer.epochs=0": "trainer.epochs must be positive",
@@ -199,7 +240,7 @@ MISTAKES = {
 @pytest.mark.parametrize("override", MISTAKES)
 def test_a_mistake_gives_a_short_message_before_any_work(distill, tmp_path, override):
     with pytest.raises(SystemExit) as stopped:
-        distill("output_dir=run", override)
+        distill("output_dir=run", *override.split())
     message = stopped.value.code
     assert MISTAKES[override] in message and len(message.splitlines()) <= 7, message
     assert not list(tmp_path.iterdir())

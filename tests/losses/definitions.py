@@ -288,7 +288,7 @@ CASES = {
     "PKD": Case(losses.PKD, pkd, splits=False),
     "AT": Case(losses.AT, at),
     "NST": Case(losses.NST, samplewise(nst)),
-    "CWD": Case(losses.CWD, samplewise(cwd)),
+    "CWD": Case(lambda: losses.CWD(4), samplewise(cwd)),
     "RKD": Case(losses.RKD, rkd, splits=False),
     "PKT": Case(losses.PKT, pkt, splits=False),
     "SP": Case(losses.SP, sp, splits=False),

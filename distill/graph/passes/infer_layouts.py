@@ -41,6 +41,8 @@ class _Inference:
         # An RNN or attention layer took its batch from another axis than the inputs' seemed to be.
         self.contradicted = False
         self._tokens: dict[int, Tokens] = {}
+        # The feature axis that maps of each shape have had, for one that a reshape has hidden.
+        self._features: dict[tuple[int, ...], int] = {}
         self._clock = count(1)
         for index, value in enumerate(program.body.inputs):
             rank = len(value.shape)
@@ -78,6 +80,11 @@ class _Inference:
             (op.name in recurrent.KERNELS and path == (0,))
             or (source.meaning.stepwise and len(source.shape) == 3 and op.name not in axes.PRODUCTS)
         )
+        if rank > 3 and result.shape.count(result.shape[meaning.features or 1]) == 1:
+            if meaning.features is not None:
+                self._features[result.shape] = meaning.features
+            elif op.name in axes.RESHAPES:  # a channel shuffle
+                meaning.features = self._features.get(result.shape)
         if op.name == "pack_padded_sequence":
             meaning.padded = data[0].shape[int(bool(axes.argument(op, 2, "batch_first")))]
         elif op.name in _UNPACKS or source.shape[:-1] == result.shape[:-1]:
