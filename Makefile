@@ -30,11 +30,11 @@ test-gpu:
 
 $(VENV)-oldest/.ready:
 	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/python -m pip install --quiet 'torch==2.11.*' numpy hypothesis pytest pytest-xdist
+	$(VENV)-oldest/bin/python -m pip install --quiet 'torch==2.11.*' numpy PyYAML hypothesis pytest pytest-xdist
 	@touch $@
 
 test-oldest: $(VENV)-oldest/.ready
-	$(VENV)-oldest/bin/python -m pytest -n auto --maxprocesses 4 -q tests/graph tests/merged tests/losses
+	$(VENV)-oldest/bin/python -m pytest -n auto --maxprocesses 4 -q tests/graph tests/merged tests/losses tests/matching
 
 test-install: $(VENV)/.core
 	bash tests/install.sh $(BIN)/python $(ARGS)
