@@ -18,7 +18,9 @@ _PERMUTES = frozenset({"permute", "transpose", "swapaxes", "movedim", "moveaxis"
 
 
 def argument(op: Op, position: int, name: str, default: Any = None) -> Any:
-    return op.args[position] if len(op.args) > position else op.kwargs.get(name, default)
+    if len(op.args) > position:
+        return op.args[position]
+    return op.kwargs.get(name, op.kwargs.get("axis", default) if name == "dim" else default)
 
 
 def _permutation(op: Op, rank: int) -> list[int]:

@@ -178,8 +178,9 @@ def build_links(
     student = members.student
     like = next((x for x in student.model.module.parameters() if x.is_floating_point()), None)
     if isinstance(loss, ModelLoss):
-        if not student.model.names.has(ends.student[0]):
-            student.variable(ends.student[0])
+        # An example without labels has no such part, and the loss finds it in the whole output.
+        ends = replace(ends, student=(ends.student[0].removesuffix("[loss]"),))
+        members.find(ends.student[0])
         return [Link(loss, ends, [], 1.0)]
     ours = [student.variable(name) for name in ends.student]
     plain_call = not (ends.listed or ends.sources)

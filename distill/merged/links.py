@@ -28,7 +28,8 @@ class Ends:
     mask: str | None
     # The loss takes lists, even of one variable.
     listed: bool = False
-    by_sample: bool = False
+    # For a mask that counts whole samples: the axis on which the inputs have their batch.
+    by_sample: int | None = None
     # Keyword of the loss -> a teacher's parameter.
     weights: dict[str, str] = field(default_factory=dict)
 
@@ -57,9 +58,11 @@ def _kept(tensor: Any, mask: Tensor, features: int | None) -> Any:
     return tensor.movedim(axes, list(range(len(axes))))[keep]
 
 
-def _by_sample(mask: Any, student: Any) -> Tensor:
+def _by_sample(mask: Any, student: Any, batch_axis: int) -> Tensor:
+    """If either of a mask's first two axes could be the batch, it is laid out like the inputs."""
     keep = masks.as_booleans(mask, student.data)
-    if keep.ndim > 1 and isinstance(student, Tensor) and len(keep) != len(student) == keep.shape[1]:
+    second = keep.ndim > 1 and isinstance(student, Tensor) and keep.shape[1] == len(student)
+    if second and (batch_axis or len(keep) != len(student)):
         keep = keep.transpose(0, 1)
     return keep.reshape(len(keep), -1).any(1)
 
@@ -106,8 +109,8 @@ class Link(nn.Module):
             value = target if name == ends.target else variables[name]
             if not isinstance(value, Tensor | PackedSequence):
                 raise InputError(f"'{name}' is a {type(value).__name__}, not a tensor.")
-        if ends.by_sample and mask is not None:
-            mask = _by_sample(mask, variables[ends.student[0]])
+        if ends.by_sample is not None and mask is not None:
+            mask = _by_sample(mask, variables[ends.student[0]], ends.by_sample)
         others = [variables[name] for name in ends.teacher] or [target] * len(ends.student)
         found = [
             pairing(variables[name], other, mask)

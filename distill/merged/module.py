@@ -132,8 +132,9 @@ class Merged(nn.Module):
         if not callable(weight) and not is_number(weight):
             raise InputError(f"A loss's weight is a finite number or a schedule, not {weight!r}.")
         value_at(weight, 0, 1)
-        by_sample = isinstance(mask, str) and mask.endswith(ANY)
-        mask = mask.removesuffix(ANY) if mask and by_sample else mask
+        by_sample = None
+        if isinstance(mask, str) and mask.endswith(ANY):
+            mask, by_sample = mask.removesuffix(ANY), self._members.student.model.names.batch_axis
         for source in (target, mask):
             if source is not None and not (isinstance(source, str) and source.isidentifier()):
                 member, own = self._members.find(source)

@@ -281,6 +281,13 @@ def test_models_whose_inputs_and_mask_are_sequence_first(shape):
     close(merged(x, mask=mask).loss, (student(x)[0] - teacher(x)[0])[mask].square().mean())
 
 
+def test_a_mask_for_whole_samples():
+    teacher, student = (Net(lambda s, x: s.rnn(x)[0][0], rnn=nn.GRU(4, 3)) for _ in range(2))
+    x, mask = torch.randn(3, 3, 4), lengths_mask(2, 0, 1, total=3).T
+    merged, _ = attached(teacher, student, x, mask="mask:any")
+    close(merged(x, mask=mask).loss, mse(student(x)[::2], teacher(x)[::2]))
+
+
 @pytest.mark.parametrize("name", ["rnn[0]", "rnn/layer0", "output"])
 def test_a_packed_side_that_ends_before_the_padding_does(name):
     def packed(self, x, mask):

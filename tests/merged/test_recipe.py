@@ -78,6 +78,19 @@ class Loop(nn.Module):
         return self.head(state[0] if isinstance(state, tuple) else state)
 
 
+class WrittenOut(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.read, self.keep = nn.Linear(4, width), nn.Linear(width, width)
+        self.head = nn.Linear(width, 2)
+
+    def forward(self, x):
+        state = x.new_zeros(len(x), self.keep.in_features)
+        for frame in x.unbind(1):
+            state = torch.tanh(self.read(frame) + self.keep(state))
+        return self.head(state)
+
+
 def each(student, teacher, ours, theirs):
     return [(student.format(a), teacher.format(b)) for a, b in zip(ours, theirs, strict=True)]
 
@@ -120,6 +133,10 @@ FAMILIES = {
     "LSTM loops, by role": (
         lambda: (Loop(nn.LSTMCell, 8), Loop(nn.LSTMCell, 5), {"x": torch.randn(4, 6, 4)}),
         [("cell[0]", "cell[0]"), ("cell[1]", "cell[1]"), ("head:input", "head:input")],
+    ),
+    "a cell written out": (
+        lambda: (WrittenOut(8), WrittenOut(5), {"x": torch.randn(4, 6, 4)}),
+        [("/tanh", "/tanh"), ("head:input", "head:input")],
     ),
     "our ResNets, by resolution": (
         lambda: (
@@ -198,6 +215,33 @@ def test_a_softmax_is_looked_through_and_other_classes_are_left_alone():
     merged = merge(MLP(9, classes=7), MLP(), x)
     merged.add_default_losses("labels")
     assert list(merged(x, labels=LABELS).terms) == ["task", "hint_1"]
+
+
+def test_every_output_is_taught_and_masked_logits_stay_finite():
+    def forward(self, x):
+        start, end = self.f(x).chunk(2, 1)
+        return {"start": start.masked_fill(x[:, :3] > 1, -torch.inf), "end": end}
+
+    x = torch.randn(16, 4).index_fill(1, torch.tensor(0), 0)
+    merged = merge(*(Net(forward, f=nn.Linear(4, 6)) for _ in range(2)), x)
+    merged.add_default_losses()
+    result = merged(x)
+    assert list(result.terms) == ["logits", "logits_2", "output_2"]
+    assert result.output["start"].isinf().any() and result.loss < 100
+
+
+def test_a_detector_is_taught_its_feature_pyramid():
+    def detector():
+        detection = pytest.importorskip("torchvision").models.detection
+        return detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=2)
+
+    targets = [{"boxes": torch.tensor([[2.0, 2, 30, 30]]), "labels": torch.tensor([1])}] * 2
+    inputs = {"images": list(torch.rand(2, 3, 32, 32)), "targets": targets}
+    merged = merge(detector(), detector(), inputs)
+    pairs = merged.add_default_losses("targets")
+    assert [pair[:2] for pair in pairs] == each("backbone[{}]", "backbone[{}]", range(5), range(5))
+    result = merged(**inputs)
+    close(result.terms["task"], sum(result.output.values()))
 
 
 @pytest.mark.parametrize("outputs", [1, 3])

@@ -329,7 +329,7 @@ def test_the_loss_that_a_hugging_face_model_returns():
     teacher, student = (transformers.GPT2LMHeadModel(config).eval() for _ in range(2))
     ids = torch.randint(20, (2, 5))
     merged = merge(teacher, student, ids)
-    merged.add_loss(losses.ModelLoss(shift=1), target="labels")
+    merged.add_loss(losses.ModelLoss(shift=1), "output[loss]", target="labels")
     labels = ids.index_fill(1, torch.tensor(4), -100)
     result = merged(ids, labels=labels)
     close(result.loss, student(ids, labels=labels).loss)

@@ -29,7 +29,8 @@ def _picked(op: Op, source: Value) -> tuple[int, int] | None:
     given = op.args[1] if type(op.args[1]) is tuple else op.args[1:]
     parts = [part for part in given if part is not None]
     for axis, part in enumerate(parts):
-        index = part.start if type(part) is slice else part
+        # `x[:, 1:]` only trims a sequence.
+        index = part.start if type(part) is slice and part.stop is not None else part
         if type(index) is int:
             from_the_end = any(earlier is Ellipsis for earlier in parts[:axis])
             return axis + (rank - len(parts)) * from_the_end, index
