@@ -42,9 +42,8 @@ def table(found: dict[tuple[str, str, int], Metrics], pair: str, seeds: range) -
 
     teacher = statistics.mean(column("auto", "teacher"))
     alone = statistics.mean(column("auto", "baseline"))
-    lines = [
-        f"| `{pair}` | Teacher | {teacher:.2f} | | {column('auto', 'teacher', 'validation_accuracy')[0]:.2f} |"
-    ]
+    checked = column("auto", "teacher", "validation_accuracy")[0]
+    lines = [f"| `{pair}` | Teacher | {teacher:.2f} | | {checked:.2f} |"]
     rows = [("Alone", "auto", "baseline"), *((title, x, "student") for x, title in RECIPES.items())]
     for title, recipe, model in rows:
         test, validation = column(recipe, model), column(recipe, model, "validation_accuracy")

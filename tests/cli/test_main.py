@@ -179,7 +179,9 @@ def test_patterns_schedules_and_lists_beside_the_automatic_recipe(distill, tmp_p
         losses:
           auto: {}
           cells:
-            loss: {_target_: distill.losses.CWD, temperature: {_target_: distill.schedules.Linear, start: 4, end: 1}}
+            loss:
+              _target_: distill.losses.CWD
+              temperature: {_target_: distill.schedules.Linear, start: 4, end: 1}
             student: cells.*
             teacher: cells.*
             weight: {_target_: distill.schedules.Warmup, steps: 4, value: 8}
