@@ -3,6 +3,7 @@ defaults:
   - _self_
   - trainer: default
   - optimizer: adamw
+  - scheduler: null
   - data: null
   - teacher: null
   - student: null

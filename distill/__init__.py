@@ -6,20 +6,35 @@ from typing import TYPE_CHECKING, Any
 from distill.errors import DistillError
 
 if TYPE_CHECKING:
-    from distill import losses, schedules
+    from distill import data, losses, models, schedules
     from distill.layout import Layout
     from distill.merged import Merged, Result, merge
+    from distill.train.settings import Stage
+    from distill.train.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["DistillError", "Layout", "Merged", "Result", "losses", "merge", "schedules"]
+__all__ = [
+    "DistillError",
+    "Layout",
+    "Merged",
+    "Result",
+    "Stage",
+    "Trainer",
+    "data",
+    "losses",
+    "merge",
+    "models",
+    "schedules",
+]
+_HOMES = {"Layout": "layout", "Stage": "train.settings", "Trainer": "train.trainer"}
 
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and `distill --help` or a config mistake needs none of it.
-    if name in ("losses", "schedules"):
+    if name in ("data", "losses", "models", "schedules"):
         return import_module(f"distill.{name}")
     if name in __all__:
-        home = "layout" if name == "Layout" else "merged"
+        home = _HOMES.get(name, "merged")
         return getattr(import_module(f"distill.{home}"), name)
     raise AttributeError(f"module 'distill' has no attribute '{name}'")
 

@@ -64,6 +64,28 @@ class ConfigError(DistillError):
     """A setting of a run is wrong."""
 
 
+class MissingPackage(DistillError):
+    """An optional package is needed, and is not installed."""
+
+
+class DataError(DistillError):
+    """A data file, or a sample in it, cannot be used."""
+
+
+class WriteError(DistillError):
+    """A file could not be written. Any earlier one of that name is whole."""
+
+
+class ExportError(DistillError):
+    """A student cannot be exported, or its export gives other outputs."""
+
+
+class Interrupted(DistillError):
+    """A signal stopped a run, which has saved itself."""
+
+    signal = 2
+
+
 class TrainingError(DistillError):
     """A run cannot go on."""
 

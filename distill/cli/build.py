@@ -1,99 +1,184 @@
 """Turn a checked config into the objects of a run."""
 
-import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
+from inspect import signature
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 from torch import nn
 from torch.optim import Optimizer
 
-from distill.cli.schema import AUTO, AutoConfig, Config, PretrainConfig, TermConfig, checked
-from distill.data import Splits
-from distill.errors import ConfigError
-from distill.models import load_weights
-from distill.train.hardware import Hardware
-from distill.train.job import Job, Losses, Pretraining
-from distill.train.loop import Loop
+from distill.cli.schema import AUTO, AutoConfig, Config, TermConfig, checked
+from distill.data import Augment, Splits
+from distill.data.batches import first_sample
+from distill.data.preprocess import Preprocess
+from distill.data.samples import INPUT
+from distill.data.seeds import seed_everything
+from distill.errors import ConfigError, DistillError
+from distill.models import load_weights, named
+from distill.train.attaching import Losses
+from distill.train.settings import Stage
+from distill.train.trainer import Trainer
 
 Built = TypeVar("Built")
+# The keys of a model's section that are not arguments of its `_target_`.
+_ABOUT_A_MODEL = ("weights", "weights_prefix", "preprocess", "pretrain", "allow_untrained")
+# What schedulers call the length of the training.
+_LENGTHS = ("total_steps", "T_max", "total_iters", "num_training_steps")
 
 
 def _build(section: dict[str, Any], where: str, kind: type[Built], *args: Any) -> Built:
     if "_target_" not in section:
         raise ConfigError(f"{where} needs a _target_: the class or function that builds it.")
     try:
-        built = instantiate(section, *args, _convert_="all")
-    except InstantiationException as error:
-        cause = str(error.__cause__ or error).splitlines()[0]
-        raise ConfigError(f"Cannot build {where} from {section['_target_']}: {cause}") from error
+        # By `partial`, or Hydra would turn the parameter groups into configs.
+        maker = instantiate(section, _convert_="all", _partial_=True)
+        built = maker if section.get("_partial_") else maker(*args)
+    except DistillError as error:
+        raise type(error)(f"In {where}: {error}") from None
+    except (
+        InstantiationException,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        OSError,
+        KeyError,
+    ) as error:
+        cause = str(
+            error.__cause__ or error if isinstance(error, InstantiationException) else error
+        )
+        raise ConfigError(
+            f"Cannot build {where} from {section['_target_']}: {cause.splitlines()[0]}"
+        ) from error
     if not isinstance(built, kind):
         raise ConfigError(f"{where} must build a {kind.__name__}, not a {type(built).__name__}.")
     return built
 
 
 def _model(section: dict[str, Any], where: str) -> nn.Module:
-    arguments = dict(section)
-    weights = arguments.pop("weights", None)
-    model = _build(arguments, where, nn.Module)
-    if weights is not None:
-        load_weights(model, str(weights))
+    model = _build(
+        {key: x for key, x in section.items() if key not in _ABOUT_A_MODEL}, where, nn.Module
+    )
+    if section.get("weights") is not None:
+        load_weights(model, str(section["weights"]), section.get("weights_prefix") or "")
     return model
 
 
-def _optimizer(section: dict[str, Any], parameters: Iterable[nn.Parameter]) -> Optimizer:
+def _pretraining(section: dict[str, Any]) -> Stage | None:
+    if section.get("weights") is not None or section.get("allow_untrained"):
+        return None
+    if section.get("pretrain") is not None:
+        return checked(Stage, section["pretrain"], "teacher.pretrain")
+    if not section.get("pretrained"):
+        raise ConfigError(
+            "The teacher has nothing to teach. Give teacher.weights=FILE, or "
+            "teacher.pretrain={epochs: N} to train it first. If its _target_ loads weights "
+            "itself, say +teacher.allow_untrained=true."
+        )
+    return None
+
+
+def _preprocess(
+    section: dict[str, Any], where: str, model: nn.Module, raw: Any
+) -> Preprocess | None:
+    """By default, what the model's library says, if the data is text or images as bytes."""
+    given = section.get("preprocess", AUTO)
+    if given is None:
+        return None
+    if given != AUTO and not isinstance(given, dict):
+        raise ConfigError(f"{where}.preprocess is auto, null or a mapping, not {given!r}.")
+    given = {} if given == AUTO else given
+    if "_target_" in given:
+        return _callable(given, f"{where}.preprocess")
+    is_text = isinstance(raw, str | tuple)
+    is_raw = is_text or (getattr(raw, "ndim", 0) == 3 and str(raw.dtype) == "torch.uint8")
+    known = (named.expected_input(model) if is_raw else None) or {}
+    arguments = (known if ("tokenizer" in known) == is_text else {}) | given
+    if not arguments:
+        return None
+    target = "distill.data.Tokens" if is_text else "distill.data.Images"
+    return _callable({"_target_": target, **arguments}, f"{where}.preprocess")
+
+
+def _data(section: dict[str, Any]) -> Splits:
+    built = _build({key: x for key, x in section.items() if key != "augment"}, "data", object)
+    data = built if isinstance(built, Splits) else Splits(built)
+    if section.get("augment") is None:
+        return data
+    arguments = {"_target_": "distill.data.Augment", **vars(data.augment or Augment())}
+    return replace(data, augment=_build(arguments | section["augment"], "data.augment", Augment))
+
+
+def _optimizer(section: dict[str, Any], parameters: Iterable[Any]) -> Optimizer:
     return _build(section, "optimizer", Optimizer, list(parameters))
 
 
-def _pretraining(config: Config) -> Pretraining | None:
-    if config.teacher.get("weights") is not None:
-        return None
-    if config.teacher.get("pretrain") is None:
-        raise ConfigError(
-            "The teacher has nothing to teach. Give teacher.weights=FILE.safetensors, or "
-            "teacher.pretrain={epochs: N} to train it first."
-        )
-    plan = checked(PretrainConfig, config.teacher["pretrain"], "teacher.pretrain")
-    optimizer = config.optimizer | ({} if plan.lr is None else {"lr": plan.lr})
-    return Pretraining(plan.epochs or config.trainer.epochs, partial(_optimizer, optimizer))
+def _scheduler(section: dict[str, Any], optimizer: Optimizer, steps: int) -> Any:
+    try:
+        takes = signature(get_object(section.get("_target_", ""))).parameters
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"scheduler needs the _target_ of a scheduler: {error}") from error
+    lengths = {name: steps for name in _LENGTHS if name in takes}
+    return _build(lengths | section, "scheduler", object, optimizer)
 
 
 def _term(section: Any, where: str) -> dict[str, Any]:
     arguments = vars(checked(TermConfig, section, where))
     for key, kind in (("loss", object), ("weight", object), ("adapter", nn.Module)):
         if isinstance(arguments[key], dict):
-            arguments[key] = _build(arguments[key], f"{where}.{key}", kind)
+            arguments[key] = _callable(arguments[key], f"{where}.{key}", kind)
     return arguments
+
+
+def _callable(section: dict[str, Any], where: str, kind: type[Any] = object) -> Callable[..., Any]:
+    """With `_partial_: true`, the `_target_` is itself the function."""
+    built: Callable[..., Any] = _build(section, where, kind)
+    return built
 
 
 def _losses(config: Config) -> Losses:
     sections = {name: section for name, section in config.losses.items() if section is not None}
-    if not sections:
-        raise ConfigError("losses needs at least one term.")
     auto = None
     if AUTO in sections and not (isinstance(sections[AUTO], dict) and "loss" in sections[AUTO]):
         auto = vars(checked(AutoConfig, sections.pop(AUTO), f"losses.{AUTO}"))
     return Losses({name: _term(x, f"losses.{name}") for name, x in sections.items()}, auto)
 
 
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def build_job(config: Config) -> Job:
-    hardware, pretraining = Hardware.choose(config.trainer), _pretraining(config)
-    _seed(config.seed)
-    loop = Loop(_build(config.data, "data", Splits), config.trainer, hardware, config.seed)
+def build_trainer(config: Config) -> Trainer:
+    pretrain, losses = _pretraining(config.teacher), _losses(config)
+    stages = {
+        name: checked(Stage, x, f"stages.{name}")
+        for name, x in config.stages.items()
+        if x is not None
+    }
+    seed_everything(config.seed)
+    data = _data(config.data)
     # The student first, so that its starting weights do not depend on the teacher or the losses.
-    student = _model(config.student, "student")
-    teacher = _model({k: v for k, v in config.teacher.items() if k != "pretrain"}, "teacher")
-    make_optimizer = partial(_optimizer, config.optimizer)
-    return Job(
-        loop, teacher, student, _losses(config), make_optimizer, pretraining, config.baseline
+    student, teacher = _model(config.student, "student"), _model(config.teacher, "teacher")
+    settled = pretrain or config.teacher.get("weights") or config.teacher.get("allow_untrained")
+    if not settled and (missing := named.untrained_keys(teacher)):
+        raise ConfigError(
+            f"The teacher's pretrained weights do not cover {', '.join(missing[:3])}. Name a "
+            "fine-tuned model, or give teacher.pretrain={epochs: N} to train it first."
+        )
+    raw = first_sample(data.train).get(INPUT)
+    return Trainer(
+        teacher,
+        student,
+        data,
+        losses,
+        output_dir=config.output_dir,
+        optimizer=partial(_optimizer, config.optimizer),
+        scheduler=partial(_scheduler, config.scheduler) if config.scheduler else None,
+        stages=stages,
+        pretrain=pretrain,
+        baseline=config.baseline,
+        metrics={name: _callable(x, f"metrics.{name}") for name, x in config.metrics.items()},
+        student_preprocess=_preprocess(config.student, "student", student, raw),
+        teacher_preprocess=_preprocess(config.teacher, "teacher", teacher, raw),
+        seed=config.seed,
+        **vars(config.trainer),
     )

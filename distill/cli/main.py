@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -15,7 +16,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from distill.cli import schema
-from distill.errors import DistillError
+from distill.cli.launch import launch
+from distill.cli.resume import resumed
+from distill.errors import DistillError, Interrupted
 
 _MISTAKES = (DistillError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError)
 _FULL_ERROR = "HYDRA_FULL_ERROR"
@@ -24,34 +27,41 @@ _FULL_ERROR = "HYDRA_FULL_ERROR"
 @hydra.main(config_path="pkg://distill.conf", config_name="config", version_base="1.3")
 def _app(composed: DictConfig) -> float:
     hydra_config = HydraConfig.get()
-    path = Path(hydra_config.runtime.output_dir)
+    made = Path(hydra_config.runtime.output_dir)
     try:
+        if composed.get("resume") is not None:
+            return _run(resumed(composed.resume, hydra_config.overrides.task))
+        schema.drop_digits_tuning(
+            composed, hydra_config.runtime.choices, hydra_config.overrides.task
+        )
         config = schema.with_defaults(composed)
         if OmegaConf.get_type(composed) is schema.Config:
-            return _train(config, path)
-        # A file that stands alone, such as a run's own config, has not told Hydra the folder.
-        number = hydra_config.job.num if hydra_config.mode is RunMode.MULTIRUN else ""
-        return _train(config, Path(config.output_dir, str(number)))
+            config.output_dir = str(made)
+        else:  # a file that stands alone, such as a run's own config, has not told Hydra the folder
+            number = hydra_config.job.num if hydra_config.mode is RunMode.MULTIRUN else ""
+            config.output_dir = str(Path(config.output_dir, str(number)))
+        return _run(config)
     finally:
         with suppress(OSError):
-            path.rmdir()  # Hydra made it; a run that was refused leaves nothing behind
+            made.rmdir()  # Hydra made it; a run that was refused leaves nothing behind
 
 
-def _train(composed: DictConfig, path: Path) -> float:
+def _command(config: schema.Config) -> float:
+    from distill.cli.commands import run  # only now, since it imports PyTorch
+
+    return run(config)
+
+
+def _run(composed: DictConfig) -> float:
     schema.check_keys(composed)
-    composed.output_dir = str(path)
     config = cast(schema.Config, OmegaConf.to_object(composed))
-
-    from distill.cli.build import build_job  # only now, since it imports PyTorch
-    from distill.train.folder import RunFolder
-
-    job = build_job(config)
-    metrics = job.run(RunFolder(path, OmegaConf.to_yaml(composed, resolve=True)))
-    print(f"\n{'':<10}{'accuracy':>10}{'parameters':>12}")
-    for name, scores in metrics.items():
-        print(f"{name:<10}{scores['accuracy']:>10.2%}{scores['parameters']:>12,}")
-    print(f"\nSaved in {path}")
-    return metrics["student"]["accuracy"]
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # so that `_target_` finds the user's own files
+    if config.command == "export":
+        config.trainer.devices, config.trainer.device = 1, "cpu"
+    if config.trainer.devices > 1 and "RANK" not in os.environ:
+        return float(launch(partial(_command, config), config.trainer.devices))
+    return _command(config)
 
 
 def _message(error: BaseException) -> str:
@@ -69,11 +79,13 @@ def _message(error: BaseException) -> str:
 
 def main() -> None:
     schema.register()
-    sys.path.append(os.getcwd())  # so that `_target_` finds the user's own files
     show_traceback = os.environ.get(_FULL_ERROR) == "1"
     os.environ[_FULL_ERROR] = "1"  # Hydra then raises, and does not print a traceback itself
     try:
         _app()
+    except Interrupted as error:
+        print(error, file=sys.stderr)
+        sys.exit(128 + error.signal)
     except _MISTAKES as error:
         if show_traceback:
             raise

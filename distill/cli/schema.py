@@ -1,6 +1,6 @@
 """The types of a run's config, and the checks that need no model."""
 
-import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from importlib.resources import files
 from typing import Any, TypeVar, cast
@@ -12,8 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 from distill.errors import ConfigError, nearest
 from distill.train.settings import TrainerSettings
 
-COMMANDS = ("train",)
+COMMANDS = ("train", "evaluate", "export")
 AUTO = "auto"
+_USUAL_RATE = 1e-3
 Schema = TypeVar("Schema")
 
 
@@ -52,16 +53,10 @@ class AutoConfig:
 
 
 @dataclass
-class PretrainConfig:
-    """`teacher.pretrain`. What it leaves out is as for the student."""
-
-    epochs: int | None = None
-    lr: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and not 0 < value < math.inf:
-                raise ConfigError(f"teacher.pretrain.{name} must be positive, not {value}.")
+class ExportConfig:
+    format: str = "safetensors"
+    # By default, `export` in the run's folder.
+    folder: str | None = None
 
 
 @dataclass
@@ -69,19 +64,34 @@ class Config:
     command: str = "train"
     seed: int = 0
     output_dir: str = MISSING
+    # A run's folder: go on training it, or evaluate or export its student.
+    resume: str | None = None
+    # Which student that is: last, best or a checkpoint's file. By default, the final one.
+    checkpoint: str | None = None
+    export: ExportConfig = field(default_factory=ExportConfig)
+    # Where a run was started, which is where its relative paths lead.
+    working_dir: str | None = None
     # Also train the student alone, from the same weights and on the same batches.
     baseline: bool = True
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
-    # Each of these four is a `_target_` with its arguments.
+    # Each of these five is a `_target_` with its arguments.
     optimizer: dict[str, Any] = field(default_factory=dict)
+    scheduler: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     teacher: dict[str, Any] = field(default_factory=dict)
     student: dict[str, Any] = field(default_factory=dict)
+    # Each of these is keyed by name.
     losses: dict[str, Any] = field(default_factory=dict)
+    stages: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.command not in COMMANDS:
             raise ConfigError(f"command is one of {', '.join(COMMANDS)}, not '{self.command}'.")
+        if self.command != "train" and self.resume is None and self.student.get("weights") is None:
+            raise ConfigError(f"command={self.command} needs resume=RUN_DIR, or student.weights.")
+        if self.checkpoint is not None and (self.command == "train" or self.resume is None):
+            raise ConfigError("checkpoint= picks what to evaluate or export, with resume=RUN_DIR.")
         if not 0 <= self.seed < 2**32:
             raise ConfigError(f"seed is from 0 to {2**32 - 1}, not {self.seed}.")
 
@@ -95,11 +105,29 @@ def check_keys(config: DictConfig) -> None:
     for prefix, section, schema in (
         ("", config, Config),
         ("trainer.", config.trainer, TrainerSettings),
+        ("export.", config.export, ExportConfig),
     ):
         known = [item.name for item in fields(schema)]
         for key in set(map(str, section)).difference(known):
             near = ", ".join(nearest(key, known))
             raise ConfigError(f"There is no setting '{prefix}{key}'. Nearest: {near}.")
+
+
+def drop_digits_tuning(
+    config: DictConfig, choices: Mapping[str, Any], given: Sequence[str]
+) -> None:
+    """With other models from the shell, the digits experiment's losses and rate do not apply."""
+    keys = {override.lstrip("+~").partition("=")[0] for override in given}
+    if (
+        choices.get("experiment") != "digits"
+        or choices["teacher"] == choices["student"] == "digits"
+    ):
+        return
+    if "losses" not in keys:
+        own = {key.split(".")[1] for key in keys if key.startswith("losses.")}
+        config.losses = {name: x for name, x in config.losses.items() if name in own} or {AUTO: {}}
+    if choices["optimizer"] == "adamw" and "optimizer.lr" not in keys:
+        config.optimizer.lr = _USUAL_RATE
 
 
 def with_defaults(config: DictConfig) -> DictConfig:
@@ -109,6 +137,8 @@ def with_defaults(config: DictConfig) -> DictConfig:
     the default losses beside a user's own.
     """
     config = cast(DictConfig, OmegaConf.merge(Config, config))
+    if not config.losses and any("_target_" in config[x] for x in ("teacher", "student")):
+        config.losses = {AUTO: {}}  # the default losses name the default models' layers
     for section in ("data", "teacher", "student", "losses"):
         given = config[section]
         terms = (term for term in given.values() if isinstance(term, DictConfig))

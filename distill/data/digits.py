@@ -3,20 +3,10 @@
 from functools import partial
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 from torch.utils.data import TensorDataset
 
+from distill.data.augment import Augment
 from distill.data.splits import Splits
-from distill.errors import InputError
-
-
-def random_affine(images: Tensor, generator: torch.Generator, strength: float) -> Tensor:
-    """Shift, shear and scale each image: every entry of its matrix moves by up to `strength`."""
-    noise = torch.rand(len(images), 2, 3, generator=generator) * 2 - 1
-    matrices = (torch.eye(2, 3) + strength * noise).to(images)
-    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
-    return functional.grid_sample(images, grid, align_corners=False)
 
 
 def digits(warp: float = 0.0) -> Splits:
@@ -27,8 +17,7 @@ def digits(warp: float = 0.0) -> Splits:
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
-    if not isinstance(warp, int | float) or not 0 <= warp < 1:
-        raise InputError(f"warp is a number from 0 up to 1, not {warp!r}.")
+    augment = Augment(warp=warp)
     source = load_digits()
     images = torch.tensor(source.images, dtype=torch.float32).unsqueeze(1) / 16
     labels = torch.tensor(source.target, dtype=torch.long)
@@ -39,5 +28,6 @@ def digits(warp: float = 0.0) -> Splits:
         train=TensorDataset(images[train], labels[train]),
         validation=TensorDataset(images[validation], labels[validation]),
         test=TensorDataset(images[test], labels[test]),
-        augment=partial(random_affine, strength=warp) if warp else None,
+        augment=augment,
+        classes=10,
     )

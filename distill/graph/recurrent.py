@@ -1,6 +1,7 @@
 """Open up the fused kernel of `nn.LSTM`, `nn.GRU` and `nn.RNN`, to reach its inner layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -70,3 +71,15 @@ def run_by_layer(
         layers.append(steps)
     output = data.transpose(0, 1) if batch_first else data
     return (output, *map(torch.cat, zip(*finals, strict=True))), layers
+
+
+@contextmanager
+def exportable_at_any_length() -> Iterator[None]:
+    """Otherwise `torch.export` fixes the number of steps of an LSTM or a GRU."""
+    from torch.export import _patches
+
+    with (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        yield

@@ -46,6 +46,8 @@ class Teacher(Model):
     """A frozen model. Its copied ops run wherever they are sure to equal its Python."""
 
     frozen = True
+    # Whether a live run may end once it has given every wanted value.
+    may_stop = True
 
     def __init__(self, module: nn.Module, role: str, example: Arguments, debug: bool) -> None:
         self._copies: list[_Copy] = []
@@ -198,7 +200,7 @@ class Teacher(Model):
         wanted = tuple(tap.name for tap in taps)
         if wanted not in self._stops:
             self._stops[wanted] = plan_stop(self.program, self.names, taps)
-        return self._stops[wanted]
+        return self._stops[wanted] if self.may_stop else None
 
 
 def _from_recording(tap: Tap, kept: Mapping[tuple[Call, Side], Any]) -> Any:

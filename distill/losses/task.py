@@ -40,12 +40,18 @@ class Task(Loss):
             "classes": CrossEntropy(),
             "binary": BinaryCrossEntropy(),
             "regression": MSE(),
+            "language_model": CrossEntropy(shift=1),
         }
         if kind != "auto" and kind not in self._losses:
             raise InputError(f"A task is auto, {', '.join(self._losses)}; not {kind!r}.")
         self.kind = kind
 
-    def _settle(self, output: Tensor, target: Tensor, mask: Any, axis: int) -> None:
+    def settle(self, output: Tensor, target: Tensor, mask: Any, axis: int) -> None:
+        """Decide on the kind, if that is still open."""
+        if self.kind != "auto":
+            return
+        if output.shape[axis] == 1 and target.ndim < output.ndim:
+            target = target.unsqueeze(axis)
         if target.shape != output.shape:
             self.kind = "classes"
             return
@@ -68,10 +74,11 @@ class Task(Loss):
         told, axis = axis if self.axis is None else self.axis, self.feature_axis(student, axis)
         if student.shape[axis] == 1 and teacher.ndim < student.ndim:
             teacher = teacher.unsqueeze(axis)
-        if self.kind == "auto":
-            self._settle(student, teacher, mask, axis)
+        self.settle(student, teacher, mask, axis)
         loss = self._losses.get(self.kind, self._losses["regression"])
-        return loss.tally(student, teacher, mask, axis=told if self.kind == "classes" else axis)
+        return loss.tally(
+            student, teacher, mask, axis=told if isinstance(loss, CrossEntropy) else axis
+        )
 
 
 def _is_number(value: Any) -> bool:

@@ -1,16 +1,17 @@
 """Route the inputs of a call to the student, and to each teacher."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from distill.errors import InputError, nearest
+from distill.graph import trees
 from distill.graph.record import Arguments
 
 Source = str | Callable[..., Any]
@@ -72,7 +73,16 @@ class Inputs:
         return list(self.values)[self.count :]
 
 
+class Call(NamedTuple):
+    """Example inputs that are given partly by position and partly by keyword."""
+
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
 def as_arguments(example: Any) -> Arguments:
+    if isinstance(example, Call):
+        return example.args, dict(example.keywords)
     if isinstance(example, Mapping):
         if not all(isinstance(key, str) for key in example):
             raise InputError("The keys of example_inputs must be the names of arguments.")
@@ -159,6 +169,8 @@ class Feed:
         self._role = role
         self._declared = Declared.of(teacher)
         self._sources = dict(sources)
+        # The teacher's own device and dtype, where they are not the student's.
+        self.placement: tuple[torch.device | str | None, torch.dtype | None] | None = None
         self._functions = {
             name: Declared.of(source) for name, source in sources.items() if callable(source)
         }
@@ -212,4 +224,19 @@ class Feed:
                 )
         args, keywords = _bind(self._declared, inputs, given, taken, by_position=True)
         self._require(self._declared, args, keywords, inputs, f"The forward of {self._role}")
-        return args, keywords
+        return self.placed((args, keywords))
+
+    def placed(self, arguments: Arguments) -> Arguments:
+        if self.placement is None:
+            return arguments
+        device, dtype = self.placement
+        moved: Arguments = trees.copy_tensors(
+            arguments, lambda x: x.to(device, dtype if x.is_floating_point() else None)
+        )
+        return moved
+
+
+def teachers_own(feeds: Iterable[Feed | None]) -> set[str]:
+    """The inputs called `teacher_...` that data_name_map hands on. No `**kwargs` catches them."""
+    named = (name for feed in feeds if feed is not None for name in feed.asks_for)
+    return {name for name in named if name.startswith("teacher_")}

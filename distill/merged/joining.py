@@ -21,6 +21,7 @@ from distill.merged.inputs import (
     as_arguments,
     name_inputs,
     student_arguments,
+    teachers_own,
 )
 from distill.merged.members import Member, Members
 from distill.merged.module import Merged
@@ -63,7 +64,7 @@ def merge(
     declared = Declared.of(student)
     # The example is kept, to find names later that only the student's other mode has.
     args, keywords = trees.copy_tensors(as_arguments(example_inputs), _kept)
-    inputs = name_inputs(declared, args, keywords, ())
+    inputs = name_inputs(declared, args, keywords, teachers_own(feeds.values()))
     own = student_arguments(declared, inputs)
     fed = {key: _fed(feed, inputs) for key, feed in feeds.items()}
     members = Members(

@@ -85,10 +85,11 @@ class Members:
             self._listing = known, {x.name: x for member in members for x in member.variables()}
         return self._listing[1]
 
-    def keep_live(self) -> None:
+    def keep_live(self, to_the_end: bool) -> None:
         for member in self.teachers:
             assert isinstance(member.model, Teacher)
             member.model.keep_live("keep_live() was called")
+            member.model.may_stop = not to_the_end
 
     def check_names(self) -> None:
         owners: dict[str, Member] = {}

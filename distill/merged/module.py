@@ -14,7 +14,7 @@ from distill.graph.names import Variable
 from distill.matching.patterns import is_pattern
 from distill.merged import attach, optimizers
 from distill.merged.adapting import Wishes
-from distill.merged.inputs import Declared, Inputs, name_inputs, student_arguments
+from distill.merged.inputs import Declared, Inputs, name_inputs, student_arguments, teachers_own
 from distill.merged.links import ANY, Ends
 from distill.merged.listing import Pairs
 from distill.merged.members import BlockInfo, Members
@@ -45,6 +45,7 @@ class Merged(nn.Module):
         self._declared = declared
         self._calls: Counter[str] = Counter()
         self._example_names = example_names
+        self._teachers_own = teachers_own(member.feed for member in members)
         self._asked_for = example_names.union(
             declared.names, *(member.feed.asks_for for member in members if member.feed)
         )
@@ -62,9 +63,30 @@ class Merged(nn.Module):
         members = (self._members.student, *self._members.teachers)
         return [block for member in members for block in member.blocks()]
 
-    def keep_live(self) -> Self:
-        """Always run the teachers' own Python, never their copied ops."""
-        self._members.keep_live()
+    def keep_live(self, to_the_end: bool = False) -> Self:
+        """Always run the teachers' own Python, never their copied ops.
+
+        With `to_the_end`, they do not stop after the last value needed, as sharded ones must not.
+        """
+        self._members.keep_live(to_the_end)
+        return self
+
+    def place_teachers(
+        self, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    ) -> Self:
+        """Move or cast the teachers alone. Their inputs follow, and their values come back."""
+        ours = {id(parameter) for parameter in self.student.parameters()}
+        for member in self._members.teachers:
+            if not ours.isdisjoint(map(id, member.model.module.parameters())):
+                raise InputError(
+                    f"{member.model.role} shares weights with the student, so it cannot be "
+                    "moved or cast alone."
+                )
+        for member in self._members.teachers:
+            assert member.feed is not None
+            member.model.module.to(device=device, dtype=dtype)
+            member.feed.placement = device, dtype
+            member.model.example = member.feed.placed(member.model.example)
         return self
 
     def allow_keywords(self, *names: str) -> None:
@@ -238,12 +260,13 @@ class Merged(nn.Module):
                 raise InputError(
                     f"No model and no loss takes the keyword '{name}'. Nearest: {near}."
                 )
-        return name_inputs(self._declared, args, keywords, self._keywords - self._example_names)
+        reserved = (self._keywords - self._example_names) | self._teachers_own
+        return name_inputs(self._declared, args, keywords, reserved)
 
     def _needed(self, inputs: Inputs) -> tuple[list[str], dict[str, Any]]:
         """The variables that the terms need, and their targets and masks among the inputs."""
         names, given = [], {}
-        for term in self.terms.all():
+        for term in self.terms.active():
             links = term.all_links()
             names += [name for link in links if link.share for name in link.ends.variables]
             for source in links[0].ends.sources:
@@ -268,6 +291,8 @@ class Merged(nn.Module):
             if wanted or (with_student and member.feed is None):
                 arguments = own if member.feed is None else member.feed(inputs)
                 output, values = member.model.run(arguments, list(wanted.values()))
+                if member.feed is not None and member.feed.placement is not None:
+                    values = _brought(values, self.student)
                 found |= {name: values[own_name] for name, own_name in wanted.items()}
         return output, found
 
@@ -310,6 +335,16 @@ class Merged(nn.Module):
 
     def __repr__(self) -> str:
         return describe(self._members, self.terms.all(), self.skipped)
+
+
+def _brought(values: Any, student: nn.Module) -> Any:
+    """A teacher's values on the student's device."""
+    like = next(student.parameters(), None)
+    return (
+        values
+        if like is None
+        else trees.map_tensors(lambda x: x.to(like.device, non_blocking=like.is_cuda), values)
+    )
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -16,7 +16,7 @@ from distill.losses import KD, MSE, Loss, ModelLoss, Task
 from distill.matching import tokens
 from distill.matching.pairs import Proposal
 from distill.matching.survey import Survey, family
-from distill.merged.inputs import Declared, name_inputs
+from distill.merged.inputs import Call, Declared, name_inputs
 from distill.merged.links import ANY
 from distill.merged.listing import Entry, Pairs
 from distill.merged.members import Member, Members
@@ -84,7 +84,7 @@ def _own_loss(survey: Survey, target: str) -> ModelLoss | None:
 
 def _task_entry(survey: Survey, masks: _Masks, target: str, task: str) -> Entry:
     loss, ending = Task(task), survey.ending
-    if task == "auto" and (own := _own_loss(survey, target)) is not None:
+    if task in ("auto", "language_model") and (own := _own_loss(survey, target)) is not None:
         return Entry(
             "task",
             own,
@@ -197,8 +197,9 @@ class Recipe:
         batch = trees.map_tensors(
             lambda x: x if like is None or x.ndim < 2 else x.to(like.device), batch
         )
+        args, batch = batch if isinstance(batch, Call) else ((), batch)
         if isinstance(batch, Mapping):
-            mask, args = batch.get(self._masks.name), ()
+            mask = batch.get(self._masks.name)
             feeds = (member.feed.asks_for for member in self._members.teachers if member.feed)
             taken = set(self._example.values).union(self._declared.names, *feeds)
             keywords = {name: batch[name] for name in batch if name in taken}

@@ -76,8 +76,11 @@ def _term(term: Term, skipped: int) -> str:
     return ", ".join(filter(None, notes)).rstrip()
 
 
+def describe_losses(terms: Sequence[Term], skipped: Mapping[str, int]) -> str:
+    lines = (_term(term, skipped.get(term.name, 0)) for term in terms)
+    return "\n".join(["losses:" if terms else "losses: none yet", *lines])
+
+
 def describe(members: Members, terms: Sequence[Term], skipped: Mapping[str, int]) -> str:
     lines = [line for member in (members.student, *members.teachers) for line in _member(member)]
-    lines.append("losses:" if terms else "losses: none yet")
-    lines += [_term(term, skipped.get(term.name, 0)) for term in terms]
-    return "\n".join(lines)
+    return "\n".join([*lines, describe_losses(terms, skipped)])

@@ -24,6 +24,8 @@ class Term(nn.Module):
     def __init__(self, name: str, links: Sequence[Link], weight: Setting, balance: bool) -> None:
         super().__init__()
         self.name, self.weight = name, weight
+        # One that is not active is left out, and so are the variables that only it needs.
+        self.active = True
         self.links = nn.ModuleList(links)
         self.balance = Balance() if balance else None
         self._links = list(links)
@@ -105,6 +107,9 @@ class Terms(nn.Module):
     def all(self) -> list[Term]:
         return [term for term in self._modules.values() if isinstance(term, Term)]
 
+    def active(self) -> list[Term]:
+        return [term for term in self.all() if term.active]
+
     def _scheduled(self) -> bool:
         return any(term.scheduled for term in self.all())
 
@@ -114,7 +119,7 @@ class Terms(nn.Module):
         """`variables` holds None for one that did not run; `inputs`, for one that is absent."""
         values, sums, counts, weights, skipped = {}, {}, {}, {}, []
         total: Tensor | None = None
-        for term in self.all():
+        for term in self.active():
             name, outcome = term.name, term(variables, inputs, self.clock)
             if outcome is None:
                 skipped.append(name)

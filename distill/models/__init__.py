@@ -1,8 +1,20 @@
-"""Ready-made models, and loading weights into any model."""
+"""Ready-made models, models by name, and loading weights into any model."""
 
+from distill.models.bilstm import BiLSTM
+from distill.models.named import huggingface, timm, torchvision
 from distill.models.resnet import ResNet
 from distill.models.row_rnn import RowRNN
 from distill.models.vit import ViT
 from distill.models.weights import load_weights, save_weights
 
-__all__ = ["ResNet", "RowRNN", "ViT", "load_weights", "save_weights"]
+__all__ = [
+    "BiLSTM",
+    "ResNet",
+    "RowRNN",
+    "ViT",
+    "huggingface",
+    "load_weights",
+    "save_weights",
+    "timm",
+    "torchvision",
+]

@@ -1,33 +1,69 @@
-"""State dicts as safetensors files, which hold no code."""
+"""State dicts in files that hold no code."""
 
-from collections.abc import Mapping
+import os
+import pickle
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
-from distill.errors import InputError
+from distill.errors import InputError, WriteError
 
 _MOST_SHOWN = 3
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
-def save_weights(model: nn.Module, path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    """Write the state dict under its own keys. A failed write leaves an older file whole."""
-    # Cloned, because safetensors refuses tied weights, and a strict load needs every key.
-    tensors = {key: x.detach().cpu().contiguous().clone() for key, x in model.state_dict().items()}
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` make the file. A full disk, a kill or a power cut leaves an older one whole."""
     partial = path.with_name(path.name + ".partial")
-    save_file(tensors, partial, {"format": "pt", **(metadata or {})})
-    partial.replace(path)
-
-
-def load_weights(model: nn.Module, path: str | Path) -> None:
-    """Load a file whose keys and shapes are exactly the model's, or change nothing."""
     try:
-        tensors = load_file(Path(path).expanduser())
+        write(partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
     except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read '{path}' as a safetensors file: {error}") from error
-    own = model.state_dict()
+        raise WriteError(f"Cannot write {path}: {error}. An earlier one is still whole.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_weights(
+    weights: nn.Module | Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write a state dict under its own keys."""
+    state = weights.state_dict() if isinstance(weights, nn.Module) else weights
+    # Copied, because safetensors refuses tied weights, and a strict load needs every key.
+    layout = torch.contiguous_format
+    tensors = {
+        key: x.detach().to("cpu", copy=True, memory_format=layout) for key, x in state.items()
+    }
+    write_whole(path, lambda file: save_file(tensors, file, {"format": "pt", **(metadata or {})}))
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix.lower() not in _TORCH_SUFFIXES:
+            return load_file(path)
+        found = torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"'{path}' holds more than tensors, and loading it could run code. Save "
+            "model.state_dict() alone."
+        ) from error
+    except (OSError, SafetensorError, RuntimeError, EOFError) as error:
+        raise InputError(f"Cannot read '{path}' as safetensors or a state dict: {error}") from error
+    # Training scripts save the state dict beside the optimiser's.
+    inner = ("state_dict", "model_state_dict", "model")
+    for state in (found, *map(found.get, inner)) if isinstance(found, Mapping) else ():
+        if isinstance(state, Mapping) and all(isinstance(x, Tensor) for x in state.values()):
+            return dict(state)
+    raise InputError(f"'{path}' holds no state dict.")
+
+
+def check_fit(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor], what: str) -> None:
     faults = {
         "it lacks": [key for key in own if key not in tensors],
         "the model lacks": [key for key in tensors if key not in own],
@@ -43,5 +79,18 @@ def load_weights(model: nn.Module, path: str | Path) -> None:
         if keys
     ]
     if found:
-        raise InputError(f"'{path}' does not fit {type(model).__name__}: {'; '.join(found)}.")
+        raise InputError(f"{what}: {'; '.join(found)}.")
+
+
+def load_weights(model: nn.Module, path: str | Path, prefix: str = "") -> None:
+    """Load a file whose keys and shapes are exactly the model's, or change nothing.
+
+    With `prefix`, only the keys that start with it count. Of tied weights, one name will do.
+    """
+    stored = _read(Path(path).expanduser())
+    tensors = {key.removeprefix(prefix): x for key, x in stored.items() if key.startswith(prefix)}
+    own = model.state_dict(keep_vars=True)
+    tied = {id(own[key]): x for key, x in tensors.items() if key in own}
+    tensors = {key: tied[id(x)] for key, x in own.items() if id(x) in tied} | tensors
+    check_fit(tensors, own, f"'{path}' does not fit {type(model).__name__}")
     model.load_state_dict(tensors)

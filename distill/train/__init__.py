@@ -1,1 +1,1 @@
-"""Training: the loop, scoring, and the run folder."""
+"""Training: `Trainer`, and the loop, scores, checkpoints, report and exports behind it."""

@@ -1,39 +1,71 @@
-"""The folder that a run writes."""
+"""The folder that a run writes. One process writes it, and no other run can."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from torch import nn
 
 from distill.errors import ConfigError
-from distill.models import save_weights
+from distill.models.weights import save_weights, write_whole
+from distill.train.ranks import Ranks, whole
 
-CHECKPOINT_VERSION = 1
+_OF_A_RUN = ("config.yaml", "metrics.json", "checkpoints", "*.safetensors")
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: str) -> None:
-        """Claim `path` by writing the resolved config there. An earlier run is never replaced."""
-        self.path = path
-        written = ("config.yaml", "metrics.json", "checkpoints", "*.safetensors")
-        if taken := [found.name for pattern in written for found in path.glob(pattern)]:
-            raise ConfigError(f"{path} already holds {taken[0]}. Choose another output_dir.")
+    def __init__(self, path: Path, ranks: Ranks) -> None:
+        """The first rank's `path` counts: the others may have read another clock."""
+        self.path, self._ranks = ranks.gathered(path)[0], ranks
+
+    def _claim(self, lock: FileLock, resume: bool) -> None:
+        taken = [found.name for pattern in _OF_A_RUN for found in self.path.glob(pattern)]
+        if taken and not resume:
+            raise ConfigError(
+                f"{self.path} already holds {taken[0]}. Choose another output_dir, or resume it."
+            )
         try:
-            (path / "checkpoints").mkdir(parents=True)
+            (self.path / "checkpoints").mkdir(parents=True, exist_ok=resume)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise ConfigError(f"Another process is still running in {self.path}.") from None
         except OSError as error:
-            raise ConfigError(f"Cannot write to output_dir={path}: {error.strerror}.") from error
-        (path / "config.yaml").write_text(config, encoding="utf-8")
+            raise ConfigError(
+                f"Cannot write to output_dir={self.path}: {error.strerror}."
+            ) from error
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        lock = FileLock(self.path / "checkpoints" / ".lock")
+        self._ranks.by_the_leader(lambda: self._claim(lock, resume))
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.safetensors"
+
+    def holds(self, path: Path) -> bool:
+        return self._ranks.by_the_leader(path.exists)
+
+    def save_text(self, name: str, text: str) -> None:
+        def write(file: Path) -> None:
+            file.write_text(text.rstrip("\n") + "\n", encoding="utf-8")
+
+        self._ranks.by_the_leader(lambda: write_whole(self.path / name, write))
 
     def save_model(self, name: str, model: nn.Module) -> None:
-        save_weights(model, self.path / f"{name}.safetensors")
-
-    def save_checkpoint(self, merged: nn.Module, step: int) -> None:
-        metadata = {"distill_checkpoint": str(CHECKPOINT_VERSION), "step": str(step)}
-        save_weights(merged, self.path / "checkpoints" / "last.safetensors", metadata)
-
-    def save_recipe(self, text: str) -> None:
-        (self.path / "losses.yaml").write_text(text + "\n", encoding="utf-8")
+        weights = {key: whole(tensor) for key, tensor in model.state_dict().items()}
+        self._ranks.by_the_leader(lambda: save_weights(weights, self.path / f"{name}.safetensors"))
 
     def save_metrics(self, metrics: Mapping[str, Mapping[str, float]]) -> None:
-        (self.path / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+        # JSON has no NaN.
+        plain = {
+            name: {key: x if math.isfinite(x) else None for key, x in own.items()}
+            for name, own in metrics.items()
+        }
+        self.save_text("metrics.json", json.dumps(plain, indent=2))

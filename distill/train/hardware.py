@@ -1,15 +1,20 @@
 """The device and precision of a run."""
 
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from distill.errors import ConfigError
+from distill.graph import trees
 from distill.train.settings import TrainerSettings
 
-_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FEW_PARAMETERS, _FEW_INPUTS = 1_000_000, 20_000
 
 
@@ -28,6 +33,16 @@ def threads_for(parameters: int, inputs: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def usable(name: str, setting: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise ConfigError(
+            f"trainer.{setting}={name} cannot be used here: {reason}. Use auto, cpu or cuda:N."
+        ) from error
+
+
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
@@ -36,20 +51,41 @@ class Hardware:
 
     @classmethod
     def choose(cls, settings: TrainerSettings) -> "Hardware":
+        """Each rank of a machine takes the GPU of its own number."""
         name = settings.device
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
-        try:
-            device = torch.empty(0, device=name).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            reason = str(error).partition("\n")[0].partition(". ")[0]
-            raise ConfigError(
-                f"trainer.device={name} cannot be used here: {reason}. Use auto, cpu or cuda:N."
-            ) from error
-        return cls(device, _DTYPES[settings.precision])
+        if name == "cuda" and "LOCAL_RANK" in os.environ:
+            name = f"cuda:{os.environ['LOCAL_RANK']}"
+        return cls(usable(name, "device"), DTYPES[settings.precision])
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.dtype is None else torch.autocast(self.device.type, self.dtype)
 
-    def scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.device.type, enabled=self.dtype is torch.float16)
+    def scaler(self, sharded: bool) -> torch.amp.GradScaler:
+        enabled = self.dtype is torch.float16
+        if sharded and enabled:
+            from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+            return ShardedGradScaler(self.device.type)
+        return torch.amp.GradScaler(self.device.type, enabled=enabled)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+    def moved(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Without waiting: on CUDA the batches are pinned."""
+        if self.device.type == "cpu":
+            return batch
+        return {key: trees.map_tensors(self._moved, value, 0) for key, value in batch.items()}
+
+    def peak_megabytes(self) -> float | None:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) / 2**20
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+            2**20 if sys.platform == "darwin" else 2**10
+        )

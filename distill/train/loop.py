@@ -1,136 +1,244 @@
 """One training loop, for a teacher, a distilled student and a student alone."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from pathlib import Path
+from time import monotonic
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import DataLoader, Dataset
-from torch.utils.tensorboard import SummaryWriter
-from tqdm.auto import tqdm
-
-from distill.data import Splits
-from distill.errors import NonFiniteLoss
-from distill.losses import CrossEntropy
-from distill.merged import Result
+from distill.data.batches import Batches
+from distill.data.seeds import mixed, seed_everything
+from distill.errors import ConfigError, Interrupted, NonFiniteLoss
+from distill.merged import Merged
+from distill.train.checkpoints import Checkpoint, Progress
+from distill.train.folder import RunFolder
 from distill.train.hardware import Hardware
-from distill.train.settings import TrainerSettings
+from distill.train.journal import Journal
+from distill.train.metrics import LOWER_IS_BETTER, Scores, main_score
+from distill.train.optimisation import Average, Makers, Optimisation
+from distill.train.programs import Program
+from distill.train.ranks import Ranks, laid_out_like
+from distill.train.settings import Stage, TrainerSettings
+from distill.train.signals import Received
+from distill.train.stages import in_stage
+from distill.train.stepping import Reading, Stepper
 
-MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
-
-
-class Supervised(nn.Module):
-    """A model with its task loss alone, called like a merged program."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        self.loss = CrossEntropy()
-
-    def forward(self, inputs: Tensor, labels: Tensor) -> Result:
-        output = self.model(inputs)
-        loss = self.loss(output, labels)
-        return Result(loss, {"labels": loss}, output)
-
-
-def _rate(step: int, total: int, warmup: float) -> float:
-    """The learning rate at `step`, as a share of its peak."""
-    rising = int(total * warmup)
-    if step < rising:
-        return (step + 1) / (rising + 1)
-    return (1 + math.cos(math.pi * (step - rising) / (total - rising))) / 2
+_VALIDATIONS = 10
 
 
 @dataclass(frozen=True)
-class Loop:
-    """Everything trained by one `Loop` sees the same batches, for the same number of steps."""
+class Setup:
+    """What all the trainings of a run share, so that they see the same batches and budget."""
 
-    data: Splits
     settings: TrainerSettings
+    batches: Batches
     hardware: Hardware
+    ranks: Ranks
+    makers: Makers
     seed: int
 
     @property
-    def steps(self) -> int:
-        batches = len(DataLoader(self.data.train, self.settings.batch_size))
-        return int(min(self.settings.epochs * batches, self.settings.max_steps or math.inf))
+    def epoch(self) -> int:
+        """Its steps. A stream of unknown length counts as one epoch of `max_steps`."""
+        steps = self.batches.steps_per_epoch or self.settings.max_steps
+        if steps is None:
+            raise ConfigError("The training data has no length, so set trainer.max_steps.")
+        return steps
 
-    def _batches(self, loader: DataLoader[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-        device = self.hardware.device
-        while True:
-            for inputs, labels in loader:
-                if self.data.augment is not None:
-                    inputs = self.data.augment(inputs, loader.generator)
-                yield inputs.to(device, non_blocking=True), labels.to(device, non_blocking=True)
+    def steps(self, stage: Stage) -> int:
+        steps = (stage.epochs or self.settings.epochs) * self.epoch
+        return min(steps, self.settings.max_steps or steps)
 
-    def fit(
-        self,
-        name: str,
-        program: nn.Module,
-        optimizer: Optimizer,
-        writer: SummaryWriter,
-        after_epoch: Callable[[int], None] | None = None,
-    ) -> None:
-        """Train `program`, which takes `(inputs, labels=...)` and returns a `Result`."""
-        settings = self.settings
-        torch.manual_seed(self.seed)
-        generator = torch.Generator().manual_seed(self.seed)
-        loader = DataLoader(self.data.train, settings.batch_size, True, generator=generator)
-        total = self.steps
-        schedule = LambdaLR(optimizer, lambda step: _rate(step, total, settings.warmup))
-        scaler = self.hardware.scaler()
-        parameters = [item for group in optimizer.param_groups for item in group["params"]]
-        program.train()
-        batches = islice(self._batches(loader), total)
-        with tqdm(batches, f"{name:<8}", total, disable=not settings.progress, unit="step") as bar:
-            for step, (inputs, labels) in enumerate(bar, 1):
-                with self.hardware.autocast():
-                    result = program(inputs, labels=labels)
-                epoch_ends = step % len(loader) == 0 or step == total
-                if epoch_ends or step % settings.log_every == 0:
-                    loss = _log(writer, name, step, result, schedule.get_last_lr()[0])
-                    bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-                optimizer.zero_grad()
-                scaler.scale(result.loss).backward()
-                if settings.clip is not None:
-                    scaler.unscale_(optimizer)
-                    nn.utils.clip_grad_norm_(parameters, settings.clip)
-                scaler.step(optimizer)
-                scaler.update()
-                schedule.step()
-                if epoch_ends and after_epoch is not None:
-                    after_epoch(step)
-
-    @torch.no_grad()
-    def accuracy(self, model: nn.Module, samples: Dataset[Any]) -> float:
-        """The share of `samples` that `model`, in eval mode, puts in the right class."""
-        model.eval()
-        device, right, count = self.hardware.device, 0, 0
-        for inputs, labels in DataLoader(samples, self.settings.batch_size):
-            with self.hardware.autocast():
-                guesses = model(inputs.to(device)).argmax(-1)
-            right += int((guesses.cpu() == labels).sum())
-            count += labels.numel()
-        return right / count
-
-
-def _log(writer: SummaryWriter, name: str, step: int, result: Result, rate: Any) -> float:
-    """Write one step's scalars, and stop at a term that is not finite. Returns the loss."""
-    for term, value in result.non_finite().items():
-        raise NonFiniteLoss(
-            f"The {name}'s loss '{term}' is {value} at step {step}. "
-            "Lower optimizer.lr, or use trainer.precision=fp32."
+    def optimisation(
+        self, program: Program, stage: Stage, steps: int, sharded: bool
+    ) -> Optimisation:
+        scaler = self.hardware.scaler(sharded)
+        return Optimisation(
+            program.trained, self.makers, self.settings, scaler, steps, self.epoch, stage.lr
         )
-    for term, tensor in result.terms.items():
-        writer.add_scalar(f"{name}/terms/{term}", float(tensor.detach()), step)
-    for term, weight in result.weights.items():
-        writer.add_scalar(f"{name}/weights/{term}", float(weight), step)
-    loss = float(result.loss.detach())
-    writer.add_scalar(f"{name}/loss", loss, step)
-    writer.add_scalar(f"{name}/learning_rate", float(rate), step)
-    return loss
+
+    def gain(self, scores: Scores) -> float:
+        """The monitored score, higher for better."""
+        wanted = self.settings.monitor or main_score(scores) or ""
+        name = wanted.removeprefix("-")
+        if name not in scores:
+            raise ConfigError(f"trainer.monitor is one of {', '.join(scores)}, not '{name}'.")
+        return -scores[name] if name != wanted or name in LOWER_IS_BETTER else scores[name]
+
+
+@dataclass
+class Loop:
+    name: str
+    program: Program
+    # Each stage by its name, with its number of steps.
+    stages: Mapping[str, tuple[Stage, int]]
+    setup: Setup
+    folder: RunFolder
+    journal: Journal
+    received: Received
+    # Scores the model as it is, at this step. None without validation data.
+    validate: Callable[[int], Scores] | None
+    sharded: bool = False
+
+    def _path(self, kind: str) -> Path:
+        return self.folder.checkpoint(kind if self.name == "student" else f"{self.name}_{kind}")
+
+    def start(self) -> None:
+        """Keep the starting weights, unless there is a checkpoint already."""
+        if not self.folder.holds(self._path("last")):
+            Checkpoint(self.program.trained.state_dict(), Progress()).save(
+                self._path("last"), self.setup.ranks
+            )
+
+    def run(self) -> Progress:
+        """Go on from any last checkpoint. Leaves the weights to keep in the model."""
+        trained, patience = self.program.trained, self.setup.settings.patience
+        saved = (
+            Checkpoint.load(self._path("last")) if self.folder.holds(self._path("last")) else None
+        )
+        if saved is not None:
+            saved.load_into(trained)
+        self._progress = progress = saved.progress if saved else Progress()
+        self._average = Average(trained, self.setup.settings.ema)
+        for key, value in self._average.values.items() if saved and saved.average else ():
+            assert saved is not None
+            value.copy_(laid_out_like(saved.average[key], value))
+        for index, (name, (stage, steps)) in enumerate(self.stages.items()):
+            if index > progress.stage:
+                progress.stage, progress.done, progress.gains, progress.plain = index, 0, [], {}
+                progress.since_best, saved = 0, None
+            if index == progress.stage and progress.done < steps and not self._out_of_patience():
+                with in_stage(self.program, stage, name):
+                    self._optimisation = self.setup.optimisation(
+                        self.program, stage, steps, self.sharded
+                    )
+                    if saved is not None:
+                        self._optimisation.restore(
+                            saved.optimizer, progress.plain, progress.done, progress.gains
+                        )
+                    saved = None
+                    self._stage(name, steps)
+        self._average.apply()
+        if patience is not None and progress.best is not None:
+            Checkpoint.load(self._path("best")).load_into(trained)
+        return progress
+
+    def _out_of_patience(self) -> bool:
+        """Only the last stage stops early: one that trains hints alone cannot be scored."""
+        patience, progress = self.setup.settings.patience, self._progress
+        return (
+            patience is not None
+            and progress.stage == len(self.stages) - 1
+            and progress.since_best >= patience
+        )
+
+    def _stage(self, title: str, steps: int) -> None:
+        setup, progress, optimisation = self.setup, self._progress, self._optimisation
+        settings, ranks, device = setup.settings, setup.ranks, setup.hardware.device
+        stepper = Stepper(self.program, setup.hardware, ranks, self.sharded)
+        every = (
+            settings.validate_every or math.ceil(steps / setup.epoch / _VALIDATIONS)
+        ) * setup.epoch
+        every = (
+            every
+            if settings.validate_every or steps > setup.epoch
+            else max(math.ceil(steps / _VALIDATIONS), 500)
+        )
+        batches = setup.batches.training(progress.step, progress.step + steps - progress.done)
+        merged = self.program.trained if isinstance(self.program.trained, Merged) else None
+        saved_at, self._clock = monotonic(), (monotonic(), progress.step)
+        name = title if len(self.stages) > 1 else self.name
+        with closing(batches), self.journal.bar(name, progress.done, steps) as bar:
+            for parts in batches:
+                # Dropout then depends on the step alone, and no random state need be saved.
+                seed_everything(int(mixed(setup.seed, ranks.rank, progress.step)[0]), device)
+                if merged is not None:
+                    merged.step = progress.step
+                rate = optimisation.rate
+                stepper.backward(progress.step + 1, parts, optimisation.scaler)
+                progress.step, progress.done = progress.step + 1, progress.done + 1
+                optimisation.update(progress.done)
+                self._average.update(progress.step)
+                bar.update()
+
+                validates = progress.done % every == 0 or progress.done == steps
+                saves = validates or progress.step % (settings.checkpoint_every or math.inf) == 0
+                # Several ranks can only agree to stop where they meet anyway.
+                stops = self.received.signal and ranks.count == 1
+                if not (saves or stops or progress.step % settings.log_every == 0):
+                    continue
+                late = monotonic() - saved_at > settings.checkpoint_seconds
+                reading = stepper.read([self.received.signal, late])
+                signal, late_anywhere = reading.flags
+                bar.set_postfix(loss=f"{self._log(reading, stepper, rate):.4f}", refresh=False)
+                if validates and self.validate is not None:
+                    self._validate(self.validate)
+                if saves or signal or late_anywhere:
+                    self._save()
+                    saved_at = monotonic()
+                if signal:
+                    raise interrupted(int(signal), self.folder)
+                if self._out_of_patience():
+                    return
+
+    def _log(self, reading: Reading, stepper: Stepper, rate: float) -> float:
+        """Write the scalars, and stop at a term that is not finite. Returns the loss."""
+        if reading.spoilt is not None:
+            step, term, value = reading.spoilt
+            raise NonFiniteLoss(
+                f"The {self.name}'s loss '{term}' is {value} at step {step}. "
+                "Lower optimizer.lr, or use trainer.precision=fp32."
+            )
+        means, step, (since, then) = reading.means, self._progress.step, self._clock
+        weights = {term: float(weight) for term, weight in stepper.weights.items()}
+        loss = sum(value * weights.get(term, 1) for term, value in means.items())
+        samples = (step - then) * self.setup.settings.batch_size
+        values = {
+            "loss": loss,
+            "learning_rate": rate,
+            "samples_per_second": samples / max(monotonic() - since, 1e-9),
+        }
+        if (memory := self.setup.hardware.peak_megabytes()) is not None:
+            values["peak_megabytes"] = memory
+        self.journal.scalars(self.name, values, step)
+        self.journal.scalars(f"{self.name}/terms", means, step)
+        self.journal.scalars(f"{self.name}/weights", weights, step)
+        for term, value in means.items():
+            self._progress.note(f"terms/{term}", value)
+        self._clock = monotonic(), step
+        return loss
+
+    def _validate(self, validate: Callable[[int], Scores]) -> None:
+        progress = self._progress
+        with self._average.applied():
+            scores = validate(progress.step)
+            self.journal.scalars(f"{self.name}/validation", scores, progress.step)
+            for name, value in scores.items():
+                progress.note(f"validation/{name}", value)
+            if not scores:
+                return
+            progress.gains.append(gain := self.setup.gain(scores))
+            progress.since_best += 1
+            if math.isfinite(gain) and (progress.best is None or gain > progress.best):
+                progress.best, progress.since_best = gain, 0
+                Checkpoint(self.program.trained.state_dict(), progress).save(
+                    self._path("best"), self.setup.ranks
+                )
+        self._optimisation.validated(gain)
+
+    def _save(self) -> None:
+        tensors, self._progress.plain = self._optimisation.state()
+        checkpoint = Checkpoint(
+            self.program.trained.state_dict(), self._progress, tensors, self._average.values
+        )
+        checkpoint.save(self._path("last"), self.setup.ranks)
+
+
+def interrupted(signal: int, folder: RunFolder) -> Interrupted:
+    error = Interrupted(
+        f"Saved. To go on: distill resume={shlex.quote(str(folder.path))}, or fit(resume=True)."
+    )
+    error.signal = signal
+    return error

@@ -1,36 +1,104 @@
-"""The settings of a training loop. This module imports no PyTorch, so it loads at once."""
+"""The settings of a training. This module imports no PyTorch, so it loads at once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from distill.errors import ConfigError
 
 PRECISIONS = ("fp32", "bf16", "fp16")
+_CHOICES = {
+    "precision": PRECISIONS,
+    "teacher_precision": PRECISIONS,
+    "strategy": ("ddp", "fsdp"),
+    "schedule_every": ("step", "epoch"),
+}
+_POSITIVE = """epochs max_steps batch_size accumulate devices clip log_every validate_every patience
+    checkpoint_every checkpoint_seconds""".split()
+
+
+def require_positive(owner: Any, prefix: str, *names: str) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ConfigError(f"{prefix}{name} must be positive, not {value!r}.")
 
 
 @dataclass
 class TrainerSettings:
     epochs: int = 100
-    # Ends each training after this many steps, if its epochs have not.
+    # Ends each training or stage after this many steps, if its epochs have not.
     max_steps: int | None = None
+    # The samples of one optimiser step, over all ranks and accumulated parts.
     batch_size: int = 64
+    accumulate: int = 1
+    workers: int = 0
+
     # `auto` takes CUDA where there is one.
     device: str = "auto"
+    devices: int = 1
+    strategy: str = "ddp"
     precision: str = "fp32"
-    # The share of the steps in which the learning rate rises. A cosine then takes it to zero.
+    # The dtype of the teacher's weights, and its device if that is not the student's.
+    teacher_precision: str = "fp32"
+    teacher_device: str | None = None
+    # Patterns of the student's modules whose activations are recomputed, not kept.
+    recompute: list[str] = field(default_factory=list)
+
+    # Without a scheduler: the share of the steps in which the rate rises, before a cosine.
     warmup: float = 0.1
+    schedule_every: str = "step"
+    # Each has `match`, a pattern of parameters' names, and the optimiser's options for them.
+    groups: list[dict[str, Any]] = field(default_factory=list)
     # The largest norm of all gradients together.
     clip: float | None = 1.0
+    # The decay of a moving average of the weights, which is then what is scored and saved.
+    ema: float | None = None
+
+    # Epochs between validations. By default, a tenth of the training.
+    validate_every: int | None = None
+    # The score that picks the best checkpoint. A user's own is taken as higher for better,
+    # unless it is written with a minus before it.
+    monitor: str | None = None
+    # Stop after this many validations without a better score, and keep the best weights.
+    patience: int | None = None
+
+    checkpoint_every: int | None = None
+    checkpoint_seconds: float = 300.0
     log_every: int = 10
     progress: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "max_steps", "batch_size", "log_every", "clip"):
+        require_positive(self, "trainer.", *_POSITIVE)
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ConfigError(f"trainer.{name} is one of {', '.join(choices)}, not '{value}'.")
+        for name in ("warmup", "ema"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < 1:
+                raise ConfigError(f"trainer.{name} is a share from 0 up to 1, not {value}.")
+        if self.workers < 0:
+            raise ConfigError(f"trainer.workers is 0 or more, not {self.workers}.")
+        if not all(isinstance(group.get("match"), str) for group in self.groups):
+            raise ConfigError("Each of trainer.groups needs match: a pattern of parameters' names.")
+
+
+@dataclass
+class Stage:
+    """A part of the student's training, with an optimiser and a schedule of its own."""
+
+    # By default, the trainer's.
+    epochs: int | None = None
+    lr: float | None = None
+    # A pattern, or a list of them, for the names of the terms that count.
+    losses: Any = "*"
+    # Patterns of the student's modules or parameters: those that train, less the frozen ones.
+    train: Any = "*"
+    freeze: Any = ()
+
+    def __post_init__(self) -> None:
+        require_positive(self, "A stage's ", "epochs", "lr")
+        for name in ("losses", "train", "freeze"):
             value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
-                raise ConfigError(f"trainer.{name} must be positive, not {value}.")
-        if not 0 <= self.warmup < 1:
-            raise ConfigError(f"trainer.warmup is a share from 0 up to 1, not {self.warmup}.")
-        if self.precision not in PRECISIONS:
-            choices = ", ".join(PRECISIONS)
-            raise ConfigError(f"trainer.precision is one of {choices}, not '{self.precision}'.")
+            setattr(
+                self, name, list(map(str, value if isinstance(value, list | tuple) else [value]))
+            )

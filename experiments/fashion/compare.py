@@ -31,7 +31,7 @@ def one_run(root: Path, data: str, pair: str, recipe: str, seed: int) -> Metrics
     overrides = [f"experiment={pair}", f"losses={recipe}", f"seed={seed}", f"data.folder='{data}'"]
     if folder != first:
         overrides.append(f"teacher.weights='{first}/teacher.safetensors'")
-    metrics = run(folder, *overrides, f"baseline={recipe == 'auto'}")
+    metrics = run(folder, *overrides, f"baseline={recipe == 'auto'}", "trainer.validate_every=99")
     print(folder.name, metrics, file=sys.stderr, flush=True)
     return metrics
 

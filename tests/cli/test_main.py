@@ -10,35 +10,20 @@ import torch
 
 pytest.importorskip("hydra")
 
-from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from distill.cli.main import main
 from distill.data import digits
 from distill.models import RowRNN
 
 QUICK = ("trainer.max_steps=3", "trainer.device=cpu")
 
 
-@pytest.fixture
-def distill(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*arguments):
-        GlobalHydra.instance().clear()
-        monkeypatch.setenv("HYDRA_FULL_ERROR", "")
-        monkeypatch.setattr(sys, "argv", ["distill", *arguments])
-        main()
-
-    return run
-
-
 def metrics(folder):
-    return json.loads((folder / "metrics.json").read_text())
+    found = json.loads((folder / "metrics.json").read_text())
+    return {name: scores | {"latency_ms": None} for name, scores in found.items()}
 
 
 def student():
@@ -65,7 +50,7 @@ def test_a_run_writes_its_folder(distill, tmp_path, capsys):
     text = (folder / "config.yaml").read_text()
     assert "${" not in text and OmegaConf.create(text).seed == 3
     with safe_open(folder / "checkpoints" / "last.safetensors", "pt") as checkpoint:
-        assert checkpoint.metadata()["distill_checkpoint"] == "1"
+        assert checkpoint.metadata()["distill_checkpoint"] == "2"
         assert "terms.term_state.links.0.pairings.0.adapter.projection.weight" in set(
             checkpoint.keys()
         )

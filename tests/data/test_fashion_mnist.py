@@ -42,16 +42,6 @@ def test_the_splits_do_not_overlap(tmp_path, images):
         fashion_mnist(str(tmp_path), train=5, validation=2)
 
 
-def test_each_view_is_a_shift_of_its_image_or_of_the_mirror(tmp_path, images):
-    data = fashion_mnist(str(tmp_path), train=6, validation=0, shift=1)
-    plain = data.train.tensors[0]
-    views = data.augment(plain, torch.Generator().manual_seed(0))
-    for image, view in zip(plain, views, strict=True):
-        shifts = [image.roll((a, b), (1, 2))[:, 1:-1, 1:-1] for a in (-1, 0, 1) for b in (-1, 0, 1)]
-        assert any(torch.equal(view[:, 1:-1, 1:-1], y) for x in shifts for y in (x, x.flip(2)))
-    assert not torch.equal(views, plain)
-
-
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

@@ -1,0 +1,8 @@
+_target_: distill.data.image_folder
+train: ???
+validation: 0.05
+test: null
+size: 224
+labels: true
+classes: null
+augment: {crop: 0.25, flip: true, mixup: 0.0, cutmix: 0.0}

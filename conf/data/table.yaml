@@ -1,0 +1,10 @@
+_target_: distill.data.table
+train: ???
+validation: 0.05
+test: null
+text: null
+features: null
+label: auto
+classes: null
+task: auto
+decimal: .

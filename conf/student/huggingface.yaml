@@ -1,0 +1,5 @@
+_target_: distill.models.huggingface
+name: ???
+head: text_classification
+pretrained: true
+weights: null

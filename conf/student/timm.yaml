@@ -1,0 +1,4 @@
+_target_: distill.models.timm
+name: ???
+pretrained: false
+weights: null

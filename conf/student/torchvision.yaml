@@ -1,0 +1,4 @@
+_target_: distill.models.torchvision
+name: ???
+pretrained: false
+weights: null

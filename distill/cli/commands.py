@@ -1,0 +1,52 @@
+"""What each `command=` does. Importing this imports PyTorch."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from omegaconf import OmegaConf
+
+from distill.cli.build import build_trainer
+from distill.cli.schema import Config
+from distill.train.metrics import main_score
+from distill.train.report import shown
+
+
+def _table(metrics: Mapping[str, Mapping[str, float]]) -> str:
+    student = metrics["student"]
+    columns = [
+        x
+        for x in dict.fromkeys([main_score(student), "agreement", "parameters"])
+        if x and x in student
+    ]
+    lines = [f"{'':<10}" + "".join(f"{name:>14}" for name in columns)]
+    for model, scores in metrics.items():
+        cells = (shown(name, scores[name]) if name in scores else "" for name in columns)
+        lines.append(f"{model:<10}" + "".join(f"{cell:>14}" for cell in cells))
+    return "\n".join(lines)
+
+
+def run(config: Config) -> float:
+    """Returns the student's main score, on the validation data if there is any, for sweepers."""
+    trainer = build_trainer(config)
+    if config.command == "train":
+        saved = replace(config, output_dir=str(trainer.path), resume=None, working_dir=os.getcwd())
+        metrics = trainer.fit(
+            config.resume is not None, OmegaConf.to_yaml(OmegaConf.structured(saved))
+        )
+    else:
+        if config.resume is not None:
+            trainer.load(config.checkpoint)
+        if config.command == "export":
+            path = trainer.export(config.export.format, config.export.folder)
+            print(f"Wrote {path}, and checked it against the student.", flush=True)
+            return math.nan
+        metrics = trainer.evaluate()
+    if trainer.leads:
+        print("\n" + _table(metrics), flush=True)
+        if config.command == "train":
+            print(f"\nSaved in {trainer.path}", flush=True)
+    scores = metrics["student"]
+    name = (config.trainer.monitor or "").removeprefix("-") or main_score(scores) or ""
+    return scores.get(f"validation_{name}", scores[name])

@@ -1,0 +1,83 @@
+"""`trainer.devices=N`: start one process a device on this machine, and stop them together."""
+
+import copy
+import gc
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from distill.errors import DistillError, Interrupted, TrainingError
+
+
+def _end_with_parent() -> None:
+    """After `kill -9` of the launcher, no rank may go on writing to the run's folder."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
+
+
+def _rank(function: Callable[[], Any], environment: dict[str, str], answer: Connection) -> None:
+    os.environ.update(environment)
+    watcher = threading.Thread(target=_end_with_parent, daemon=True)
+    watcher.start()
+    try:
+        outcome = function()
+    except DistillError as error:
+        outcome = copy.copy(error)  # without its traceback, which holds the whole run
+    gc.collect()  # so that temporary files go
+    answer.send(outcome)
+    # The launcher ends all ranks together, so that none leaves another in mid-exchange.
+    watcher.join()
+
+
+def launch(function: Callable[[], Any], count: int) -> Any:
+    """The first rank's result, or the first error."""
+    context, ranks = multiprocessing.get_context("spawn"), {}
+    with ExitStack() as stack:
+        store = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store").as_uri()
+        threads = os.environ.get("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1)))
+        shared = {"WORLD_SIZE": str(count), "DISTILL_RENDEZVOUS": store, "OMP_NUM_THREADS": threads}
+        for rank in map(str, range(count)):
+            ours, theirs = context.Pipe(duplex=False)
+            environment = shared | {"RANK": rank, "LOCAL_RANK": rank}
+            ranks[ours] = process = context.Process(
+                target=_rank, args=(function, environment, theirs)
+            )
+            process.start()
+            theirs.close()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+
+        def pass_on(number: int, _: Any) -> None:
+            for process in ranks.values():
+                if process.pid is not None and process.is_alive():
+                    os.kill(process.pid, number)
+
+        for kind in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, kind, signal.signal(kind, pass_on))
+        results: dict[Any, Any] = {}
+        while waiting := [pipe for pipe in ranks if pipe not in results]:
+            ready = wait(waiting)
+            for pipe in (pipe for pipe in waiting if pipe in ready):
+                try:
+                    results[pipe] = pipe.recv()
+                except EOFError:
+                    rank = str(list(ranks).index(pipe))
+                    raise TrainingError(
+                        f"Rank {rank} ended without a result, so the others were stopped."
+                    ) from None
+                if isinstance(results[pipe], DistillError) and not isinstance(
+                    results[pipe], Interrupted
+                ):
+                    raise results[pipe]
+        first = results[next(iter(ranks))]
+    if isinstance(first, Interrupted):
+        raise first
+    return first

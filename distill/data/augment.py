@@ -1,0 +1,107 @@
+"""Views of images. Teacher and student get the same one."""
+
+import math
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from distill.data.seeds import Draws
+from distill.errors import InputError
+from distill.schedules import is_number
+
+IGNORED = -100
+_WIDEST_ASPECT = 4 / 3
+
+
+@dataclass(frozen=True)
+class Augment:
+    # The least share of the area that a random crop keeps. 1 is no crop.
+    crop: float = 1.0
+    # The most pixels that an image moves each way.
+    shift: int = 0
+    # The most that each entry of its affine matrix moves: shift, shear and scale.
+    warp: float = 0.0
+    flip: bool = False
+    # The alpha of the Beta distribution for each way to mix two samples. With both, half each.
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    # What comes in from outside the image.
+    fill: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in (each.name for each in fields(self) if each.name not in ("flip", "fill")):
+            value = getattr(self, name)
+            limit = 1 if name in ("crop", "warp") else math.inf
+            if not is_number(value) or not 0 <= value <= limit or (name == "crop" and not value):
+                limits = "from 0 up to 1" if limit == 1 else "from 0"
+                raise InputError(f"{name} is a number {limits}, not {value!r}.")
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+    def _matrices(self, draw: Draws, height: int, width: int) -> Tensor:
+        noise = draw(13)
+        matrices = torch.eye(2, 3) + self.warp * (2 * noise[:, :6].view(-1, 2, 3) - 1)
+        if self.crop < 1:
+            area = self.crop + (1 - self.crop) * noise[:, 6:7]
+            aspect = _WIDEST_ASPECT ** ((2 * noise[:, 7:8] - 1) * torch.tensor([1, -1]))
+            sides = (area * aspect).sqrt().clamp(max=1)
+            matrices = matrices * sides.unsqueeze(2)
+            matrices[:, :, 2] += (1 - sides) * (2 * noise[:, 8:10] - 1)
+        pixels = (noise[:, 10:12] * (2 * self.shift + 1)).floor() - self.shift
+        matrices[:, :, 2] += 2 * pixels / torch.tensor([width, height])
+        if self.flip:
+            matrices[:, :, 0] *= torch.where(noise[:, 12:] < 0.5, -1, 1)
+        return matrices
+
+    def moved(
+        self, images: Tensor, labels: Tensor | None, draw: Draws
+    ) -> tuple[Tensor, Tensor | None]:
+        """Crop, shift, warp and flip. Labels for each pixel move along."""
+        if not (self.crop < 1 or self.shift or self.warp or self.flip):
+            return images, labels
+        if images.ndim != 4 or not images.is_floating_point():
+            raise InputError(
+                f"Augmenting needs [channels, height, width] images, not {list(images.shape[1:])}."
+            )
+        matrices = self._matrices(draw, *images.shape[2:]).to(images.dtype)
+        grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+        edge = "zeros" if self.shift or self.warp else "border"
+        views = (
+            functional.grid_sample(images - self.fill, grid, "bilinear", edge, False) + self.fill
+        )
+        if labels is not None and labels.ndim > 2 and labels.shape[-2:] == images.shape[2:]:
+            outside = 0 if labels.is_floating_point() else IGNORED
+            planes = (labels.long() if outside else labels).sub(outside).to(grid.dtype)
+            planes = planes.reshape(len(labels), -1, *labels.shape[-2:])
+            planes = functional.grid_sample(planes, grid, "nearest", edge, False)
+            labels = (
+                (planes + outside).reshape(labels.shape).to(torch.long if outside else labels.dtype)
+            )
+        return views, labels
+
+    def mixed(self, ours: Tensor, others: Tensor, draw: Draws) -> tuple[Tensor, Tensor]:
+        """Each sample mixed with its partner, and the share of it that is left."""
+        from scipy.special import betaincinv
+
+        noise = draw(4)
+        cuts = noise[:, 0] < (0.5 if self.mixup and self.cutmix else float(not self.mixup))
+        alphas = torch.where(cuts, self.cutmix, self.mixup).double().numpy()
+        shares = torch.from_numpy(betaincinv(alphas, alphas, noise[:, 1].numpy())).to(ours.dtype)
+        weights = shares.view(-1, *[1] * (ours.ndim - 1))
+        if self.cutmix:
+            if ours.ndim != 4:
+                raise InputError(
+                    f"cutmix needs images, not samples of shape {list(ours.shape[1:])}."
+                )
+            rows, columns = (
+                ((torch.arange(size) + 0.5) / size - centre[:, None]).abs()
+                < (1 - shares[:, None]).sqrt() / 2
+                for size, centre in zip(ours.shape[2:], noise[:, 2:].T, strict=True)
+            )
+            outside = ~(rows[:, None, :, None] & columns[:, None, None])
+            weights = torch.where(cuts.view(-1, 1, 1, 1), outside, weights)
+        return torch.lerp(others, ours, weights), weights.flatten(1).mean(1)

@@ -1,0 +1,131 @@
+"""Checkpoints: one safetensors file each, whatever the number of ranks, with no pickled code.
+
+Format 2 has the trained module's state dict under its own keys, the optimiser's tensors under
+`optimizer/`, and the moving average under `average/`. Its metadata has `step`, and `progress` as
+JSON. Format 1 has only the state dict and `step`.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from distill.errors import InputError, NonFiniteLoss
+from distill.models.weights import check_fit, save_weights
+from distill.train.ranks import Ranks, laid_out_like, whole
+
+VERSION = 2
+_OPTIMIZER, _AVERAGE, _STUDENT = "optimizer/", "average/", "student."
+_MOST_POINTS = 400
+
+
+@dataclass
+class Progress:
+    """How far one training has come."""
+
+    # Over all stages; the present stage's number; and the steps done in that.
+    step: int = 0
+    stage: int = 0
+    done: int = 0
+    # The monitored score, higher for better: at this stage's validations, and the best of all.
+    gains: list[float] = field(default_factory=list)
+    best: float | None = None
+    since_best: int = 0
+    # Name -> [step, value] points.
+    curves: dict[str, list[list[float]]] = field(default_factory=dict)
+    # What of the optimiser and the loss scaler is no tensor.
+    plain: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, name: str, value: float) -> None:
+        """Points are thinned out, evenly over the run, as it grows."""
+        points = self.curves.setdefault(name, [])
+        if len(points) < 2 or self.step - points[-1][0] >= points[1][0] - points[0][0]:
+            points.append([self.step, value])
+        if len(points) > _MOST_POINTS:
+            del points[1::2]
+
+
+@dataclass
+class Checkpoint:
+    weights: dict[str, Tensor]
+    progress: Progress
+    optimizer: dict[str, Tensor] = field(default_factory=dict)
+    average: dict[str, Tensor] = field(default_factory=dict)
+
+    def save(self, path: Path, ranks: Ranks) -> None:
+        """Every rank calls this, and the first writes."""
+        tensors = {}
+        for prefix, own in (
+            ("", self.weights),
+            (_OPTIMIZER, self.optimizer),
+            (_AVERAGE, self.average),
+        ):
+            for key, tensor in own.items():
+                gathered = whole(tensor)
+                tensors[prefix + key] = gathered.cpu() if ranks.leads else gathered.new_empty(0)
+
+        def write() -> None:
+            for key in (key for key in self.weights if tensors[key].is_floating_point()):
+                # Not infinities, which a buffer such as an attention mask may well hold.
+                if tensors[key].isnan().any():
+                    raise NonFiniteLoss(
+                        f"'{key}' holds a NaN at step {self.progress.step}, so no checkpoint "
+                        "was written. Lower optimizer.lr, or use trainer.precision=fp32."
+                    )
+            progress = json.dumps(asdict(self.progress))
+            step = str(self.progress.step)
+            save_weights(
+                tensors,
+                path,
+                {"distill_checkpoint": str(VERSION), "step": step, "progress": progress},
+            )
+
+        ranks.by_the_leader(write)
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        try:
+            with safe_open(path, "pt") as file:
+                metadata, keys = file.metadata() or {}, file.keys()
+                tensors = {key: file.get_tensor(key) for key in keys}
+            version, step = int(metadata["distill_checkpoint"]), int(metadata["step"])
+            if version > VERSION:
+                raise ValueError(f"its format {version} is from a newer distill")
+            progress = (
+                Progress(**json.loads(metadata["progress"]))
+                if version > 1
+                else Progress(step, done=step)
+            )
+        except (OSError, SafetensorError, KeyError, ValueError, TypeError) as error:
+            raise InputError(f"Cannot read {path} as a checkpoint: {error}") from error
+        optimizer, average = (_under(tensors, prefix) for prefix in (_OPTIMIZER, _AVERAGE))
+        weights = {
+            key: x for key, x in tensors.items() if not key.startswith((_OPTIMIZER, _AVERAGE))
+        }
+        return cls(weights, progress, optimizer, average)
+
+    def load_into(self, trained: nn.Module) -> None:
+        own = trained.state_dict()
+        check_fit(self.weights, own, "The checkpoint does not fit this run's student and losses")
+        trained.load_state_dict(
+            {key: laid_out_like(x, own[key]) for key, x in self.weights.items()}
+        )
+
+    def load_student(self, student: nn.Module) -> None:
+        """Averaged, if the run kept an average."""
+        weights, own = (
+            _under(self.weights | self.average, _STUDENT),
+            student.state_dict(keep_vars=True),
+        )
+        check_fit(weights, own, f"The checkpoint does not fit {type(student).__name__}")
+        # The average has a tied weight under its first name only.
+        first = {id(x): key for key, x in reversed(own.items())}
+        student.load_state_dict({key: weights[first[id(x)]] for key, x in own.items()})
+
+
+def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}

@@ -1,0 +1,88 @@
+"""TensorBoard and the terminal. Only the first rank writes to either."""
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from operator import methodcaller
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+from tqdm.auto import tqdm
+
+from distill.graph.names import Variable
+
+_SAMPLES_SHOWN, _SIDE = 4, 64
+
+
+def _energy(features: Tensor, variable: Variable) -> Tensor | None:
+    """`[samples, side, side]` from 0 to 1: where in a map or a sequence features are large."""
+    layout = variable.layout
+    if layout.features is None or layout.axes[0] != "b":
+        return None
+    energy = features[:_SAMPLES_SHOWN].float().square().mean(layout.features).cpu()
+    if (
+        layout.grid is not None
+        and energy.shape[1] == layout.before + layout.after + layout.grid[0] * layout.grid[1]
+    ):
+        energy = energy[:, layout.before : energy.shape[1] - layout.after].unflatten(1, layout.grid)
+    if energy.ndim not in (2, 3):
+        return None
+    energy = functional.interpolate(energy.reshape(len(energy), 1, -1, energy.shape[-1]), _SIDE)[
+        :, 0
+    ]
+    low, high = energy.amin((1, 2), True), energy.amax((1, 2), True)
+    return ((energy - low) / (high - low)).nan_to_num()
+
+
+class Journal:
+    def __init__(self, path: Path, leads: bool, progress: bool) -> None:
+        self._writer = SummaryWriter(path) if leads else None
+        self._shows = leads and progress
+
+    def _write(self, action: Callable[[SummaryWriter], object]) -> None:
+        """A full disk ends the log. Whether it ends the run is for the next checkpoint to show."""
+        try:
+            if self._writer is not None:
+                action(self._writer)
+        except OSError as error:
+            self._writer = None
+            warnings.warn(f"TensorBoard's log can no longer be written: {error}", stacklevel=2)
+
+    def close(self) -> None:
+        self._write(SummaryWriter.close)
+
+    def say(self, text: str) -> None:
+        if self._shows:
+            tqdm.write(text, sys.stderr)
+
+    def bar(self, name: str, done: int, total: int) -> Any:
+        return tqdm(
+            desc=f"{name:<8}", initial=done, total=total, disable=not self._shows, unit="step"
+        )
+
+    def scalars(self, prefix: str, values: Mapping[str, float], step: int | None = None) -> None:
+        for name, value in values.items():
+            self._write(methodcaller("add_scalar", f"{prefix}/{name}", value, step))
+
+    def pair(self, name: str, sides: list[tuple[Any, Variable]], step: int) -> None:
+        """The student's maps in a row, above the teacher's."""
+        rows = [_energy(x, variable) if isinstance(x, Tensor) else None for x, variable in sides]
+        known = [torch.cat(list(row), 1) for row in rows if row is not None]
+        if len(known) == 2:
+            image = torch.cat(known)[None]
+            self._write(lambda log: log.add_image(f"student/maps/{name}", image, step))
+
+    def hyperparameters(self, values: Mapping[str, Any], scores: Mapping[str, float]) -> None:
+        """In this run's own file. `add_hparams` would start a second run."""
+        plain = {
+            key: x if isinstance(x, int | float | str) else str(x) for key, x in values.items()
+        }
+        summaries = hparams(plain, {f"student/{name}": x for name, x in scores.items()})
+        self._write(
+            lambda log: [log.file_writer and log.file_writer.add_summary(x) for x in summaries]
+        )

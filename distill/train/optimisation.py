@@ -1,0 +1,188 @@
+"""One stage's optimiser, schedule, loss scaling and average of the weights."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from distill.errors import ConfigError, nearest
+from distill.train.ranks import laid_out_like
+from distill.train.settings import TrainerSettings
+
+MakeOptimizer = Callable[[Any], Optimizer]
+# Takes the optimiser, and how often the scheduler will be stepped.
+MakeScheduler = Callable[[Optimizer, int], Any]
+
+
+def default_optimizer(parameters: Any) -> Optimizer:
+    return torch.optim.AdamW(parameters, lr=1e-3, fused=True)
+
+
+def matching(patterns: Sequence[str], names: Sequence[str], what: str) -> set[str]:
+    """The names that a pattern fits, or that lie within a module that it fits."""
+    found = set()
+    for pattern in patterns:
+        own = {
+            x
+            for x in names
+            if x == pattern or fnmatchcase(x, pattern) or fnmatchcase(x, pattern + ".*")
+        }
+        if not own:
+            near = ", ".join(nearest(pattern, names))
+            raise ConfigError(f"'{pattern}' in {what} matches nothing. Nearest: {near}.")
+        found |= own
+    return found
+
+
+def _groups(trained: nn.Module, wanted: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """A parameter joins the first group that matches it. The rest come last."""
+    named = {name.removeprefix("student."): x for name, x in trained.named_parameters()}
+    free, groups = {name: x for name, x in named.items() if x.requires_grad}, []
+    for group in (*wanted, {"match": "*"}):
+        names = matching([group["match"]], list(named), "trainer.groups")
+        own = [free.pop(name) for name in list(free) if name in names]
+        options = {key: value for key, value in group.items() if key != "match"}
+        groups += [{"params": own, **options}] if own else []
+    if not groups:
+        raise ConfigError("Nothing is left to train: every parameter is frozen.")
+    return groups
+
+
+def _rate(step: int, total: int, warmup: float) -> float:
+    """The learning rate at `step`, as a share of its peak."""
+    rising = int(total * warmup)
+    if step < rising:
+        return (step + 1) / (rising + 1)
+    return (1 + math.cos(math.pi * (step - rising) / (total - rising))) / 2
+
+
+@dataclass(frozen=True)
+class Makers:
+    optimizer: MakeOptimizer
+    scheduler: MakeScheduler | None
+
+
+class Optimisation:
+    def __init__(
+        self,
+        trained: nn.Module,
+        makers: Makers,
+        settings: TrainerSettings,
+        scaler: torch.amp.GradScaler,
+        steps: int,
+        epoch: int,
+        lr: float | None = None,
+    ) -> None:
+        """`steps` is the stage's length, and `epoch` an epoch's."""
+        self.optimizer = optimizer = makers.optimizer(_groups(trained, settings.groups))
+        self.scaler, self._clip = scaler, settings.clip
+        if unknown := {x for group in settings.groups for x in group} - {
+            "match",
+            *optimizer.defaults,
+        }:
+            raise ConfigError(
+                f"{type(optimizer).__name__} has no option '{min(unknown)}' for trainer.groups."
+            )
+        for group in optimizer.param_groups if lr is not None else ():
+            group["lr"] = group["lr"] * lr / (optimizer.defaults["lr"] or lr)
+        self._parameters = [x for group in optimizer.param_groups for x in group["params"]]
+        self._period = epoch if settings.schedule_every == "epoch" else 1
+        turns = math.ceil(steps / self._period)
+        if makers.scheduler is None:
+            self._schedule: Any = LambdaLR(
+                optimizer, lambda turn: _rate(turn, turns, settings.warmup)
+            )
+        else:
+            self._schedule = makers.scheduler(optimizer, turns)
+        self._on_plateau = isinstance(self._schedule, ReduceLROnPlateau)
+
+    @property
+    def rate(self) -> float:
+        return float(self.optimizer.param_groups[-1]["lr"])
+
+    def update(self, done: int) -> None:
+        """Apply the gradients. `done` counts this stage's steps, with this one."""
+        if self._clip is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._parameters, self._clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self._advance(done)
+
+    def _advance(self, done: int) -> None:
+        if not self._on_plateau and done % self._period == 0:
+            self._schedule.step()
+
+    def validated(self, gain: float) -> None:
+        """`gain` is the monitored score, higher for better."""
+        if self._on_plateau:
+            self._schedule.step(gain if self._schedule.mode == "max" else -gain)
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Its tensors, and its plain values. A schedule is not stored, but stepped again."""
+        saved = self.optimizer.state_dict()["state"]
+        flat = {f"{index}/{key}": x for index, own in saved.items() for key, x in own.items()}
+        tensors = {key: x for key, x in flat.items() if isinstance(x, Tensor)}
+        plain = {key: x for key, x in flat.items() if key not in tensors}
+        return tensors, {"optimizer": plain, "scaler": self.scaler.state_dict()}
+
+    def restore(
+        self,
+        tensors: Mapping[str, Tensor],
+        plain: Mapping[str, Any],
+        done: int,
+        gains: Sequence[float],
+    ) -> None:
+        with warnings.catch_warnings(action="ignore"):  # that the optimiser has not stepped
+            for step in range(1, done + 1):
+                self._advance(step)
+            for gain in gains:
+                self.validated(gain)
+        state: dict[int, dict[str, Any]] = {}
+        for name, value in {**tensors, **plain.get("optimizer", {})}.items():
+            index, _, key = name.partition("/")
+            own = laid_out_like(value, self._parameters[int(index)]) if name in tensors else value
+            state.setdefault(int(index), {})[key] = own
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        if plain.get("scaler") and self.scaler.is_enabled():
+            self.scaler.load_state_dict(plain["scaler"])
+
+
+class Average:
+    """A moving average of the student's parameters. With no decay, it is empty."""
+
+    def __init__(self, trained: nn.Module, decay: float | None) -> None:
+        self._decay = decay or 0.0
+        named = trained.named_parameters() if decay else ()
+        self._live = {name: x for name, x in named if name.startswith("student.")}
+        self.values = {name: x.detach().clone() for name, x in self._live.items()}
+
+    def update(self, step: int) -> None:
+        if self.values:
+            # Else the random start would linger for thousands of steps.
+            decay = min(self._decay, step / (step + 9))
+            get_ema_multi_avg_fn(decay)(list(self.values.values()), list(self._live.values()), None)
+
+    @torch.no_grad()
+    def apply(self, values: Mapping[str, Tensor] | None = None) -> None:
+        for name, value in (values or self.values).items():
+            self._live[name].copy_(value)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        kept = {name: x.detach().clone() for name, x in self._live.items()}
+        self.apply()
+        try:
+            yield
+        finally:
+            self.apply(kept)

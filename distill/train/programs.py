@@ -1,0 +1,148 @@
+"""What a loop trains: a student with its teacher, or one model on its labels alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.data.batches import Part
+from distill.data.samples import LABELS, Batch
+from distill.data.views import TEACHER
+from distill.graph.modes import frozen
+from distill.losses import Task
+from distill.merged import Merged, Result, merge
+from distill.merged.inputs import Call
+from distill.train import counts
+from distill.train.ranks import Ranks
+from distill.train.routing import Route, main_output
+
+
+class Program(nn.Module):
+    """The root that DDP or FSDP wraps. Called with a job, so that every use goes through it."""
+
+    # What a checkpoint holds, and the model in it.
+    trained: nn.Module
+
+    def __init__(self, trained: nn.Module, route: Route) -> None:
+        super().__init__()
+        self.trained, self.route = trained, route
+
+    @property
+    def model(self) -> nn.Module:
+        return self.trained.get_submodule("student")
+
+    def losses(self) -> list[nn.Module]:
+        """All that is trained but the model."""
+        return [module for module in self.trained.children() if module is not self.model]
+
+    def term_names(self) -> list[str]:
+        raise NotImplementedError
+
+    def result(self, batch: Batch) -> Result:
+        raise NotImplementedError
+
+    def planned_counts(self, part: Part) -> list[Tensor | int] | None:
+        """Numbers in proportion to the terms' counts, if the batch alone tells them."""
+        raise NotImplementedError
+
+    def forward(self, job: Callable[..., Any], *args: Any) -> Any:
+        return job(*args)
+
+    def output(self, batch: Batch) -> Any:
+        args, keywords = self.route(batch)
+        return self.model(*args, **keywords)
+
+    def counted(self, result: Result, part: Part) -> Tensor:
+        zero = result.loss.new_zeros((), dtype=torch.long)
+        own = [result.counts.get(name, zero) for name in self.term_names()]
+        return torch.stack([count.to(torch.float32) for count in own]) * bool(part.size)
+
+    def fractions(self, parts: Sequence[Part], ranks: Ranks, device: torch.device) -> Tensor:
+        """`[parts, terms]`: each part's share of each term's count in the whole step."""
+        planned = [self.planned_counts(part) for part in parts]
+        if None in planned:  # only a run can tell
+            with frozen(self):
+                table = torch.stack([self.counted(self(self.result, x.batch), x) for x in parts])
+        else:
+            table = torch.stack([counts.stacked(row or (), device) for row in planned])
+        totals = ranks.summed(table.sum(0))
+        return table / torch.where(totals > 0, totals, 1)
+
+
+class Supervised(Program):
+    def __init__(self, model: nn.Module, route: Route, task: str) -> None:
+        super().__init__(nn.ModuleDict({"student": model}), route)
+        self.task = Task(task)
+
+    def term_names(self) -> list[str]:
+        return [LABELS]
+
+    def result(self, batch: Batch) -> Result:
+        output = self.output(batch)
+        tally = self.task.tally(main_output(output), batch[LABELS])
+        loss, size = tally.mean, tally.size
+        count = size if isinstance(size, Tensor) else torch.full((), size, device=loss.device)
+        return Result(
+            loss, {LABELS: loss}, output, (), {LABELS: tally.sum}, {LABELS: count}, {LABELS: 1}
+        )
+
+    def planned_counts(self, part: Part) -> list[Tensor | int] | None:
+        count = counts.of_labels(self.task, part.batch[LABELS], None)
+        return None if count is None else [count * bool(part.size)]
+
+
+class Distilled(Program):
+    def __init__(
+        self, teacher: nn.Module, student: nn.Module, example: Batch, padded: bool
+    ) -> None:
+        route, theirs = (
+            Route(student, example, "student"),
+            Route(teacher, example, "teacher").by_name(),
+        )
+        fed = {TEACHER + name: key for name, key in theirs.items()}
+        args, keywords = route(example)
+        keywords |= {name: example[key] for name, key in fed.items()}
+        sources = {name: TEACHER + name for name in theirs}
+        merged = merge(teacher, student, Call(args, keywords), data_name_map=sources)
+        super().__init__(merged, route)
+        self._fed, self._padded = fed, padded
+        # Whatever else the batch has is there for the losses to name.
+        taken = {*keywords, *filter(None, route.first)}
+        self._extras = [key for key in example if key not in taken and not key.startswith(TEACHER)]
+        merged.allow_keywords(*self._extras)
+
+    @property
+    def merged(self) -> Merged:
+        assert isinstance(self.trained, Merged)
+        return self.trained
+
+    def term_names(self) -> list[str]:
+        return [term.name for term in self.merged.terms.active()]
+
+    def call(self, batch: Batch, for_losses: bool = True) -> Call:
+        args, keywords = self.route(batch)
+        keywords |= {name: batch[key] for name, key in self._fed.items()}
+        return Call(
+            args,
+            keywords | {key: batch[key] for key in self._extras if for_losses and key in batch},
+        )
+
+    def result(self, batch: Batch) -> Result:
+        args, keywords = self.call(batch)
+        result: Result = self.trained(*args, **keywords)
+        return result
+
+    def fetch(self, names: Sequence[str], batch: Batch) -> dict[str, Any]:
+        args, keywords = self.call(batch, for_losses=False)
+        return self.merged.fetch(names, *args, **keywords)
+
+    def teachers_output(self, batch: Batch) -> Any:
+        return self.fetch([TEACHER + "output"], batch)[TEACHER + "output"]
+
+    def planned_counts(self, part: Part) -> list[Tensor | int] | None:
+        found = [
+            counts.planned(self.merged, x, part, self._padded) for x in self.merged.terms.active()
+        ]
+        known = [count * bool(part.size) for count in found if count is not None]
+        return known if len(known) == len(found) else None

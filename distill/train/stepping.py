@@ -1,0 +1,112 @@
+"""One optimiser step's forward and backward passes, exact over accumulated parts and ranks."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from distill.data.batches import Part
+from distill.errors import TrainingError
+from distill.merged import Result
+from distill.train.hardware import Hardware
+from distill.train.programs import Program
+from distill.train.ranks import Ranks, reshard
+
+
+class Reading(NamedTuple):
+    means: dict[str, float]
+    # The first step, term and value that was not finite. The other terms only follow it.
+    spoilt: tuple[int, str, float] | None
+    flags: list[float]
+
+
+class Stepper:
+    """Nothing here waits for the device, except `read`."""
+
+    def __init__(self, program: Program, hardware: Hardware, ranks: Ranks, sharded: bool) -> None:
+        self._program, self._hardware, self._ranks, self._sharded = (
+            program,
+            hardware,
+            ranks,
+            sharded,
+        )
+        self._names = program.term_names()
+        self._root: Any = program
+        if ranks.grouped and not sharded:
+            # Which parameters a loss reaches depends on the stage, and on the branches taken.
+            self._root = DistributedDataParallel(program, find_unused_parameters=True)
+        # Each term's steps, sums and counts since they were last read, and its latest factor.
+        self._seen: dict[str, list[tuple[int, Tensor, Tensor]]] = {x: [] for x in self._names}
+        self._step = 0
+        self.weights: dict[str, float | Tensor] = {}
+
+    def _note(self, result: Result) -> None:
+        for name, total in result.sums.items():
+            self._seen[name].append((self._step, total.detach(), result.counts[name]))
+        self.weights |= result.weights
+
+    def _loss(self, part: Part, fractions: Tensor | None) -> Tensor:
+        program, ranks = self._program, self._ranks
+        result = program.result(part.batch)
+        if part.size:
+            self._note(result)
+        loss = result.loss
+        if fractions is None and ranks.count > 1:
+            counts = program.counted(result, part).to(self._hardware.device)
+            totals = ranks.summed(counts.clone())
+            fractions = counts / torch.where(totals > 0, totals, 1)
+        if fractions is not None and result.terms:
+            # The ranks' gradients are averaged, and these shares must add up.
+            shares = dict(zip(self._names, fractions * ranks.count, strict=True))
+            loss = torch.stack(
+                [x * result.weights[name] * shares[name] for name, x in result.terms.items()]
+            ).sum()
+        if loss.grad_fn is None:
+            if result.terms:
+                raise TrainingError(
+                    f"The losses {list(result.terms)} reach no parameter that trains."
+                )
+            # Every term was skipped. The other ranks still wait for this one's gradients.
+            loss = next(x for x in program.parameters() if x.requires_grad).sum() * 0
+        return loss
+
+    def backward(self, step: int, parts: Sequence[Part], scaler: torch.amp.GradScaler) -> None:
+        hardware, root, self._step = self._hardware, self._root, step
+        parts = [Part(hardware.moved(part.batch), part.size) for part in parts]
+        table: Any = [None]
+        if len(parts) > 1:
+            with hardware.autocast():
+                table = self._program.fractions(parts, self._ranks, hardware.device)
+            if self._sharded:
+                reshard(root)
+        for index, (part, fractions) in enumerate(zip(parts, table, strict=True)):
+            if self._sharded:  # as DDP does by itself
+                for losses in self._program.losses():
+                    self._ranks.share_buffers(losses)
+            waits = index < len(parts) - 1 and isinstance(root, DistributedDataParallel)
+            with root.no_sync() if waits else nullcontext():
+                with hardware.autocast():
+                    loss = root(self._loss, part, fractions)
+                scaler.scale(loss).backward()
+
+    def read(self, flags: Sequence[float]) -> Reading:
+        """What all ranks have seen since the last reading. `flags` are for them to agree on."""
+        own = {}
+        for name, seen in self._seen.items():
+            if seen:
+                steps, *sides = zip(*seen, strict=True)
+                sums, counts = (torch.stack(side).tolist() for side in sides)
+                own[name] = list(zip(steps, sums, counts, strict=True))
+            seen.clear()
+        every = self._ranks.gathered((own, list(flags)))
+        means, spoilt = {}, []
+        for name in self._names:
+            if rows := [row for found, _ in every for row in found.get(name, ())]:
+                means[name] = sum(row[1] for row in rows) / (sum(row[2] for row in rows) or 1)
+                spoilt += [(step, name, x) for step, x, _ in rows if not math.isfinite(x)]
+        agreed = [max(column) for column in zip(*(x for _, x in every), strict=True)]
+        return Reading(means, min(spoilt, key=lambda row: row[0], default=None), agreed)

@@ -1,0 +1,74 @@
+"""Two real processes under DDP and FSDP2 against one."""
+
+import signal
+import time
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from distill import Stage
+from distill.cli.launch import launch
+from distill.errors import Interrupted
+from tests.by_hand import close
+from tests.train import problems
+from tests.train.test_resume import at_step
+
+pytestmark = pytest.mark.filterwarnings("ignore:The teacher's accuracy")
+# In the first stage, no loss reaches the head, nor the output of the block that it reads from.
+STAGES = {"hints": Stage(1, losses=["state", "inner"]), "rest": Stage(2, freeze="cell")}
+RUNS = {
+    "plain": {"baseline": True},
+    "everything": {
+        "accumulate": 3,
+        "stages": STAGES,
+        "pretrain": Stage(1),
+        "ema": 0.5,
+        "patience": 5,
+    },
+}
+
+
+def on_each_rank(folder, device, strategy):
+    build, scores = partial(problems.trainer, device=device, strategy=strategy), {}
+    for name, settings in RUNS.items():
+        trainer = build(folder / name, **settings)
+        scores[name] = trainer.fit()
+    sharded = [
+        hasattr(model.head.weight, "full_tensor") for model in (trainer.teacher, trainer.student)
+    ]
+    assert sharded == [strategy == "fsdp"] * 2
+
+    build = partial(build, rough=True, log_every=1)
+    build(folder / "whole").fit()
+    # One rank alone gets the signal, and has another idea of the folder.
+    last = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
+    time.sleep(last)
+    with (
+        at_step(4, partial(signal.raise_signal, signal.SIGTERM) if last else int),
+        pytest.raises(Interrupted),
+    ):
+        build(folder / ("broken" if trainer.leads else "elsewhere")).fit()
+    build(folder / "broken").fit(resume=True)
+    return scores
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_equal_one_process(tmp_path, device, strategy):
+    count = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
+    scores = launch(partial(on_each_rank, tmp_path, device, strategy), count)
+    for name, settings in RUNS.items():
+        expected = problems.trainer(tmp_path / f"one-{name}", device=device, **settings).fit()
+        close(*(load_file(tmp_path / x / "student.safetensors") for x in (name, f"one-{name}")))
+        for model, own in expected.items():
+            assert scores[name][model] == pytest.approx(
+                own | {"latency_ms": scores[name][model]["latency_ms"]}, rel=1e-4
+            )
+        assert len(list((tmp_path / name).glob("events*"))) == 1
+    close(
+        *(load_file(tmp_path / x / "student.safetensors") for x in ("broken", "whole")),
+        rtol=0,
+        atol=0,
+    )
+    assert not (tmp_path / "elsewhere").exists()

@@ -1,0 +1,162 @@
+"""Nothing is lost: signals, kills, a full disk, and checkpoints of earlier formats."""
+
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import time
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from distill import DistillError, Stage
+from distill.errors import Interrupted, WriteError
+from tests.by_hand import close
+from tests.train import problems
+
+pytestmark = pytest.mark.filterwarnings("ignore:The teacher's accuracy")
+bit_equal = partial(close, rtol=0, atol=0)
+
+
+def outcome(folder):
+    files = [
+        "student.safetensors",
+        "checkpoints/last.safetensors",
+        "checkpoints/baseline_last.safetensors",
+    ]
+    return [load_file(folder / name) for name in files if (folder / name).exists()]
+
+
+def at_step(number, action):
+    """Counts the steps of every optimiser."""
+    steps = []
+
+    def count(*_):
+        steps.append(1)
+        if len(steps) == number:
+            action()
+
+    return register_optimizer_step_post_hook(count)
+
+
+KINDS = {
+    "workers": {"workers": 1},
+    "every phase": {
+        "baseline": True,
+        "pretrain": Stage(1),
+        "stages": {"a": Stage(1, losses="state"), "b": Stage(2)},
+    },
+    "one cycle": {"scheduler": lambda x, steps: lr_scheduler.OneCycleLR(x, 0.1, total_steps=steps)},
+    "plateau": {
+        "scheduler": lambda x, _: lr_scheduler.ReduceLROnPlateau(x, patience=0),
+        "patience": 2,
+    },
+    "fp16": {"precision": "fp16"},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_stopped_again_and_again_equals_an_unbroken_one(tmp_path, device, kind):
+    build = partial(problems.trainer, rough=True, device=device, **KINDS[kind])
+    build(tmp_path / "whole").fit()
+    for stops, number in enumerate([signal.SIGINT, signal.SIGTERM] * 9):
+        with at_step(2, partial(signal.raise_signal, number)):
+            try:
+                build(tmp_path / "broken").fit(resume=bool(stops))
+                break
+            except Interrupted as error:
+                assert error.signal == number and "resume=" in str(error)
+    assert stops >= 3 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    bit_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
+
+
+def run_on(folder, started):
+    trainer = problems.trainer(folder, rough=True, epochs=60, checkpoint_every=1, validate_every=5)
+    at_step(1, lambda: started.send(True))
+    trainer.fit(resume=True)
+
+
+def test_twenty_kills_at_random_moments(tmp_path):
+    """A checkpoint is written at every step, so many of the kills fall within a write."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch._dynamo"])
+
+    def start(name):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=run_on, args=(tmp_path / name, theirs))
+        process.start()
+        theirs.close()
+        ours.recv()
+        return process
+
+    for _ in range(20):
+        process = start("broken")
+        time.sleep(random.uniform(0, 0.05))
+        process.kill()
+        process.join()
+    assert not (tmp_path / "broken/student.safetensors").exists()
+    for process in [start("broken"), start("whole")]:
+        process.join()
+    assert len(outcome(tmp_path / "whole")) == 2
+    bit_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
+
+
+@pytest.mark.filterwarnings("ignore")  # TensorBoard's own thread meets the limit too
+def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
+    build, limits = (
+        partial(problems.trainer, rough=True, checkpoint_every=2),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    build(tmp_path / "whole").fit()
+    size = (tmp_path / "whole/checkpoints/last.safetensors").stat().st_size
+    fill = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size // 2, limits[1]))
+    try:
+        with at_step(5, fill), pytest.raises(WriteError, match="still whole"):
+            build(tmp_path / "broken").fit()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(x.name for x in (tmp_path / "broken/checkpoints").glob("[!.]*")) == [
+        "best.safetensors",
+        "last.safetensors",
+    ]
+    build(tmp_path / "broken").fit(resume=True)
+    bit_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
+
+
+def test_a_live_run_cannot_be_resumed_beside_itself(tmp_path):
+    def intrude():
+        with pytest.raises(DistillError, match="still running"):
+            problems.trainer(tmp_path).fit(resume=True)
+        os.mkdir(tmp_path / "tried")
+
+    with at_step(1, intrude):
+        problems.trainer(tmp_path).fit()
+    assert (tmp_path / "tried").exists()
+
+
+def test_a_checkpoint_holds_no_teacher_and_format_one_still_opens(tmp_path):
+    first = problems.trainer(tmp_path / "new")
+    first.fit()
+    keys = load_file(tmp_path / "new/checkpoints/last.safetensors").keys()
+    assert {key for key in keys if not key.startswith("optimizer/")} == set(
+        first.merged.state_dict()
+    )
+
+    (tmp_path / "old/checkpoints").mkdir(parents=True)
+    path = tmp_path / "old/checkpoints/last.safetensors"
+    save_file(first.merged.state_dict(), path, {"distill_checkpoint": "1", "step": "9"})
+    old = problems.trainer(tmp_path / "old")
+    old.fit(resume=True)
+    bit_equal(old.student.state_dict(), first.student.state_dict())
+
+    save_file(first.merged.state_dict(), path, {"distill_checkpoint": "3", "step": "9"})
+    with pytest.raises(DistillError, match="newer distill"):
+        problems.trainer(tmp_path / "old").fit(resume=True)
+    save_file({"module.head.bias": torch.zeros(3)}, path, {"distill_checkpoint": "1", "step": "2"})
+    with pytest.raises(DistillError, match="it lacks student.cell"):
+        problems.trainer(tmp_path / "old").fit(resume=True)
