@@ -17,6 +17,10 @@ output_dir: runs/${now:%Y-%m-%d_%H-%M-%S.%f}
 hydra:
   job: {name: distill, chdir: false}
   output_subdir: null
+  # Hydra's own lines, without every library's.
+  hydra_logging:
+    root: {level: WARNING}
+    loggers: {hydra: {level: INFO}}
   run:
     dir: ${output_dir}
   sweep:

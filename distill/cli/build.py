@@ -87,7 +87,7 @@ def _preprocess(
     """By default, what the model's library says, if the data is text or images as bytes."""
     given = section.get("preprocess", AUTO)
     if given is None:
-        return None
+        return None if isinstance(raw, str | tuple) else nn.Identity()
     if given != AUTO and not isinstance(given, dict):
         raise ConfigError(f"{where}.preprocess is auto, null or a mapping, not {given!r}.")
     given = {} if given == AUTO else given

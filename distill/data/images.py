@@ -92,7 +92,7 @@ def image_folder(
     if type(size) is not int or size < 1:
         raise InputError(f"size is a positive number of pixels, not {size!r}.")
     require("PIL.Image")
-    known = Classes(classes, numbered=False) if labels else None
+    known = Classes(classes, as_folders=True) if labels else None
     found = read_splits(lambda path: _Folder(path, size, known), train, validation, test)
     return Splits(**found, classes=(known.names or None) if known else None)
 

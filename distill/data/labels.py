@@ -1,5 +1,6 @@
 """Labels as people write them, and the numbers of their classes."""
 
+import unicodedata
 from collections.abc import Sequence
 
 from distill.errors import DataError
@@ -8,17 +9,20 @@ MOST_CLASSES = 100_000
 
 
 def plain(text: object) -> str:
-    """Without the case and the spaces that a person would not notice."""
-    return " ".join(str(text).split()).casefold()
+    """Without the case, spaces, full stop and forms of letters that a person would not notice."""
+    return " ".join(unicodedata.normalize("NFKC", str(text)).split()).casefold().removesuffix(".")
 
 
 class Classes:
     """The names that the training data has, in sorted order, unless they are given."""
 
-    def __init__(self, names: Sequence[str] | None = None, numbered: bool = True) -> None:
-        """If `numbered`, names that are all whole numbers are their own indices."""
+    def __init__(self, names: Sequence[str] | None = None, as_folders: bool = False) -> None:
+        """In a table, whole numbers are their own indices, and case does not affect the order.
+
+        Folders are sorted by their exact names, as torchvision does for the teachers it trains.
+        """
         self._seen = {plain(name): str(name) for name in names or ()}
-        self._numbered = numbered and names is None
+        self._as_folders = as_folders
         self._indices: dict[str, int] | None = None
         self.names: list[str] = []
         if names is not None:
@@ -42,10 +46,12 @@ class Classes:
         """The training data has been read. Later files may only use its classes."""
         if self._indices is None and self._seen:
             numbers = [int(key) for key in self._seen if key.isdecimal()]
-            if self._numbered and len(numbers) == len(self._seen) and max(numbers) < MOST_CLASSES:
+            if self._as_folders:
+                self._settle(sorted(self._seen, key=self._seen.__getitem__))
+            elif len(numbers) == len(self._seen) and max(numbers) < MOST_CLASSES:
                 self._settle([str(index) for index in range(max(numbers) + 1)])
             else:
-                self._settle(sorted(self._seen, key=self._seen.__getitem__))
+                self._settle(sorted(self._seen))
 
     def index(self, name: str) -> int:
         assert self._indices is not None

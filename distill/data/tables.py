@@ -42,6 +42,8 @@ class _Reader:
         if not self._text and not self._features:
             rest = [name for name in columns if name not in self._labels]
             self._text, self._features = (["text"], []) if "text" in rest else ([], rest)
+        if not self._text and not self._features:
+            raise DataError(f"The table has no column of text or numbers, only {list(columns)}.")
         self._settled = True
 
     def _number(self, cell: Any, column: str, where: str) -> float:
@@ -53,7 +55,7 @@ class _Reader:
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
-            fix = "For text, name its column with text=."
+            fix = "Correct it, or pick the columns with text= or features=."
             if re.fullmatch(r"[-+\d.,]*,[\d.,]*", text):
                 fix = "Give decimal=',' for a decimal comma, and remove any thousands separators."
             raise DataError(f"{where}: '{column}' is {cell!r}, which is no finite number. {fix}")

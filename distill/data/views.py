@@ -121,7 +121,7 @@ class Views:
                     batch.pop(INPUT, None)
                 made = made if isinstance(made, Mapping) else {INPUT: made}
                 batch |= {prefix + key: value for key, value in made.items()}
-        if self.student is not None and self.teacher is None:
+        if self.student is not None and self.teacher is None and isinstance(raw, Tensor):
             batch[TEACHER + INPUT] = raw
         if isinstance(raw, list) and self.student is None and isinstance(raw[0], str | tuple):
             raise InputError("Text needs a tokeniser. Give student.preprocess={tokenizer: NAME}.")

@@ -34,6 +34,8 @@ class Meaning:
     features: int | None = None
     flipped: int | None = None
     tokens: Tokens | None = None
+    # Its positions have been gathered into an order of each sample's own.
+    reordered: bool = False
     # It is the sequence of a stock RNN's states.
     stepwise: bool = False
     # It comes from a packed sequence, which had this length before it was packed.

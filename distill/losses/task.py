@@ -103,7 +103,7 @@ class ModelLoss(Loss):
         return self.tally(student, target).mean
 
     @staticmethod
-    def _value(output: Any) -> Tensor:
+    def _value(output: Any) -> Tensor | None:
         own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         if own is not None:
             parts = [own]
@@ -112,14 +112,18 @@ class ModelLoss(Loss):
         else:
             parts = list(output[:1]) if isinstance(output, tuple | list) else [output]
         if not parts or not all(map(_is_number, parts)):
-            raise InputError(
-                f"The student returned a {type(output).__name__} that holds no loss. Pass its "
-                "labels in the call, and put it in train mode if it needs that."
-            )
+            return None
         return torch.stack([widened(part).reshape(()) for part in parts]).sum()
 
     def tally(self, student: Any, teacher: Any = None, mask: Any = None, **_: Any) -> Tally:
         value = self._value(student)
+        if value is None and self.training:
+            raise InputError(
+                f"The student returned a {type(student).__name__} that holds no loss. Pass its "
+                "labels in the call, and put it in train mode if it needs that."
+            )
+        if value is None:  # in eval mode, a detector returns boxes
+            return Tally(torch.zeros(()), 0)
         if not isinstance(teacher, Tensor):
             return Tally(value, 1)
         if teacher.is_floating_point():

@@ -62,7 +62,8 @@ class Flow:
             value, call = variable.value, variable.call
             if value is None or call is None or call.speculative or value not in self.made_at:
                 continue
-            if value.dtype.is_floating_point and value.meaning.origin is not None and value.shape:
+            follows_input = value.meaning.origin is not None and not value.meaning.reordered
+            if value.dtype.is_floating_point and follows_input and value.shape:
                 yield variable
 
     @staticmethod
@@ -100,6 +101,15 @@ class Flow:
             if op.site == self.ops[start].site:
                 break
         return False
+
+    def joined(self, variable: Variable) -> Variable:
+        """The variable; or, if it is one direction of two, what puts their features together."""
+        for op in self.ops[self.time(variable) :]:
+            if op.name == "cat" and variable.value in op.reads:
+                whole = self.name_of(next(iter(op.results)))
+                if whole is not None and whole.shape[:-1] == variable.shape[:-1]:
+                    return whole
+        return variable
 
     def before_dropout(self, value: Value | None) -> Variable | None:
         """The variable for `value`, or for what it was before any dropout and reshaping."""

@@ -189,7 +189,7 @@ class Survey:
         for whole in (x for x in known if isinstance(_module(x), nn.RNNBase)):
             layers = [x for x in stock if _inside(x, [_key(whole)])]
             if layers and whole.name == _key(whole) + "[0]" and not Flow.is_stacked(whole):
-                stock[stock.index(layers[-1])] = whole
+                stock[stock.index(layers[-1])] = self._flow.joined(whole)
         looped = [x for x in known if Flow.is_stacked(x) and _has_weights(_module(x))]
         cells = [x for x in looped if isinstance(_module(x), nn.RNNCellBase | nn.RNNBase)]
         outermost = [x for x in looped if not _inside(x, map(_key, looped))]
@@ -198,7 +198,7 @@ class Survey:
             ops = [x for x in known if Flow.is_stacked(x) and x.kind == "op"]
             cells = [x for x in ops if len(x.shape) > 2 and self._flow.is_carried(x)]
         cells = cells or outermost
-        return sorted(stock + cells, key=self._flow.time)
+        return sorted({x.name: x for x in stock + cells}.values(), key=self._flow.time)
 
     def _sequences(self) -> list[Group]:
         runs = self._repeated("sequence")
@@ -214,7 +214,7 @@ class Survey:
             return origin, state.layout.backwards, Flow.is_stacked(state) and state.shape[1]
 
         for own in _grouped(states, loop):
-            cells = _grouped(own, _key)
+            cells = _grouped(own, lambda x: x.call)
             memories = [
                 x[1] for x in cells if len(x) > 1 and isinstance(_module(x[0]), nn.LSTMCell)
             ]

@@ -25,11 +25,15 @@ def _default(program: Distilled, batches: Batches, given: Mapping[str, Any]) -> 
     target = given.get("target", LABELS)
     masks = (name for name in ("attention_mask", "mask") if name in examples[0])
     task = given.get("task", "auto")
+    if task == "auto":
+        # A Hugging Face model's own loss would take mixed labels for several labels a sample.
+        mixes = batches.data.augment is not None and batches.data.augment.mixes
+        task = "classes" if mixes and batches.data.class_count else batches.data.task
     calls = [program.call(batch) for batch in examples] if given.get("batches") else None
     pairs = program.merged.add_default_losses(
         None if target == LABELS and LABELS not in examples[0] else target,
         given.get("mask") or next(masks, None),
-        task=batches.data.task if task == "auto" else task,
+        task=task,
         batches=calls,
     )
     return str(pairs)

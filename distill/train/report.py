@@ -92,11 +92,13 @@ def _summary(metrics: Mapping[str, Mapping[str, float]]) -> str:
         for key, title in ratios
         if teacher.get(key)
     ]
-    text = f"Beside the teacher, the student has {', '.join(shares)}." if shares else ""
+    text = f"Against the teacher: {', '.join(shares)}." if shares else ""
     name = main_score(student) or ""
     if name in teacher and name in metrics.get("baseline", ()) and name != "parameters":
         scores = (shown(name, metrics[model][name]) for model in ("student", "baseline", "teacher"))
-        text += " Its {} is {}, against {} alone and the teacher's {}.".format(name, *scores)
+        text += " The student's {} is {}, against {} alone and the teacher's {}.".format(
+            name, *scores
+        )
     return text
 
 

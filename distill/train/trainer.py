@@ -32,7 +32,7 @@ from distill.train.loop import Loop, Setup
 from distill.train.metrics import Metric, Scores, Tallies, main_score
 from distill.train.optimisation import MakeOptimizer, Makers, MakeScheduler, default_optimizer
 from distill.train.programs import Distilled, Program, Supervised
-from distill.train.ranks import Ranks, shard
+from distill.train.ranks import Ranks, is_sharded, shard
 from distill.train.routing import Route
 from distill.train.scoring import Scorer
 from distill.train.settings import Stage, TrainerSettings
@@ -291,7 +291,7 @@ class Trainer:
         score("teacher", None)
         with recomputing(self.student, self.settings.recompute):
             curves = {"student": loop("student", program, self._stages, self._sharded).run().curves}
-        folder.save_model("student", self.student)
+        folder.save_model("student", self.student.eval())
         score("student", program)
         if alone is not None:
             if self._sharded:
@@ -348,6 +348,8 @@ class Trainer:
 
     def export(self, format: str = "safetensors", folder: str | Path | None = None) -> Path:
         """Write the student as it is, in one of `export.FORMATS`, and check what was written."""
+        if any(map(is_sharded, self.student.parameters())):
+            raise InputError("The student is sharded. Export it from a new, single process.")
         where = self.path / "export" if folder is None else Path(folder).expanduser()
         examples = self._setup.batches.examples(2)
         return export.export(self.student, examples, format, where, self._preprocess[0])

@@ -4,10 +4,10 @@ import argparse
 
 import torch
 
-from experiments.benchmarks import losses, merging, step
+from experiments.benchmarks import losses, merging, step, trainer
 from experiments.benchmarks.workloads import WORKLOADS
 
-PARTS = ["merge", "losses", *WORKLOADS]
+PARTS = ["merge", "losses", "trainer", *WORKLOADS]
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--rounds", type=int, default=20)
@@ -33,6 +33,14 @@ if "losses" in chosen:
             times = f"{theirs * 1e3:.3f} ms | {ours * 1e3:.3f} ms | {ours / theirs:.2f}"
             print(f"| {case.name} | {batch} | {times} |", flush=True)
     print(f"\nRKD at batch 512 and width 2048: {losses.rkd_memory(512, device) / 1e6:.0f} MB")
+
+if "trainer" in chosen:
+    print("\n| Models | Bare loop | Trainer | Ratio |\n|---|---|---|---|")
+    for name in trainer.PAIRS:
+        theirs, ours = trainer.compare(name, device)
+        print(f"| {name} | {theirs * 1e3:.2f} ms | {ours * 1e3:.2f} ms | {ours / theirs:.2f} |")
+    peaks = " and ".join(f"{trainer.peak_memory(rows):.0f} MB" for rows in (50_000, 500_000))
+    print(f"\nPeak memory of a run on a table of 50,000 and 500,000 rows: {peaks}", flush=True)
 
 if workloads := [name for name in WORKLOADS if name in chosen]:
     print("\n| Workload | Lengths | torchdistill | distill | Ratio |\n|---|---|---|---|---|")

@@ -18,7 +18,7 @@ ROWS = [("good, very", "pos"), ('a "so-so" film', "neg"), ("naïve", "pos")]
 EXPECTED = [{"input": text, "labels": int(label == "pos")} for text, label in ROWS]
 FORMS = {
     "clean.csv": 'text,label\n"good, very",pos\n"a ""so-so"" film",neg\nnaïve,pos\n',
-    "semicolons.CSV": "\ufeffText ; LABEL;\r\ngood, very;pos;\r\n;;\r\n"
+    "semicolons.CSV": "\ufeffText ; LABEL;\r\ngood, very;Pos.;\r\n;;\r\n"
     '"a ""so-so"" film"; Neg ;\r\nnaïve;POS\r\n',
     "title.csv": 'Reviews, 2026\n\nid,label,text\n1,pos,"good, very"\n\n'
     '2,neg,a "so-so" film\n3,pos,naïve',
@@ -102,6 +102,7 @@ def test_a_table_of_numbers(tmp_path, text, options):
         ("a,a,label\n1,2,0\n", "column 'a' twice"),
         ("1.5,2,0\n3,4,1\n", "no header"),
         ("text,label\n", "no samples"),
+        ("label\n1\n", "no column of text or numbers"),
         ("text,label\nnaïve,0\n".encode("latin-1"), "Save it as UTF-8"),
     ],
 )

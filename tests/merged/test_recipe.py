@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from distill import DistillError, losses, merge
+from distill import DistillError, losses, merge, models
 from distill.models import ResNet, RowRNN, ViT
 from tests.by_hand import close
 from tests.models import MLP, Net
@@ -126,6 +126,10 @@ FAMILIES = {
             ("drop:input", "bert[pooler_output]"),
         ],
     ),
+    "transformer to two LSTMs side by side": (
+        lambda: (bert(4, 24), models.BiLSTM(50, 4, 6), text()),
+        [("/cat", "bert.encoder.layer.3"), ("drop@1:input", "bert[pooler_output]")],
+    ),
     "LSTM loop to GRU loop": (
         lambda: (Loop(nn.LSTMCell, 8), Loop(nn.GRUCell, 5), {"x": torch.randn(4, 6, 4)}),
         [("cell", "cell[0]"), ("head:input", "head:input")],
@@ -242,6 +246,7 @@ def test_a_detector_is_taught_its_feature_pyramid():
     assert [pair[:2] for pair in pairs] == each("backbone[{}]", "backbone[{}]", range(5), range(5))
     result = merged(**inputs)
     close(result.terms["task"], sum(result.output.values()))
+    assert merged.eval()(**inputs).counts["task"] == 0
 
 
 @pytest.mark.parametrize("outputs", [1, 3])

@@ -77,6 +77,10 @@ class _Inference:
         meaning.batch = self._batch(op, source, result, path)
         meaning.flipped = self._flipped(op, data, source, result)
         self._place(op, data, result, path)
+        if source.shape[:-1] == result.shape[:-1]:
+            # A second gather is taken to undo the first, as around a backward RNN.
+            gathers = op.name == "gather" and rank == 3 and len(data) > 1
+            meaning.reordered = source.meaning.reordered != gathers
         meaning.stepwise = rank == 3 and (
             (op.name in recurrent.KERNELS and path == (0,))
             or (source.meaning.stepwise and len(source.shape) == 3 and op.name not in axes.PRODUCTS)
@@ -183,7 +187,9 @@ class _Inference:
         for value in op.layers:
             backwards = 1 if data and data[0].meaning.flipped is not None else None
             value.meaning = Meaning(origin, 0, 2, backwards, stepwise=True)
-            value.meaning.padded = data[0].meaning.padded if data else None
+            if data:
+                value.meaning.padded = data[0].meaning.padded
+                value.meaning.reordered = data[0].meaning.reordered
         for part, value in op.parts.items():
             is_map = part == attention.MAP
             value.meaning = Meaning(origin, 0, None if is_map else 2, attention=is_map)
