@@ -40,6 +40,9 @@ class Progress:
     # What of the optimiser and the loss scaler is no tensor.
     plain: dict[str, Any] = field(default_factory=dict)
 
+    def begin(self, stage: int) -> None:
+        self.stage, self.done, self.since_best, self.gains, self.plain = stage, 0, 0, [], {}
+
     def note(self, name: str, value: float) -> None:
         """Points are thinned out, evenly over the run, as it grows."""
         points = self.curves.setdefault(name, [])
@@ -70,10 +73,11 @@ class Checkpoint:
 
         def write() -> None:
             for key in (key for key in self.weights if tensors[key].is_floating_point()):
-                # Not infinities, which a buffer such as an attention mask may well hold.
-                if tensors[key].isnan().any():
+                # A buffer, such as an attention mask, may well hold infinities.
+                values, trains = tensors[key], self.weights[key].requires_grad
+                if not values.isfinite().all() and (trains or values.isnan().any()):
                     raise NonFiniteLoss(
-                        f"'{key}' holds a NaN at step {self.progress.step}, so no checkpoint "
+                        f"'{key}' is not finite at step {self.progress.step}, so no checkpoint "
                         "was written. Lower optimizer.lr, or use trainer.precision=fp32."
                     )
             progress = json.dumps(asdict(self.progress))

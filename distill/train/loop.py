@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
+from torch import Tensor
+
 from distill.data.batches import Batches
 from distill.data.seeds import mixed, seed_everything
 from distill.errors import ConfigError, Interrupted, NonFiniteLoss
@@ -25,7 +27,7 @@ from distill.train.signals import Received
 from distill.train.stages import in_stage
 from distill.train.stepping import Reading, Stepper
 
-_VALIDATIONS = 10
+_VALIDATIONS, _LEAST_INTERVAL = 10, 500
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ class Setup:
     def steps(self, stage: Stage) -> int:
         steps = (stage.epochs or self.settings.epochs) * self.epoch
         return min(steps, self.settings.max_steps or steps)
+
+    def validation_interval(self, steps: int) -> int:
+        """In steps: whole epochs, unless the stage has only one."""
+        if self.settings.validate_every is not None:
+            return self.settings.validate_every * self.epoch
+        if steps <= self.epoch:
+            return max(math.ceil(steps / _VALIDATIONS), _LEAST_INTERVAL)
+        return math.ceil(steps / self.epoch / _VALIDATIONS) * self.epoch
 
     def optimisation(
         self, program: Program, stage: Stage, steps: int, sharded: bool
@@ -85,44 +95,46 @@ class Loop:
     def _path(self, kind: str) -> Path:
         return self.folder.checkpoint(kind if self.name == "student" else f"{self.name}_{kind}")
 
+    def _write(self, kind: str, progress: Progress, *more: dict[str, Tensor]) -> None:
+        weights = self.program.trained.state_dict(keep_vars=True)
+        Checkpoint(weights, progress, *more).save(self._path(kind), self.setup.ranks)
+
     def start(self) -> None:
         """Keep the starting weights, unless there is a checkpoint already."""
         if not self.folder.holds(self._path("last")):
-            Checkpoint(self.program.trained.state_dict(), Progress()).save(
-                self._path("last"), self.setup.ranks
-            )
+            self._write("last", Progress())
+
+    def _restore(self) -> dict[str, Tensor]:
+        """Take up the last checkpoint, if there is one. Returns its optimiser's tensors."""
+        trained, saved = self.program.trained, Checkpoint({}, Progress())
+        if self.folder.holds(self._path("last")):
+            saved = Checkpoint.load(self._path("last"))
+            saved.load_into(trained)
+        self._progress, self._average = saved.progress, Average(trained, self.setup.settings.ema)
+        for key in self._average.values.keys() & saved.average.keys():
+            value = self._average.values[key]
+            value.copy_(laid_out_like(saved.average[key], value))
+        return saved.optimizer
 
     def run(self) -> Progress:
         """Go on from any last checkpoint. Leaves the weights to keep in the model."""
-        trained, patience = self.program.trained, self.setup.settings.patience
-        saved = (
-            Checkpoint.load(self._path("last")) if self.folder.holds(self._path("last")) else None
-        )
-        if saved is not None:
-            saved.load_into(trained)
-        self._progress = progress = saved.progress if saved else Progress()
-        self._average = Average(trained, self.setup.settings.ema)
-        for key, value in self._average.values.items() if saved and saved.average else ():
-            assert saved is not None
-            value.copy_(laid_out_like(saved.average[key], value))
+        moments, setup, program = self._restore(), self.setup, self.program
+        progress = self._progress
         for index, (name, (stage, steps)) in enumerate(self.stages.items()):
             if index > progress.stage:
-                progress.stage, progress.done, progress.gains, progress.plain = index, 0, [], {}
-                progress.since_best, saved = 0, None
+                progress.begin(index)
+                moments = {}
             if index == progress.stage and progress.done < steps and not self._out_of_patience():
-                with in_stage(self.program, stage, name):
-                    self._optimisation = self.setup.optimisation(
-                        self.program, stage, steps, self.sharded
+                with in_stage(program, stage, name):
+                    self._optimisation = setup.optimisation(program, stage, steps, self.sharded)
+                    self._optimisation.restore(
+                        moments, progress.plain, progress.done, progress.gains
                     )
-                    if saved is not None:
-                        self._optimisation.restore(
-                            saved.optimizer, progress.plain, progress.done, progress.gains
-                        )
-                    saved = None
+                    moments = {}
                     self._stage(name, steps)
         self._average.apply()
-        if patience is not None and progress.best is not None:
-            Checkpoint.load(self._path("best")).load_into(trained)
+        if setup.settings.patience is not None and progress.best is not None:
+            Checkpoint.load(self._path("best")).load_into(program.trained)
         return progress
 
     def _out_of_patience(self) -> bool:
@@ -138,14 +150,7 @@ class Loop:
         setup, progress, optimisation = self.setup, self._progress, self._optimisation
         settings, ranks, device = setup.settings, setup.ranks, setup.hardware.device
         stepper = Stepper(self.program, setup.hardware, ranks, self.sharded)
-        every = (
-            settings.validate_every or math.ceil(steps / setup.epoch / _VALIDATIONS)
-        ) * setup.epoch
-        every = (
-            every
-            if settings.validate_every or steps > setup.epoch
-            else max(math.ceil(steps / _VALIDATIONS), 500)
-        )
+        every = setup.validation_interval(steps)
         batches = setup.batches.training(progress.step, progress.step + steps - progress.done)
         merged = self.program.trained if isinstance(self.program.trained, Merged) else None
         saved_at, self._clock = monotonic(), (monotonic(), progress.step)
@@ -223,17 +228,12 @@ class Loop:
             progress.since_best += 1
             if math.isfinite(gain) and (progress.best is None or gain > progress.best):
                 progress.best, progress.since_best = gain, 0
-                Checkpoint(self.program.trained.state_dict(), progress).save(
-                    self._path("best"), self.setup.ranks
-                )
+                self._write("best", progress)
         self._optimisation.validated(gain)
 
     def _save(self) -> None:
         tensors, self._progress.plain = self._optimisation.state()
-        checkpoint = Checkpoint(
-            self.program.trained.state_dict(), self._progress, tensors, self._average.values
-        )
-        checkpoint.save(self._path("last"), self.setup.ranks)
+        self._write("last", self._progress, tensors, self._average.values)
 
 
 def interrupted(signal: int, folder: RunFolder) -> Interrupted:

@@ -153,7 +153,8 @@ class Optimisation:
             index, _, key = name.partition("/")
             own = laid_out_like(value, self._parameters[int(index)]) if name in tensors else value
             state.setdefault(int(index), {})[key] = own
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        if state:
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         if plain.get("scaler") and self.scaler.is_enabled():
             self.scaler.load_state_dict(plain["scaler"])
 

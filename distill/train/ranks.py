@@ -4,7 +4,7 @@ import atexit
 import gc
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -58,11 +58,11 @@ class Ranks:
             distributed.all_reduce(tensor)
         return tensor
 
-    def share_buffers(self, module: nn.Module) -> None:
-        """Every rank takes the first one's, which are those that get saved."""
-        for buffer in module.buffers() if self.count > 1 else ():
-            if buffer.is_contiguous():
-                distributed.broadcast(buffer, 0)
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Every rank takes the first one's values, which are those that get saved."""
+        for tensor in tensors if self.count > 1 else ():
+            if tensor.is_contiguous():
+                distributed.broadcast(tensor.detach(), 0)
 
     def gathered(self, value: Value) -> list[Value]:
         found = [value] * self.count

@@ -28,7 +28,7 @@ class Scorer:
     ) -> Scores:
         setup, teacher = self.setup, self.distilled.teachers_output
         if program is not None:
-            setup.ranks.share_buffers(program)
+            setup.ranks.share(program.buffers())
         tallies = Tallies(setup.batches.data.task, self.metrics)
         with frozen(program or self.distilled), preserved_random_state():
             for batch, size in setup.batches.evaluation(samples):

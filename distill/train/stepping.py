@@ -86,7 +86,7 @@ class Stepper:
         for index, (part, fractions) in enumerate(zip(parts, table, strict=True)):
             if self._sharded:  # as DDP does by itself
                 for losses in self._program.losses():
-                    self._ranks.share_buffers(losses)
+                    self._ranks.share(losses.buffers())
             waits = index < len(parts) - 1 and isinstance(root, DistributedDataParallel)
             with root.no_sync() if waits else nullcontext():
                 with hardware.autocast():

@@ -125,6 +125,7 @@ class Trainer:
         self._example = hardware.moved(batches.examples()[0])
         self._sharded = chosen.strategy == "fsdp" and ranks.grouped
         self.teacher, self.student = teacher.to(hardware.device), student.to(hardware.device)
+        ranks.share(student.parameters())
         path = Path(output_dir or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S.%f}").expanduser()
         self._folder = RunFolder(path, ranks)
         self._merge()
@@ -189,9 +190,9 @@ class Trainer:
                 tallies.update(output, teachers, example, counts=True)
                 if scores := tallies.result([tallies.plain()]):
                     setup.gain(scores)
-            for model, role in ((self.teacher, "teacher"),) * bool(self._pretrain):
-                with frozen(model):
-                    self._supervised(model, role).result(example)
+            if self._pretrain is not None:
+                with frozen(self.teacher):
+                    self._supervised(self.teacher, "teacher").result(example)
             if self._alone is not None:
                 with frozen(self._alone):
                     self._alone.result(example)
@@ -254,7 +255,7 @@ class Trainer:
         else:
             stages = {"teacher": (stage, self._setup.steps(stage))}
             loop("teacher", self._supervised(self.teacher, "teacher"), stages, False).run()
-            self._setup.ranks.share_buffers(self.teacher)
+            self._setup.ranks.share(self.teacher.buffers())
             self._folder.save_model("teacher", self.teacher)
         for kind in ("last", "best") if self._setup.ranks.leads else ():
             self._folder.checkpoint(f"teacher_{kind}").unlink(missing_ok=True)
