@@ -34,7 +34,7 @@ class Projection(nn.Linear):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(input.device.type):
+        if input.is_meta or not torch.is_autocast_enabled(input.device.type):
             input = input.to(self.weight.dtype)
         if input.ndim == 4 and input.stride(3) != 1:  # a convolution needs no copy of it
             weight = self.weight[..., None, None]

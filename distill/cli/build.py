@@ -169,7 +169,7 @@ def build_trainer(config: Config) -> Trainer:
         teacher,
         student,
         data,
-        losses,
+        losses if config.command == "train" else None,
         output_dir=config.output_dir,
         optimizer=partial(_optimizer, config.optimizer),
         scheduler=partial(_scheduler, config.scheduler) if config.scheduler else None,

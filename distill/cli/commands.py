@@ -4,11 +4,13 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from distill.cli.build import build_trainer
 from distill.cli.schema import Config
+from distill.errors import ConfigError
 from distill.train.metrics import main_score
 from distill.train.report import shown
 
@@ -27,8 +29,22 @@ def _table(metrics: Mapping[str, Mapping[str, float]]) -> str:
     return "\n".join(lines)
 
 
+def _for_scoring(config: Config) -> Config:
+    """Without all that only training needs, so that other data will do, even unlabelled."""
+    teacher, trained = config.teacher, Path(config.output_dir, "teacher.safetensors")
+    if config.resume is not None and trained.exists():
+        teacher = teacher | {"weights": str(trained)}
+    elif teacher.get("pretrain") is not None and teacher.get("weights") is None:
+        if config.command == "evaluate":
+            raise ConfigError("The teacher has not been trained. Give teacher.weights=FILE.")
+        teacher = teacher | {"allow_untrained": True}
+    trainer = replace(config.trainer, monitor=None, patience=None)
+    return replace(config, teacher=teacher, trainer=trainer, losses={}, stages={}, baseline=False)
+
+
 def run(config: Config) -> float:
     """Returns the student's main score, on the validation data if there is any, for sweepers."""
+    config = config if config.command == "train" else _for_scoring(config)
     trainer = build_trainer(config)
     if config.command == "train":
         saved = replace(config, output_dir=str(trainer.path), resume=None, working_dir=os.getcwd())

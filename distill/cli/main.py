@@ -30,11 +30,12 @@ def _app(composed: DictConfig) -> float:
     made = Path(hydra_config.runtime.output_dir)
     try:
         if composed.get("resume") is not None:
-            return _run(resumed(composed.resume, hydra_config.overrides.task))
+            return _run(resumed(composed, hydra_config.overrides.task))
         schema.drop_digits_tuning(
             composed, hydra_config.runtime.choices, hydra_config.overrides.task
         )
         config = schema.with_defaults(composed)
+        config.overrides = [text for text in hydra_config.overrides.task if "${" not in text]
         if OmegaConf.get_type(composed) is schema.Config:
             config.output_dir = str(made)
         else:  # a file that stands alone, such as a run's own config, has not told Hydra the folder

@@ -1,10 +1,9 @@
 """`resume=RUN_DIR`: the run's own config, with the few overrides that leave it the same run."""
 
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
@@ -19,35 +18,41 @@ _FREE = """trainer.device trainer.devices trainer.strategy trainer.accumulate tr
     trainer.patience baseline working_dir""".split()
 
 
-def resumed(folder: str, overrides: Sequence[str]) -> DictConfig:
+def _from_here(key: str, value: Any) -> Any:
+    """A path of the user's as it leads now, before the working folder changes."""
+    path = os.path.expanduser(str(value))
+    is_path = (
+        isinstance(value, str) and key.startswith(("data.", "checkpoint")) and os.path.exists(path)
+    )
+    return os.path.abspath(path) if is_path or key in ("export.folder", "working_dir") else value
+
+
+def resumed(composed: DictConfig, overrides: Sequence[str]) -> DictConfig:
     """Also goes to the folder that the run was started in, where its relative paths lead."""
-    path = Path(folder).expanduser().absolute()
+    path = Path(composed.resume).expanduser().absolute()
     if not (path / "config.yaml").is_file():
-        raise ConfigError(f"resume={folder} is no run's folder: it has no config.yaml.")
+        raise ConfigError(f"resume={composed.resume} is no run's folder: it has no config.yaml.")
     config = cast(DictConfig, OmegaConf.merge(Config, OmegaConf.load(path / "config.yaml")))
-    parsed = [
-        x
-        for x in OverridesParser.create().parse_overrides(list(overrides))
-        if x.key_or_group != "resume"
-    ]
-    trains = all(x.key_or_group != "command" or x.value() == "train" for x in parsed)
-    for override in parsed:
+    # The run's own command may be given again, with resume= added.
+    new = [text for text in overrides if text not in config.overrides]
+    for override in OverridesParser.create().parse_overrides(new):
         key, value = override.key_or_group, override.value()
-        same = OmegaConf.select(config, key) == value or (
-            key == "output_dir" and Path(str(value)).absolute() == path
-        )
-        if trains and key not in _FREE and not same:
+        if key == "resume" or (key == "output_dir" and Path(str(value)).absolute() == path):
+            continue
+        if (
+            composed.command == "train"
+            and key not in _FREE
+            and OmegaConf.select(config, key) != value
+        ):
             raise ConfigError(
                 f"{key} cannot change in a resumed run. To start a new run from its student, give "
-                f"student.weights={folder}/student.safetensors."
+                f"student.weights={composed.resume}/student.safetensors."
             )
-        if key in ("export.folder", "working_dir") or (
-            key == "checkpoint" and value not in ("last", "best")
-        ):
-            value = os.path.abspath(os.path.expanduser(str(value)))
-        OmegaConf.update(config, key, value, force_add=override.is_add())
+        if isinstance(config.get(key), DictConfig) and isinstance(value, str):  # data=table
+            config[key] = composed[key]
+        else:
+            OmegaConf.update(config, key, _from_here(key, value), force_add=override.is_add())
     config.resume = config.output_dir = str(path)
     if config.working_dir is not None and os.path.isdir(config.working_dir):
         os.chdir(config.working_dir)
-        sys.path.append(config.working_dir)
     return config

@@ -69,8 +69,9 @@ class Config:
     # Which student that is: last, best or a checkpoint's file. By default, the final one.
     checkpoint: str | None = None
     export: ExportConfig = field(default_factory=ExportConfig)
-    # Where a run was started, which is where its relative paths lead.
+    # Where a run was started, which is where its relative paths lead, and with what.
     working_dir: str | None = None
+    overrides: list[str] = field(default_factory=list)
     # Also train the student alone, from the same weights and on the same batches.
     baseline: bool = True
     trainer: TrainerSettings = field(default_factory=TrainerSettings)

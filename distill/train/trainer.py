@@ -68,7 +68,7 @@ class Trainer:
     Args:
         data: `Splits`, or one data set to train on.
         losses: "auto" for the default recipe, or a function that is given the merged program and
-            attaches its losses.
+            attaches its losses. None will do for `evaluate` and `export`.
         optimizer: Makes an optimiser from parameter groups. By default, AdamW at 0.001.
         scheduler: Makes a scheduler from the optimiser and the number of its steps.
         stages: The student's stages, by name and in order.
@@ -85,7 +85,7 @@ class Trainer:
         teacher: nn.Module,
         student: nn.Module,
         data: Any,
-        losses: str | Losses | Callable[[Merged], object] = "auto",
+        losses: str | Losses | Callable[[Merged], object] | None = "auto",
         *,
         output_dir: str | Path | None = None,
         optimizer: MakeOptimizer = default_optimizer,
@@ -166,7 +166,8 @@ class Trainer:
                 self.teacher, self.student, self._example, setup.batches.padded
             )
             self.merged.total_steps = self._steps
-            self._recipe = attach(self._program, self._losses, setup.batches)
+            losses = self._losses
+            self._recipe = None if losses is None else attach(self._program, losses, setup.batches)
         self._scorer = Scorer(setup, self._metrics, self._program)
 
     def _check(self) -> None:
@@ -221,6 +222,8 @@ class Trainer:
             resume: Go on from what `output_dir` holds. Otherwise a folder with a run is refused.
             config: Text to keep as the folder's `config.yaml`.
         """
+        if not self.merged.terms.all():
+            raise ConfigError("losses needs at least one term.")
         folder, setup = self._folder, self._setup
         inputs = sum(x.numel() for x in trees.tensors_in(self._program.route(self._example)))
         size = costs.parameter_count(self.teacher) + costs.parameter_count(self.student)

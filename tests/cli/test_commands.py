@@ -13,6 +13,7 @@ import torch
 pytest.importorskip("hydra")
 
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distill import DistillError
 from distill.models import load_weights
@@ -181,6 +182,10 @@ def test_resume_needs_nothing_but_the_folder(distill, tmp_path, regression, monk
         distill("resume=../broken", "optimizer.lr=1")
     distill("resume=../broken")
     assert metrics(tmp_path / "broken") == metrics(tmp_path / "whole")
+    distill(*more, "output_dir=broken", "resume=broken", "trainer.epochs=4")
+    events = EventAccumulator("broken").Reload()
+    assert events.Scalars("student/loss")[-1].step == 25
+    distill("command=evaluate", "resume=broken", "data=arrays", "data.train=x.npy")
     assert {"mse", "worst", "teacher_mse"} <= metrics(tmp_path / "whole")["student"].keys()
 
 

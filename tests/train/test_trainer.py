@@ -253,6 +253,7 @@ def test_a_student_learns_from_the_teacher_alone(tmp_path, where, precision):
     tags = EventAccumulator(str(tmp_path)).Reload().Tags()
     assert {"student/samples_per_second", "student/peak_megabytes"} <= set(tags["scalars"])
     assert "student/maps/hint_1" in tags["images"]
+    assert b"_hparams_" in next(tmp_path.glob("events*")).read_bytes()
 
 
 def test_recomputing_activations_changes_nothing(tmp_path, device):
