@@ -5,16 +5,17 @@ import warnings
 from collections.abc import Callable, Mapping
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import hparams
 from tqdm.auto import tqdm
 
 from distill.graph.names import Variable
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 _SAMPLES_SHOWN, _SIDE = 4, 64
 
@@ -41,10 +42,13 @@ def _energy(features: Tensor, variable: Variable) -> Tensor | None:
 
 class Journal:
     def __init__(self, path: Path, leads: bool, progress: bool) -> None:
+        # Imported late, so that `import distill` does not load TensorBoard.
+        from torch.utils.tensorboard import SummaryWriter
+
         self._writer = SummaryWriter(path) if leads else None
         self._shows = leads and progress
 
-    def _write(self, action: Callable[[SummaryWriter], object]) -> None:
+    def _write(self, action: Callable[["SummaryWriter"], object]) -> None:
         """A full disk ends the log. Whether it ends the run is for the next checkpoint to show."""
         try:
             if self._writer is not None:
@@ -54,7 +58,7 @@ class Journal:
             warnings.warn(f"TensorBoard's log can no longer be written: {error}", stacklevel=2)
 
     def close(self) -> None:
-        self._write(SummaryWriter.close)
+        self._write(methodcaller("close"))
 
     def say(self, text: str) -> None:
         if self._shows:
@@ -79,6 +83,8 @@ class Journal:
 
     def hyperparameters(self, values: Mapping[str, Any], scores: Mapping[str, float]) -> None:
         """In this run's own file. `add_hparams` would start a second run."""
+        from torch.utils.tensorboard.summary import hparams
+
         plain = {
             key: x if isinstance(x, int | float | str) else str(x) for key, x in values.items()
         }
