@@ -66,8 +66,7 @@ class Program(nn.Module):
                 table = torch.stack([self.counted(self(self.result, x.batch), x) for x in parts])
         else:
             table = torch.stack([counts.stacked(row or (), device) for row in planned])
-        totals = ranks.summed(table.sum(0))
-        return table / torch.where(totals > 0, totals, 1)
+        return ranks.fractions(table)
 
 
 class Supervised(Program):

@@ -52,6 +52,11 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def fractions(self, counts: Tensor) -> Tensor:
+        """`[parts, terms]` over each term's total in all parts and ranks; 0 where that is 0."""
+        totals = self.summed(counts.sum(0))
+        return counts / torch.where(totals > 0, totals, 1)
+
     def summed(self, tensor: Tensor) -> Tensor:
         """In place. It does not make the host wait."""
         if self.count > 1:

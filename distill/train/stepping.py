@@ -57,8 +57,7 @@ class Stepper:
         loss = result.loss
         if fractions is None and ranks.count > 1:
             counts = program.counted(result, part).to(self._hardware.device)
-            totals = ranks.summed(counts.clone())
-            fractions = counts / torch.where(totals > 0, totals, 1)
+            fractions = ranks.fractions(counts[None])[0]
         if fractions is not None and result.terms:
             # The ranks' gradients are averaged, and these shares must add up.
             shares = dict(zip(self._names, fractions * ranks.count, strict=True))
