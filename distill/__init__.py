@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from distill.errors import DistillError
 
 if TYPE_CHECKING:
-    from distill import data, losses, models, schedules
+    from distill import data, losses, models, pruning, schedules
     from distill.layout import Layout
     from distill.merged import Merged, Result, merge
-    from distill.train.settings import Stage
+    from distill.pruning import prune, sensitivity
+    from distill.train.settings import Pruning, Stage
     from distill.train.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __all__ = [
     "DistillError",
     "Layout",
     "Merged",
+    "Pruning",
     "Result",
     "Stage",
     "Trainer",
@@ -24,14 +26,24 @@ __all__ = [
     "losses",
     "merge",
     "models",
+    "prune",
+    "pruning",
     "schedules",
+    "sensitivity",
 ]
-_HOMES = {"Layout": "layout", "Stage": "train.settings", "Trainer": "train.trainer"}
+_HOMES = {
+    "Layout": "layout",
+    "Pruning": "train.settings",
+    "Stage": "train.settings",
+    "Trainer": "train.trainer",
+    "prune": "pruning",
+    "sensitivity": "pruning",
+}
 
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and `distill --help` or a config mistake needs none of it.
-    if name in ("data", "losses", "models", "schedules"):
+    if name in ("data", "losses", "models", "pruning", "schedules"):
         return import_module(f"distill.{name}")
     if name in __all__:
         home = _HOMES.get(name, "merged")

@@ -56,6 +56,14 @@ class ReplayMismatch(DistillError):
     """A teacher's copied ops and its own Python gave different values."""
 
 
+class NothingToPrune(DistillError):
+    """The pruned model would be the original."""
+
+
+class PruningMismatch(DistillError):
+    """A pruned model does not give what the original gives with the removed channels masked."""
+
+
 class StaleOptimizer(DistillError):
     """An optimiser trains the student, and nothing trains an adapter or a loss."""
 

@@ -3,6 +3,7 @@
 from distill.adapters.adapter import Adapter, Aligned
 from distill.adapters.heads import Heads
 from distill.adapters.plan import Described, Needs, Plan, plan
+from distill.adapters.selection import Selection
 from distill.adapters.vocabulary import is_padding, shared_vocabulary
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Heads",
     "Needs",
     "Plan",
+    "Selection",
     "is_padding",
     "plan",
     "shared_vocabulary",

@@ -11,7 +11,7 @@ from hydra.utils import get_object, instantiate
 from torch import nn
 from torch.optim import Optimizer
 
-from distill.cli.schema import AUTO, AutoConfig, Config, TermConfig, checked
+from distill.cli.schema import AUTO, PRUNED, AutoConfig, Config, TermConfig, checked
 from distill.data import Augment, Splits
 from distill.data.batches import first_sample
 from distill.data.preprocess import Preprocess
@@ -20,7 +20,7 @@ from distill.data.seeds import seed_everything
 from distill.errors import ConfigError, DistillError
 from distill.models import load_weights, named
 from distill.train.attaching import Losses
-from distill.train.settings import Stage
+from distill.train.settings import Pruning, Stage
 from distill.train.trainer import Trainer
 
 Built = TypeVar("Built")
@@ -65,6 +65,12 @@ def _model(section: dict[str, Any], where: str) -> nn.Module:
     if section.get("weights") is not None:
         load_weights(model, str(section["weights"]), section.get("weights_prefix") or "")
     return model
+
+
+def _student(section: dict[str, Any]) -> nn.Module | Pruning:
+    if section.get("_target_") != PRUNED:
+        return _model(section, "student")
+    return checked(Pruning, {key: section[key] for key in section.keys() - {"_target_"}}, "student")
 
 
 def _pretraining(section: dict[str, Any]) -> Stage | None:
@@ -157,7 +163,7 @@ def build_trainer(config: Config) -> Trainer:
     seed_everything(config.seed)
     data = _data(config.data)
     # The student first, so that its starting weights do not depend on the teacher or the losses.
-    student, teacher = _model(config.student, "student"), _model(config.teacher, "teacher")
+    student, teacher = _student(config.student), _model(config.teacher, "teacher")
     settled = pretrain or config.teacher.get("weights") or config.teacher.get("allow_untrained")
     if not settled and (missing := named.untrained_keys(teacher)):
         raise ConfigError(
@@ -177,7 +183,11 @@ def build_trainer(config: Config) -> Trainer:
         pretrain=pretrain,
         baseline=config.baseline,
         metrics={name: _callable(x, f"metrics.{name}") for name, x in config.metrics.items()},
-        student_preprocess=_preprocess(config.student, "student", student, raw),
+        student_preprocess=(
+            None
+            if isinstance(student, Pruning)
+            else _preprocess(config.student, "student", student, raw)
+        ),
         teacher_preprocess=_preprocess(config.teacher, "teacher", teacher, raw),
         seed=config.seed,
         **vars(config.trainer),

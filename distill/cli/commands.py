@@ -9,23 +9,23 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from distill.cli.build import build_trainer
-from distill.cli.schema import Config
+from distill.cli.schema import RUNS, Config
 from distill.errors import ConfigError
 from distill.train.metrics import main_score
 from distill.train.report import shown
 
 
-def _table(metrics: Mapping[str, Mapping[str, float]]) -> str:
-    student = metrics["student"]
+def _table(metrics: Mapping[str, Mapping[str, float]], with_speed: bool) -> str:
+    student, speed = metrics["student"], ["flops", "latency_ms"] * with_speed
     columns = [
         x
-        for x in dict.fromkeys([main_score(student), "agreement", "parameters"])
+        for x in dict.fromkeys([main_score(student), "agreement", "parameters", *speed])
         if x and x in student
     ]
-    lines = [f"{'':<10}" + "".join(f"{name:>14}" for name in columns)]
+    lines = [f"{'':<10}" + "".join(f"{name:>16}" for name in columns)]
     for model, scores in metrics.items():
         cells = (shown(name, scores[name]) if name in scores else "" for name in columns)
-        lines.append(f"{model:<10}" + "".join(f"{cell:>14}" for cell in cells))
+        lines.append(f"{model:<10}" + "".join(f"{cell:>16}" for cell in cells))
     return "\n".join(lines)
 
 
@@ -44,11 +44,12 @@ def _for_scoring(config: Config) -> Config:
 
 def run(config: Config) -> float:
     """Returns the student's main score, on the validation data if there is any, for sweepers."""
-    config = config if config.command == "train" else _for_scoring(config)
+    is_run = config.command in RUNS
+    config = config if is_run else _for_scoring(config)
     trainer = build_trainer(config)
-    if config.command == "train":
+    if is_run:
         saved = replace(config, output_dir=str(trainer.path), resume=None, working_dir=os.getcwd())
-        metrics = trainer.fit(
+        metrics = (trainer.fit if config.command == "train" else trainer.prune)(
             config.resume is not None, OmegaConf.to_yaml(OmegaConf.structured(saved))
         )
     else:
@@ -60,8 +61,8 @@ def run(config: Config) -> float:
             return math.nan
         metrics = trainer.evaluate()
     if trainer.leads:
-        print("\n" + _table(metrics), flush=True)
-        if config.command == "train":
+        print("\n" + _table(metrics, config.command == "prune"), flush=True)
+        if is_run:
             print(f"\nSaved in {trainer.path}", flush=True)
     scores = metrics["student"]
     name = (config.trainer.monitor or "").removeprefix("-") or main_score(scores) or ""

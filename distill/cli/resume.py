@@ -8,7 +8,7 @@ from typing import Any, cast
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from distill.cli.schema import Config
+from distill.cli.schema import RUNS, Config
 from distill.errors import ConfigError
 
 # Where it runs, how it reports, and how long it goes on.
@@ -39,11 +39,7 @@ def resumed(composed: DictConfig, overrides: Sequence[str]) -> DictConfig:
         key, value = override.key_or_group, override.value()
         if key == "resume" or (key == "output_dir" and Path(str(value)).absolute() == path):
             continue
-        if (
-            composed.command == "train"
-            and key not in _FREE
-            and OmegaConf.select(config, key) != value
-        ):
+        if composed.command in RUNS and key not in _FREE and OmegaConf.select(config, key) != value:
             raise ConfigError(
                 f"{key} cannot change in a resumed run. To start a new run from its student, give "
                 f"student.weights={composed.resume}/student.safetensors."

@@ -12,8 +12,11 @@ from omegaconf.errors import OmegaConfBaseException
 from distill.errors import ConfigError, nearest
 from distill.train.settings import TrainerSettings
 
-COMMANDS = ("train", "evaluate", "export")
+COMMANDS = ("train", "prune", "evaluate", "export")
+# These make a run's folder. The others read one.
+RUNS = ("train", "prune")
 AUTO = "auto"
+PRUNED = "distill.Pruning"
 _USUAL_RATE = 1e-3
 Schema = TypeVar("Schema")
 
@@ -89,9 +92,10 @@ class Config:
     def __post_init__(self) -> None:
         if self.command not in COMMANDS:
             raise ConfigError(f"command is one of {', '.join(COMMANDS)}, not '{self.command}'.")
-        if self.command != "train" and self.resume is None and self.student.get("weights") is None:
+        has_student = self.resume is not None or self.student.get("weights") is not None
+        if self.command not in RUNS and not has_student:
             raise ConfigError(f"command={self.command} needs resume=RUN_DIR, or student.weights.")
-        if self.checkpoint is not None and (self.command == "train" or self.resume is None):
+        if self.checkpoint is not None and (self.command in RUNS or self.resume is None):
             raise ConfigError("checkpoint= picks what to evaluate or export, with resume=RUN_DIR.")
         if not 0 <= self.seed < 2**32:
             raise ConfigError(f"seed is from 0 to {2**32 - 1}, not {self.seed}.")
@@ -138,6 +142,8 @@ def with_defaults(config: DictConfig) -> DictConfig:
     the default losses beside a user's own.
     """
     config = cast(DictConfig, OmegaConf.merge(Config, config))
+    if config.command == "prune" and config.student.get("_target_") != PRUNED:
+        raise ConfigError("command=prune needs student=pruned, which holds its settings.")
     if not config.losses and any("_target_" in config[x] for x in ("teacher", "student")):
         config.losses = {AUTO: {}}  # the default losses name the default models' layers
     for section in ("data", "teacher", "student", "losses"):

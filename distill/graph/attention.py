@@ -22,14 +22,14 @@ _FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causa
 _STOCK_ARGUMENTS = tuple(inspect.signature(functional.multi_head_attention_forward).parameters)
 
 
-def _named(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     names = _FUSED_ARGUMENTS if kernel == FUSED else _STOCK_ARGUMENTS
     return dict(zip(names, args, strict=False)) | kwargs
 
 
 def shapes(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, torch.Size]:
     """Each part's shape: `[batch, tokens, heads * width]`, or `[batch, heads, queries, keys]`."""
-    given = _named(kernel, args, kwargs)
+    given = named_arguments(kernel, args, kwargs)
     tensors = {part: given[part] for part in PARTS[:3]}
     ranks = (3, 4) if kernel == FUSED else (3,)
     if any(x.is_nested or x.ndim not in ranks for x in tensors.values()):
@@ -107,4 +107,4 @@ def derive(kernel: str, part: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
     # Activation checkpointing must not count what these ops save: its second pass omits them.
     apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with apart if torch.is_grad_enabled() else nullcontext():
-        return (_fused if kernel == FUSED else _stock)(part, _named(kernel, args, kwargs))
+        return (_fused if kernel == FUSED else _stock)(part, named_arguments(kernel, args, kwargs))

@@ -9,10 +9,10 @@ from torch import fx
 
 from distill.errors import Unsupported
 from distill.graph import guards, hooks, modes
+from distill.graph.arguments import Arguments
 from distill.graph.copy import Builder, copy_program
 from distill.graph.model import Model
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
-from distill.graph.record import Arguments
 
 
 def export_model(

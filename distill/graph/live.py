@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from distill.errors import Unsupported
 from distill.graph import attention, control, hooks, operators, recurrent, sites, trees
+from distill.graph.arguments import Arguments
 from distill.graph.hooks import OUTPUT
 from distill.graph.names import Names
 from distill.graph.program import Call, Side, Value
-from distill.graph.record import Arguments
 from distill.graph.taps import Matcher, Slot, Tap, combine
 
 _ENCODER_FORWARD = nn.TransformerEncoder.forward.__code__

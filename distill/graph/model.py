@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from distill.errors import DistillError, RecordingError
 from distill.graph import hooks, modes, trees
+from distill.graph.arguments import Arguments
 from distill.graph.live import Stop, run_live
 from distill.graph.names import Names
 from distill.graph.program import Op, Program
 from distill.graph.reach import reaches_control_flow
-from distill.graph.record import Arguments, record
+from distill.graph.record import record
 from distill.graph.recorder import Options
 from distill.graph.taps import Tap
 

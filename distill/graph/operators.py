@@ -1,6 +1,7 @@
 """What the recorder needs to know about PyTorch's functions."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -47,6 +48,25 @@ def is_bookkeeping(func: Any) -> bool:
     """Whether a call only switches gradients, which each op records, or marks a profile."""
     is_profiler = getattr(func, "__module__", None) == "torch._ops.profiler"
     return is_profiler or func is torch._C._set_grad_enabled
+
+
+def reads_a_size(func: Any) -> bool:
+    return raw_name(func) in SIZES
+
+
+def is_stock(func: Any) -> bool:
+    """False for an extension's op, whose name says nothing of what it does."""
+    if not isinstance(func, (OpOverload, OpOverloadPacket)):
+        return True
+    return str(func).startswith(("aten.", "torchvision."))
+
+
+@cache
+def is_pointwise(name: str) -> bool:
+    """Whether PyTorch says so of its op of this name."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, OpOverloadPacket) else ()
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
 
 
 def attribute_name(accessor: Any) -> str:

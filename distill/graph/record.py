@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from distill.graph import control, hooks, modes, trees
+from distill.graph.arguments import Arguments
 from distill.graph.program import Program
 from distill.graph.recorder import Options, Recorder
 from distill.graph.state import State
 from distill.graph.structure import find_blocks
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def distinct_tensors(arguments: Any) -> list[Tensor]:

@@ -18,6 +18,7 @@ from distill.graph.effects import Effects
 from distill.graph.hooks import OUTPUT
 from distill.graph.modes import Context, RandomState, autocast_state
 from distill.graph.program import Body, Call, Guard, Mark, Op, Side, Value, values_in
+from distill.graph.sizes import SizeTracer
 from distill.graph.state import State
 from distill.graph.tracker import Tracker, version_of
 from distill.graph.watch import Watcher
@@ -43,6 +44,8 @@ class Options:
     debug: bool
     # The calls whose real values to keep, by key.
     keep: Collection[tuple[str, Side]]
+    # Traces the sizes that Python reads from tensors.
+    sizes: SizeTracer | None = None
 
 
 class Recorder(TorchFunctionMode):
@@ -68,6 +71,12 @@ class Recorder(TorchFunctionMode):
         self._random = RandomState()
         self._speculating = False
         self._function: tuple[Op, dict[int, Tensor]] | None = None
+        self._sizes = options.sizes
+        if self._sizes is not None:
+            self._sizes.locate = self._running_site
+
+    def _running_site(self) -> sites.Site | None:
+        return None if self.watcher.paused else sites.current_site(self._root)
 
     def obstruct(self, what: str, lasting: bool = False) -> None:
         """Note something that a replay would get wrong; `lasting` if it outlasts the run."""
@@ -115,6 +124,8 @@ class Recorder(TorchFunctionMode):
     def finish(self, output: Any) -> None:
         self._close(self._open[0], self._abstract(output), output)
         self.tracker.body.outputs = []
+        if self._sizes is not None:
+            self._sizes.locate = lambda: None
 
     def _mark(self, call: Call, side: Side, real: Any) -> None:
         self.tracker.body.steps.append(Mark(call, side))
@@ -138,7 +149,11 @@ class Recorder(TorchFunctionMode):
         with self.watcher.pausing():
             if name := control.control_name(func):
                 return self._control(control.ControlCall.unpack(name, args))
-            return self._op(func, tuple(args), kwargs or {})
+            result = self._op(func, tuple(args), kwargs or {})
+            if self._sizes and (raw := operators.raw_name(func)) in ("shape", "size", "numel"):
+                tensor, *rest = [*args, *dict(kwargs or {}).values()]
+                return self._sizes.read(self.tracker.value(tensor), raw, rest, result)
+            return result
 
     def _op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raw = operators.raw_name(func)

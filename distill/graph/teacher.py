@@ -9,13 +9,14 @@ from torch import Tensor, fx, nn
 
 from distill.errors import DistillError, ReplayMismatch
 from distill.graph import guards, hooks, modes, trees
+from distill.graph.arguments import Arguments
 from distill.graph.copy import Builder, copy_program
 from distill.graph.live import Stop
 from distill.graph.model import Model
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
 from distill.graph.passes.plan_stop import plan_stop
 from distill.graph.program import Call, Op, Program, Side
-from distill.graph.record import Arguments, distinct_tensors
+from distill.graph.record import distinct_tensors
 from distill.graph.taps import Tap, combine
 
 CHECK_EVERY = 100

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distill.adapters import Adapter
+from distill.adapters import Adapter, Selection
 from distill.errors import InputError
 from distill.graph.modes import frozen
 from distill.graph.names import Variable
@@ -167,6 +167,29 @@ def own_copy(loss: Callable[..., Any]) -> Callable[..., Any]:
     return copy.deepcopy(loss) if isinstance(loss, Sized) else loss
 
 
+def _paired(
+    loss: Any,
+    student: Member,
+    teacher: Member | None,
+    ours: Variable | None,
+    theirs: Variable | None,
+    wishes: Wishes,
+) -> tuple[Pairing, Variable | None, Variable | None]:
+    """For a pruned student, the kept channels take the place of a learned map."""
+    selection = None
+    by_channel = not isinstance(loss, Loss) or (loss.same_width and not isinstance(loss, OFD))
+    automatic = wishes.adapter == "auto" and not wishes.linear
+    if teacher and teacher.origins and ours and theirs and by_channel and automatic:
+        own = replace(theirs, name=theirs.name.removeprefix(teacher.prefix))
+        if kept := teacher.origins.between(ours, own):
+            selection, theirs = Selection(kept, theirs.shape), replace(theirs, shape=ours.shape)
+    pairing = choose(
+        loss, (student.model, teacher.model if teacher else None), ours, theirs, wishes
+    )
+    pairing.selection = selection
+    return pairing, ours, theirs
+
+
 def build_links(
     members: Members,
     loss: Callable[..., Any],
@@ -195,14 +218,15 @@ def build_links(
             names = tuple(source.member.prefix + name for name in source.names)
             found = map(source.member.variable, source.names)
             theirs = [x and replace(x, name=name) for x, name in zip(found, names, strict=True)]
-        models = student.model, source.member.model if source else None
+        teacher = source.member if source else None
         pairs = [
-            (choose(own_loss, models, *each), *each[:2])
+            _paired(own_loss, student, teacher, *each)
             for each in zip(ours, theirs, wishes, strict=True)
         ]
         for pairing, *_ in pairs:
-            if isinstance(pairing.adapter, Adapter) and like is not None:
-                pairing.adapter.to(like.device, like.dtype)
+            for part in (pairing.adapter, pairing.selection):
+                if isinstance(part, Adapter | Selection) and like is not None:
+                    part.to(like.device, like.dtype)
         if isinstance(own_loss, Sized | MiniLM):
             _size(own_loss, pairs, like)
         own_ends = replace(ends, teacher=names, weights=_teacher_norm(loss, source))

@@ -4,15 +4,14 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence
 
 from distill.errors import InputError, nearest
 from distill.graph import trees
-from distill.graph.record import Arguments
+from distill.graph.arguments import Arguments
 
 Source = str | Callable[..., Any]
 
@@ -71,25 +70,6 @@ class Inputs:
     @property
     def keywords(self) -> list[str]:
         return list(self.values)[self.count :]
-
-
-class Call(NamedTuple):
-    """Example inputs that are given partly by position and partly by keyword."""
-
-    args: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-
-def as_arguments(example: Any) -> Arguments:
-    if isinstance(example, Call):
-        return example.args, dict(example.keywords)
-    if isinstance(example, Mapping):
-        if not all(isinstance(key, str) for key in example):
-            raise InputError("The keys of example_inputs must be the names of arguments.")
-        return (), dict(example)
-    if isinstance(example, tuple) and not isinstance(example, PackedSequence):
-        return tuple(example), {}
-    return (example,), {}
 
 
 def name_inputs(

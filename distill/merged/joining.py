@@ -9,22 +9,23 @@ from torch import Tensor, nn
 
 from distill.errors import DistillError, InputError, NameClash
 from distill.graph import trees
+from distill.graph.arguments import Arguments, as_arguments
 from distill.graph.model import Model
 from distill.graph.modes import preserved_random_state
-from distill.graph.record import Arguments
 from distill.graph.teacher import Teacher
 from distill.merged.inputs import (
     Declared,
     Feed,
     Inputs,
     Source,
-    as_arguments,
     name_inputs,
     student_arguments,
     teachers_own,
 )
 from distill.merged.members import Member, Members
 from distill.merged.module import Merged
+from distill.pruning.origins import origins_for
+from distill.pruning.plan import Plan
 
 
 def merge(
@@ -35,6 +36,7 @@ def merge(
     data_name_map: Mapping[str, Any] | None = None,
     name_prefix: str | Mapping[str, str] = "teacher_",
     debug: bool = False,
+    plan: Plan | None = None,
 ) -> Merged:
     """Record both models on the example, and return one module that runs them together.
 
@@ -47,6 +49,8 @@ def merge(
         name_prefix: What the teacher's variables start with. One of several teachers gets its
             name after it (`teacher_big_`), or a prefix of its own from a dict.
         debug: Log each module and op, with its shapes, as it is recorded.
+        plan: If the student was pruned from the teacher, its plan. Each layer is then matched with
+            its origin, and compared with the channels that it kept.
     """
     teachers = dict(teacher) if isinstance(teacher, Mapping) else {"": teacher}
     for role, module in (("student", student), *(("teacher", x) for x in teachers.values())):
@@ -67,12 +71,12 @@ def merge(
     inputs = name_inputs(declared, args, keywords, teachers_own(feeds.values()))
     own = student_arguments(declared, inputs)
     fed = {key: _fed(feed, inputs) for key, feed in feeds.items()}
+    model = Model(student, "the student", own, debug)
+    models: list[Model] = [Teacher(teachers[key], roles[key], fed[key], debug) for key in teachers]
+    each = zip(teachers, models, origins_for(plan, models, model), strict=True)
     members = Members(
-        Member(Model(student, "the student", own, debug)),
-        [
-            Member(Teacher(module, roles[key], fed[key], debug), prefixes[key], feeds[key], key)
-            for key, module in teachers.items()
-        ],
+        Member(model),
+        [Member(x, prefixes[key], feeds[key], key, source) for key, x, source in each],
     )
     members.check_names()
     return Merged(members, declared, set(inputs.values))

@@ -93,8 +93,11 @@ class Link(nn.Module):
     @property
     def adapters(self) -> list[nn.Module | None]:
         """None where a variable goes to the loss as it is."""
-        found = [pairing.adapter for pairing in self._pairings]
-        return [None if isinstance(x, Adapter | Heads) and not x.notes() else x for x in found]
+        found = [(pairing.adapter, pairing.selection) for pairing in self._pairings]
+        return [
+            selection if x is None or (isinstance(x, Adapter | Heads) and not x.notes()) else x
+            for x, selection in found
+        ]
 
     def forward(self, variables: Mapping[str, Any], target: Any, mask: Any) -> Tally:
         ends, loss = self.ends, self.loss

@@ -10,6 +10,7 @@ from distill.graph.program import BlockKind
 from distill.graph.teacher import Teacher
 from distill.matching import patterns
 from distill.merged.inputs import Feed
+from distill.pruning.origins import Origins
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Member:
     feed: Feed | None = None
     # Its key in a dict of teachers.
     key: str = ""
+    # If the student was pruned from this teacher.
+    origins: Origins | None = None
 
     def variables(self) -> Iterator[Variable]:
         for variable in self.model.names.variables().values():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from distill.adapters import Adapter, Aligned, Heads
+from distill.adapters import Adapter, Aligned, Heads, Selection
 from distill.errors import ShapeMismatch
 from distill.losses import masks
 
@@ -55,6 +55,8 @@ class Pairing(nn.Module):
         """
         super().__init__()
         self.adapter, self.axis = adapter, axis
+        # For a pruned student: what picks the teacher's channels, before any adapter.
+        self.selection: Selection | None = None
         self._aligns = two_sided and isinstance(adapter, Adapter | Heads)
         self._equal, self._stretch, self._packed = equal, stretch, packed
 
@@ -86,6 +88,8 @@ class Pairing(nn.Module):
         ragged = isinstance(student, PackedSequence) or isinstance(other, PackedSequence)
         if ragged or self._packed or self._stretch is not None:
             student, other, mask = self._padded(student, other, mask)
+        if self.selection is not None:
+            other = self.selection(other)
         adapter = self.adapter
         if self._aligns and isinstance(adapter, Adapter | Heads):
             aligned = adapter.align(student, other, mask)

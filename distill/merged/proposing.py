@@ -51,7 +51,18 @@ def _by_patterns(student: Member, teacher: Member, ours: str, theirs: str) -> Ru
     for member, pattern in ((student, ours), (teacher, theirs)):
         names = patterns.expand(pattern, member.model.names)
         sides.append([x for name in names if (x := member.variable(name)) is not None])
+    if teacher.origins is not None and ours == theirs:
+        return _by_origin(teacher, sides[0], "hint")
     return Run(pairs.by_order(sides[0], sides[1], "layer", "layer"), sides[1])
+
+
+def _by_origin(teacher: Member, variables: Iterable[Variable], role: pairs.Role) -> Run:
+    """Each variable of a pruned student with the one that it was cut from."""
+    assert teacher.origins is not None
+    named = ((x, teacher.origins.plan.origin(x.name)) for x in variables)
+    found = [(x, teacher.variable(name)) for x, name in named if teacher.knows(name)]
+    proposals = [Proposal(x, theirs, role, "pruned from it") for x, theirs in found if theirs]
+    return Run(proposals, [proposal.teacher for proposal in proposals])
 
 
 def _samples(value: Any, variable: Variable, mask: Tensor | None) -> Tensor:
@@ -138,13 +149,18 @@ def propose(
         fit = partial(fits, members, teacher, MSE())
         if ours is None:
             runs, ends = list(pairs.hints(surveys, fit)), list(pairs.ends(surveys, fit))
+            if teacher.origins is not None:
+                runs = [
+                    _by_origin(teacher, x.variables, "memory" if x.kind == "memory" else "hint")
+                    for x in own.groups
+                ]
         else:
             runs, ends = [_by_patterns(student, teacher, ours, pattern)], []
             for proposal in runs[0].proposals:  # raises what add_loss would
                 with torch.device("meta"):
                     models = student.model, teacher.model
                     choose(MSE(), models, proposal.student, proposal.teacher, Wishes())
-        if given is not None:
+        if given is not None and teacher.origins is None:
             runs = list(_by_similarity(runs, teacher, fit, given, fetch))
         found = [proposal for run in runs for proposal in run.proposals]
         taken = {

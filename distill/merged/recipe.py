@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from distill.errors import InputError
 from distill.graph import trees
+from distill.graph.arguments import Call
 from distill.graph.modes import frozen, preserved_random_state
 from distill.graph.names import Variable
 from distill.graph.program import values_in
@@ -16,7 +17,7 @@ from distill.losses import KD, MSE, Loss, ModelLoss, Task
 from distill.matching import tokens
 from distill.matching.pairs import Proposal
 from distill.matching.survey import Survey, family
-from distill.merged.inputs import Call, Declared, name_inputs
+from distill.merged.inputs import Declared, name_inputs
 from distill.merged.links import ANY
 from distill.merged.listing import Entry, Pairs
 from distill.merged.members import Member, Members
@@ -163,7 +164,9 @@ def _distillation_entries(
                     "weight": Cosine(2 * weight, 0.0) if fades and inner else weight,
                     "balance": True,
                 }
-                if pair.role != "output" and len(pair.student.shape) > 1:
+                origins = match.teacher.origins
+                is_cut = origins and origins.between(pair.student, pair.teacher) is not None
+                if pair.role != "output" and len(pair.student.shape) > 1 and not is_cut:
                     more["adapter"] = "linear"
                 title = (
                     f"{match.teacher.key}_" * several + name + f"_{place}" * (inner or place > 1)

@@ -10,11 +10,11 @@ from torch import fx
 
 from distill.errors import InputError
 from distill.graph import guards
+from distill.graph.arguments import Arguments
 from distill.graph.copy import Builder, invoke
 from distill.graph.export import export_model
 from distill.graph.hooks import OUTPUT
 from distill.graph.modes import preserved_random_state
-from distill.graph.record import Arguments
 from distill.merged.inputs import Declared, Inputs, student_arguments
 from distill.merged.members import Members
 from distill.merged.terms import Terms

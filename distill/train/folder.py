@@ -13,7 +13,7 @@ from distill.errors import ConfigError
 from distill.models.weights import save_weights, write_whole
 from distill.train.ranks import Ranks, whole
 
-_OF_A_RUN = ("config.yaml", "metrics.json", "checkpoints", "*.safetensors")
+_OF_A_RUN = ("config.yaml", "metrics.json", "plan.json", "checkpoints", "*.safetensors")
 
 
 class RunFolder:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from distill.data.batches import Part
 from distill.data.samples import LABELS, Batch
 from distill.data.views import TEACHER
+from distill.graph.arguments import Call
 from distill.graph.modes import frozen
 from distill.losses import Task
 from distill.merged import Merged, Result, merge
-from distill.merged.inputs import Call
+from distill.pruning import Plan
 from distill.train import counts
 from distill.train.ranks import Ranks
 from distill.train.routing import Route, main_output
@@ -93,7 +94,12 @@ class Supervised(Program):
 
 class Distilled(Program):
     def __init__(
-        self, teacher: nn.Module, student: nn.Module, example: Batch, padded: bool
+        self,
+        teacher: nn.Module,
+        student: nn.Module,
+        example: Batch,
+        padded: bool,
+        plan: Plan | None = None,
     ) -> None:
         route, theirs = (
             Route(student, example, "student"),
@@ -103,7 +109,7 @@ class Distilled(Program):
         args, keywords = route(example)
         keywords |= {name: example[key] for name, key in fed.items()}
         sources = {name: TEACHER + name for name in theirs}
-        merged = merge(teacher, student, Call(args, keywords), data_name_map=sources)
+        merged = merge(teacher, student, Call(args, keywords), data_name_map=sources, plan=plan)
         super().__init__(merged, route)
         self._fed, self._padded = fed, padded
         # Whatever else the batch has is there for the losses to name.

@@ -9,7 +9,7 @@ from distill.data.samples import INDEX, INPUT, LABELS, Batch
 from distill.data.views import TEACHER
 from distill.errors import InputError
 from distill.graph import trees
-from distill.graph.record import Arguments
+from distill.graph.arguments import Arguments
 from distill.merged.inputs import Declared
 
 _MASKS = ("mask", "attention_mask")

@@ -102,3 +102,39 @@ class Stage:
             setattr(
                 self, name, list(map(str, value if isinstance(value, list | tuple) else [value]))
             )
+
+
+@dataclass
+class Pruning:
+    """In place of a student: cut it from the teacher. The first fields are those of `prune`."""
+
+    ratio: Any = None
+    flops: float | None = None
+    parameters: float | None = None
+    layers: Any = None
+    importance: str = "taylor"
+    multiple: int | None = None
+    recalibrate: bool = True
+    # How many training batches the scores and the statistics are measured on.
+    batches: int = 8
+    # Share the budget out by each group's sensitivity, and not evenly.
+    sensitivity: bool = False
+    # Start from new weights, to see what the teacher's are worth.
+    scratch: bool = False
+    # A saved plan, in place of all the amounts.
+    plan: str | None = None
+    # With a plan: a file of that student's weights, in place of the teacher's.
+    weights: str | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.batches) is not int or self.batches < 1:
+            raise ConfigError(f"batches is a whole number from 1, not {self.batches!r}.")
+        budget = self.flops is not None or self.parameters is not None
+        if self.sensitivity and (self.ratio is not None or not budget):
+            raise ConfigError(
+                "sensitivity shares out a budget. Give flops or parameters, and no ratio."
+            )
+        if self.weights is not None and self.plan is None:
+            raise ConfigError("A pruned student's weights need its plan. Give plan=FILE too.")
+        if self.plan is not None and (budget or self.ratio is not None or self.layers is not None):
+            raise ConfigError("A plan has its own amounts. Give it, or them, but not both.")

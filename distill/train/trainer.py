@@ -1,8 +1,7 @@
 """A whole run: the teacher, the distilled student, and the same student alone."""
 
-import copy
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, fields
 from datetime import datetime
 from pathlib import Path
@@ -13,32 +12,34 @@ from torch import nn
 
 from distill.data.batches import Batches, Division
 from distill.data.preprocess import Preprocess
-from distill.data.samples import LABELS
-from distill.data.seeds import seed_everything
 from distill.data.splits import Splits
 from distill.errors import ConfigError, InputError, nearest
 from distill.graph import trees
-from distill.graph.modes import frozen, preserved_random_state
+from distill.graph.modes import preserved_random_state
 from distill.merged import Merged
 from distill.merged.show import describe_losses
+from distill.models import costs
 from distill.models.weights import load_weights
-from distill.train import costs, export, report, signals
-from distill.train.attaching import Losses, attach
+from distill.pruning import Plan
+from distill.train import export, report, signals
+from distill.train.attaching import Losses
+from distill.train.cast import Cast, Script
 from distill.train.checkpoints import Checkpoint
 from distill.train.folder import RunFolder
-from distill.train.hardware import DTYPES, Hardware, threads_for, usable
+from distill.train.hardware import Hardware, threads_for
 from distill.train.journal import Journal
 from distill.train.loop import Loop, Setup
-from distill.train.metrics import Metric, Scores, Tallies, main_score
+from distill.train.metrics import Metric, Scores, main_score
 from distill.train.optimisation import MakeOptimizer, Makers, MakeScheduler, default_optimizer
-from distill.train.programs import Distilled, Program, Supervised
+from distill.train.programs import Program
+from distill.train.pruned import Cutter
 from distill.train.ranks import Ranks, is_sharded, shard
-from distill.train.routing import Route
-from distill.train.scoring import Scorer
-from distill.train.settings import Stage, TrainerSettings
-from distill.train.stages import in_stage, recomputing
+from distill.train.settings import Pruning, Stage, TrainerSettings
+from distill.train.stages import recomputing
 
 Metrics = dict[str, Scores]
+# Makes the loop for one model.
+Loops = Callable[[str, Program, Any, bool], Loop]
 
 
 def _settings(given: Mapping[str, Any]) -> TrainerSettings:
@@ -66,6 +67,7 @@ class Trainer:
     """Distils `teacher` into `student`. Building one checks all it can, and writes nothing.
 
     Args:
+        student: A module, or `Pruning` to cut it from the teacher once that is trained.
         data: `Splits`, or one data set to train on.
         losses: "auto" for the default recipe, or a function that is given the merged program and
             attaches its losses. None will do for `evaluate` and `export`.
@@ -77,13 +79,14 @@ class Trainer:
         metrics: Scores of your own: name -> function of a model's output and the batch.
         student_preprocess, teacher_preprocess: What each model makes of a batch's input. A
             student without its own uses the teacher's.
+        plan: For a student that `prune` made from the teacher, its plan.
         settings: Those of `TrainerSettings`, such as `epochs` and `precision`.
     """
 
     def __init__(
         self,
         teacher: nn.Module,
-        student: nn.Module,
+        student: nn.Module | Pruning,
         data: Any,
         losses: str | Losses | Callable[[Merged], object] | None = "auto",
         *,
@@ -96,10 +99,11 @@ class Trainer:
         metrics: Mapping[str, Metric] | None = None,
         student_preprocess: Preprocess | None = None,
         teacher_preprocess: Preprocess | None = None,
+        plan: Plan | None = None,
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        if not isinstance(teacher, nn.Module) or not isinstance(student, nn.Module):
+        if not isinstance(teacher, nn.Module) or not isinstance(student, nn.Module | Pruning):
             raise InputError("A Trainer takes one teacher and one student, each an nn.Module.")
         if isinstance(losses, str) and losses != "auto":
             raise InputError(
@@ -117,29 +121,32 @@ class Trainer:
         self._setup = setup = Setup(
             chosen, batches, hardware, ranks, Makers(optimizer, scheduler), seed
         )
-        self._stages = {
-            name: (x, setup.steps(x)) for name, x in (stages or {"student": Stage()}).items()
-        }
-        self._losses = Losses(auto={}) if isinstance(losses, str) else losses
-        self._pretrain, self._metrics = pretrain, metrics or {}
-        self._example = hardware.moved(batches.examples()[0])
-        self._sharded = chosen.strategy == "fsdp" and ranks.grouped
-        self.teacher, self.student = teacher.to(hardware.device), student.to(hardware.device)
-        ranks.share(student.parameters())
-        path = Path(output_dir or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S.%f}").expanduser()
-        self._folder = RunFolder(path, ranks)
-        self._merge()
-        labelled = LABELS in self._example
-        if pretrain is not None and not labelled:
-            raise ConfigError("The teacher cannot be trained first: the data has no labels.")
-        self._alone = (
-            self._supervised(copy.deepcopy(student), "student") if baseline and labelled else None
+        self._script = Script(
+            setup,
+            hardware.moved(batches.examples()[0]),
+            Losses(auto={}) if isinstance(losses, str) else losses,
+            {name: (x, setup.steps(x)) for name, x in (stages or {"student": Stage()}).items()},
+            metrics or {},
+            pretrain,
+            baseline,
         )
-        self._check()
+        self._sharded = chosen.strategy == "fsdp" and ranks.grouped
+        self.teacher = teacher.to(hardware.device)
+        path = Path(output_dir or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S.%f}").expanduser()
+        self._folder, self._cutter = RunFolder(path, ranks), None
+        if isinstance(student, Pruning):
+            self._cutter = Cutter(student, teacher, setup, self._folder)
+            student, plan = self._cutter.draft()
+        self._cast = Cast(self._script, teacher, student.to(hardware.device), plan)
+        self._cast.check()
+
+    @property
+    def student(self) -> nn.Module:
+        return self._cast.student
 
     @property
     def merged(self) -> Merged:
-        return self._program.merged
+        return self._cast.program.merged
 
     @property
     def path(self) -> Path:
@@ -151,70 +158,6 @@ class Trainer:
         """Whether this is the rank that writes."""
         return self._setup.ranks.leads
 
-    @property
-    def _steps(self) -> int:
-        return sum(steps for _, steps in self._stages.values())
-
-    def _supervised(self, model: nn.Module, role: str) -> Supervised:
-        return Supervised(model, Route(model, self._example, role), self._setup.batches.data.task)
-
-    def _merge(self) -> None:
-        setup = self._setup
-        with preserved_random_state():
-            seed_everything(setup.seed)  # the same adapters on every rank, and on a resume
-            self._program = Distilled(
-                self.teacher, self.student, self._example, setup.batches.padded
-            )
-            self.merged.total_steps = self._steps
-            losses = self._losses
-            self._recipe = None if losses is None else attach(self._program, losses, setup.batches)
-        self._scorer = Scorer(setup, self._metrics, self._program)
-
-    def _check(self) -> None:
-        """Meet now whatever would stop the run later."""
-        setup, program, example = self._setup, self._program, self._example
-        data, settings = setup.batches.data, self.settings
-        if data.validation is None and (settings.patience or settings.monitor):
-            raise ConfigError("trainer.patience and trainer.monitor need validation data.")
-        if settings.teacher_device is not None:
-            usable(settings.teacher_device, "teacher_device")
-        with (
-            frozen(program),
-            preserved_random_state(),
-            recomputing(self.student, settings.recompute),
-        ):
-            with setup.hardware.autocast():
-                output = program.result(example).output
-                teachers = program.teachers_output(example)
-            if data.validation is not None or data.test is not None:
-                tallies = Tallies(data.task, self._metrics)
-                tallies.update(output, teachers, example, counts=True)
-                if scores := tallies.result([tallies.plain()]):
-                    setup.gain(scores)
-            if self._pretrain is not None:
-                with frozen(self.teacher):
-                    self._supervised(self.teacher, "teacher").result(example)
-            if self._alone is not None:
-                with frozen(self._alone):
-                    self._alone.result(example)
-        with frozen(program):
-            for name, (stage, steps) in self._stages.items():
-                with in_stage(program, stage, name):
-                    setup.optimisation(program, stage, steps, sharded=False)
-
-    def _place_teacher(self) -> None:
-        device, dtype = self.settings.teacher_device, DTYPES[self.settings.teacher_precision]
-        if device is not None or dtype is not None:
-            self.merged.place_teachers(device, dtype)
-
-    def _costs(self) -> Metrics:
-        models = {"teacher": self.teacher, "student": self.student}
-        found = {
-            x: costs.measure(model, Route(model, self._example, x), self._example)
-            for x, model in models.items()
-        }
-        return self._setup.ranks.gathered(found)[0]
-
     def fit(self, resume: bool = False, config: str | None = None) -> Metrics:
         """Train, score and save. Returns what `metrics.json` holds.
 
@@ -224,11 +167,31 @@ class Trainer:
         """
         if not self.merged.terms.all():
             raise ConfigError("losses needs at least one term.")
-        folder, setup = self._folder, self._setup
-        inputs = sum(x.numel() for x in trees.tensors_in(self._program.route(self._example)))
-        size = costs.parameter_count(self.teacher) + costs.parameter_count(self.student)
+        with self._running(resume, config) as (loop, journal):
+            return self._fit(loop, journal)
+
+    def prune(self, resume: bool = False, config: str | None = None) -> Metrics:
+        """Like `fit`, but the student that `Pruning` cuts is saved and scored without training."""
+        if self._cutter is None:
+            raise ConfigError(
+                "To prune, the student must be `Pruning`: from the shell, student=pruned."
+            )
+        with self._running(resume, config) as (_, journal):
+            metrics, sizes = Metrics(), self._cast.costs()
+            self._cast.place_teacher()
+            self._folder.save_model("student", self.student.eval())
+            for name, program in (("teacher", None), ("student", self._cast.program)):
+                self._score(journal, metrics, name, program, sizes)
+            self._report(metrics, {})
+            return metrics
+
+    @contextmanager
+    def _running(self, resume: bool, config: str | None) -> Iterator[tuple[Loops, Journal]]:
+        """Claims the folder, and has the teacher trained and pruned, where those are asked for."""
+        folder, setup, example = self._folder, self._setup, self._script.example
+        inputs = sum(x.numel() for x in trees.tensors_in(self._cast.program.route(example)))
+        size = sum(map(costs.parameter_count, self._cast.models.values()))
         with ExitStack() as stack:
-            received = stack.enter_context(signals.deferred())
             stack.enter_context(folder.claimed(resume))
             if config is not None:
                 folder.save_text("config.yaml", config)
@@ -240,80 +203,90 @@ class Trainer:
 
             def loop(name: str, program: Program, stages: Any, sharded: bool) -> Loop:
                 def validate(step: int) -> Scores:
-                    if program is self._program:
-                        self._scorer.show_pairs(journal, self._example, step)
-                    return self._scorer.validation(program)
+                    if program is self._cast.program:
+                        self._cast.scorer.show_pairs(journal, example, step)
+                    return self._cast.scorer.validation(program)
 
                 scored = None if setup.batches.data.validation is None else validate
                 return Loop(
                     name, program, stages, setup, folder, journal, received, scored, sharded
                 )
 
-            return self._run(loop, journal)
+            with ExitStack() as deferring:
+                received = deferring.enter_context(signals.deferred())
+                if self._script.pretrain is not None:
+                    self._train_teacher(loop, self._script.pretrain)
+                if self._cutter is not None:
+                    deferring.close()  # pruning saves as it goes, so a signal may end it at once
+                    self._cast = Cast(self._script, self.teacher, *self._cutter.cut(journal))
+                    received = deferring.enter_context(signals.deferred())
+                elif self._script.pretrain is not None:
+                    self._cast = Cast(self._script, self.teacher, self.student, self._cast.plan)
+                yield loop, journal
 
-    def _train_teacher(self, loop: Callable[..., Loop], stage: Stage) -> None:
+    def _train_teacher(self, loop: Loops, stage: Stage) -> None:
         path = self.path / "teacher.safetensors"
         if self._folder.holds(path):
             load_weights(self.teacher, path)
         else:
             stages = {"teacher": (stage, self._setup.steps(stage))}
-            loop("teacher", self._supervised(self.teacher, "teacher"), stages, False).run()
+            loop("teacher", self._script.supervised(self.teacher, "teacher"), stages, False).run()
             self._setup.ranks.share(self.teacher.buffers())
             self._folder.save_model("teacher", self.teacher)
         for kind in ("last", "best") if self._setup.ranks.leads else ():
             self._folder.checkpoint(f"teacher_{kind}").unlink(missing_ok=True)
         self.teacher.zero_grad()
-        self._merge()  # similarity means something only now
 
-    def _run(self, loop: Callable[..., Loop], journal: Journal) -> Metrics:
-        folder, device, metrics = self._folder, self._setup.hardware.device, Metrics()
-        alone = None
-        if self._alone is not None:
-            alone = loop(
-                "baseline", self._alone, {"baseline": (Stage(), self._steps)}, self._sharded
-            )
+    def _score(
+        self, journal: Journal, metrics: Metrics, name: str, program: Program | None, sizes: Metrics
+    ) -> None:
+        """None is the teacher."""
+        scores = self._cast.scorer.final(program)
+        metrics[name] = scores | sizes.get(name, sizes["student"])
+        journal.scalars(name, {key: x for key, x in scores.items() if key != "loss"})
+        if (main := main_score(scores)) is not None:
+            journal.say(f"The {name}'s {main} is {report.shown(main, scores[main])}.")
+        self._folder.save_metrics(metrics)
+
+    def _fit(self, loop: Loops, journal: Journal) -> Metrics:
+        cast, folder, device = self._cast, self._folder, self._setup.hardware.device
+        alone, program, metrics = None, cast.program, Metrics()
+        if cast.alone is not None:
+            stages = {"baseline": (Stage(), self._script.steps)}
+            alone = loop("baseline", cast.alone, stages, self._sharded)
             alone.start()
-        if self._pretrain is not None:
-            self._train_teacher(loop, self._pretrain)
-        if self._recipe is not None:
-            folder.save_text("losses.yaml", self._recipe)
-        sizes, program = self._costs(), self._program
-        self._place_teacher()
+        if cast.recipe is not None:
+            folder.save_text("losses.yaml", cast.recipe)
+        sizes = cast.costs()
+        cast.place_teacher()
         if self._sharded:
             self.merged.keep_live(to_the_end=True)
             shard(self.teacher.requires_grad_(False), self.teacher, device, trains=False)
             shard(program, self.student, device, trains=True)
-
-        def score(name: str, scored: Program | None) -> None:
-            scores = self._scorer.final(scored)
-            metrics[name] = scores | sizes.get(name, sizes["student"])
-            journal.scalars(name, {key: x for key, x in scores.items() if key != "loss"})
-            if (main := main_score(scores)) is not None:
-                journal.say(f"The {name}'s {main} is {report.shown(main, scores[main])}.")
-            folder.save_metrics(metrics)
-
-        score("teacher", None)
+        self._score(journal, metrics, "teacher", None, sizes)
         with recomputing(self.student, self.settings.recompute):
-            curves = {"student": loop("student", program, self._stages, self._sharded).run().curves}
+            progress = loop("student", program, self._script.stages, self._sharded).run()
+        curves = {"student": progress.curves}
         folder.save_model("student", self.student.eval())
-        score("student", program)
+        self._score(journal, metrics, "student", program, sizes)
         if alone is not None:
             if self._sharded:
                 shard(alone.program, alone.program.model, device, trains=True)
             with recomputing(alone.program.model, self.settings.recompute):
                 curves["baseline"] = alone.run().curves
-            score("baseline", alone.program)
+            self._score(journal, metrics, "baseline", alone.program, sizes)
         journal.hyperparameters(
             {"seed": self._setup.seed, **self._hyperparameters()}, metrics["student"]
         )
-        where = (
-            torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else f"the {device.type.upper()}"
-        )
-        losses = describe_losses(self.merged.terms.all(), self.merged.skipped)
-        folder.save_text("report.html", report.render(metrics, curves, losses, where))
+        self._report(metrics, curves)
         return metrics
+
+    def _report(self, metrics: Metrics, curves: Mapping[str, Any]) -> None:
+        device = self._setup.hardware.device
+        on_cuda = device.type == "cuda"
+        where = torch.cuda.get_device_name(device) if on_cuda else f"the {device.type.upper()}"
+        losses = describe_losses(self.merged.terms.all(), self.merged.skipped)
+        self._folder.save_text("report.html", report.render(metrics, curves, losses, where))
 
     def _hyperparameters(self) -> dict[str, Any]:
         optimizer = self._setup.makers.optimizer([nn.Parameter(torch.zeros(1, 1))])
@@ -327,7 +300,7 @@ class Trainer:
 
     def load(self, checkpoint: str | Path | None = None) -> None:
         """Load the run's weights. The student's are its final ones, "last", "best" or a file's."""
-        if self._pretrain is not None:
+        if self._script.pretrain is not None:
             load_weights(self.teacher, self.path / "teacher.safetensors")
         final = self.path / "student.safetensors"
         if checkpoint is None and final.exists():
@@ -342,12 +315,11 @@ class Trainer:
         data = self._setup.batches.data
         if data.test is None and data.validation is None:
             raise ConfigError("There is no test or validation data to score on.")
-        scored = {"teacher": None, "student": self._program}
-        models = {"teacher": self.teacher, "student": self.student}
-        self._place_teacher()
+        cast = self._cast
+        cast.place_teacher()
         return {
-            name: self._scorer.final(x) | {"parameters": costs.parameter_count(models[name])}
-            for name, x in scored.items()
+            name: cast.scorer.final(x) | {"parameters": costs.parameter_count(cast.models[name])}
+            for name, x in (("teacher", None), ("student", cast.program))
         }
 
     def export(self, format: str = "safetensors", folder: str | Path | None = None) -> Path:

@@ -7,13 +7,13 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from distill.data.samples import Batch
+from distill.graph import trees
+from distill.graph.arguments import Arguments
 from distill.graph.modes import frozen, preserved_random_state
-from distill.train.routing import Route
 
 _SECONDS, _MOST_RUNS = 0.3, 50
 
@@ -40,22 +40,26 @@ def _unfused() -> Iterator[None]:
         switch(*before)
 
 
-def measure(model: nn.Module, route: Route, batch: Batch) -> dict[str, float]:
-    """Parameters; and FLOPs and median latency for the batch's first sample alone."""
-    args, keywords = route({key: value[:1] for key, value in batch.items()})
-    on_cuda = any(isinstance(x, Tensor) and x.is_cuda for x in batch.values())
+def count_flops(model: nn.Module, arguments: Arguments) -> int:
+    counter = FlopCounterMode(display=False)
+    with frozen(model), preserved_random_state(), _unfused(), counter:
+        model(*arguments[0], **arguments[1])
+    return counter.get_total_flops()
+
+
+def measure(model: nn.Module, arguments: Arguments) -> dict[str, float]:
+    """Parameters; and FLOPs and median latency on these arguments."""
+    on_cuda = any(tensor.is_cuda for tensor in trees.tensors_in(arguments))
     times: list[float] = []
     with frozen(model), preserved_random_state():
         while len(times) < 3 or (sum(times) < _SECONDS and len(times) < _MOST_RUNS):
             start = perf_counter()
-            model(*args, **keywords)
+            model(*arguments[0], **arguments[1])
             if on_cuda:
                 torch.cuda.synchronize()
             times.append(perf_counter() - start)
-        with _unfused(), FlopCounterMode(display=False) as counter:
-            model(*args, **keywords)
     return {
         "parameters": parameter_count(model),
-        "flops": counter.get_total_flops(),
+        "flops": count_flops(model, arguments),
         "latency_ms": 1e3 * statistics.median(times[1:]),
     }

@@ -1,0 +1,210 @@
+"""Check a pruned model by value, against the original with the removed channels masked.
+
+Masked means that no layer reads them, and that norms and means leave them out. Both models run
+their own Python. Every module's output is compared, since a fault may fade before the last.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from distill.graph import trees
+from distill.graph.arguments import Arguments
+from distill.graph.intercept import Interception
+from distill.graph.program import Op, Value, values_in
+from distill.graph.sizes import Size
+from distill.pruning import attributes
+from distill.pruning.analysis import Run, in_mode, results_in
+from distill.pruning.removal import Kept, Removal
+
+# Against the largest entry. Rounding stays far below this, or else the check is made in float64.
+TOLERANCE = 1e-4
+# For a model whose code refuses float64.
+_LOOSE_TOLERANCE = 2e-2
+_SAMPLED = 2048
+# What a model fails with when its sizes do not fit.
+MISFITS = (RuntimeError, ValueError, AssertionError, IndexError, TypeError, KeyError)
+
+# Each module's key and turn, with the shapes and some entries of what it returned.
+Trace = dict[tuple[str, int], list[tuple[torch.Size, Tensor] | None]]
+
+
+class Failure(NamedTuple):
+    # The module in which it showed.
+    key: str
+    what: str
+
+
+def selected(tensor: Tensor, kept: Kept) -> Tensor:
+    for axis, indices in kept.items():
+        tensor = tensor.index_select(axis, torch.tensor(indices, device=tensor.device))
+    return tensor
+
+
+def _spread(tensor: Tensor, kept: Kept, shape: torch.Size) -> Tensor:
+    """The reverse of `selected`, with zeros in the gaps."""
+    for axis, indices in kept.items():
+        whole = tensor.new_zeros([*tensor.shape[:axis], shape[axis], *tensor.shape[axis + 1 :]])
+        tensor = whole.index_copy(axis, torch.tensor(indices, device=tensor.device), tensor)
+    return tensor
+
+
+def paired(recorded: Any, live: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """An op's live arguments, each changed in the light of its recorded twin."""
+    if isinstance(live, tuple | list) and isinstance(recorded, tuple | list):
+        pairs = zip(recorded, live, strict=False)
+        return type(live)([paired(*pair, change) for pair in pairs])
+    if isinstance(live, dict) and isinstance(recorded, dict):
+        return {key: paired(recorded.get(key), x, change) for key, x in live.items()}
+    return change(recorded, live)
+
+
+class _Masking:
+    def __init__(self, removal: Removal) -> None:
+        self._removal, self._found = removal, removal.analysis.found
+
+    def __call__(self, op: Op, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        removal, summed = self._removal, self._found.masked.get(op, [])
+
+        def masked(value: Any, live: Any) -> Any:
+            for axis in {axis for each, axis in summed if each is value}:
+                if (kept := removal.kept_in(value).get(axis)) is not None:
+                    gone = sorted(set(range(value.shape[axis])).difference(kept))
+                    live = live.index_fill(axis, torch.tensor(gone, device=live.device), 0)
+            return live
+
+        def narrowed(value: Any, live: Any) -> Any:
+            if isinstance(value, Size):
+                return removal.number(value.formula)
+            return selected(live, removal.kept_in(value)) if isinstance(value, Value) else live
+
+        narrows = op in self._found.narrowed
+        args, kwargs = paired((op.args, op.kwargs), (args, kwargs), narrowed if narrows else masked)
+        result, values = function(*args, **kwargs), iter(op.results)
+        if not narrows:
+            return result
+        return trees.map_tensors(
+            lambda x: _spread(x, removal.kept_in(value := next(values)), value.shape), result
+        )
+
+
+def sample(tensor: Tensor) -> tuple[torch.Size, Tensor] | None:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_complex():
+        return None
+    places = torch.arange(min(tensor.numel(), _SAMPLED)) * 1_000_003 % max(tensor.numel(), 1)
+    return tensor.shape, tensor.take(places.to(tensor.device)).cpu().double()
+
+
+def first_difference(
+    expected: Trace, found: Trace, tolerance: float, floor: float
+) -> Failure | None:
+    for (key, turn), ours in expected.items():
+        theirs = found.get((key, turn), [])
+        if len(ours) != len(theirs):
+            return Failure(key, "it does not give the same tensors")
+        for one, other in zip(ours, theirs, strict=True):
+            if one is None or other is None:
+                continue
+            if one[0] != other[0]:
+                return Failure(key, f"it gives {list(other[0])} in place of {list(one[0])}")
+            # Masks are written as the most negative number, and are no measure of scale.
+            sizes = one[1].abs().nan_to_num(0, 0)
+            scale = max((sizes * (sizes < 1e30)).tolist(), default=0)
+            if not torch.allclose(other[1], one[1], tolerance, tolerance * scale + floor, True):
+                return Failure(key, "it gives other values")
+    return None
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype or before)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class Check:
+    """Of the runs of one analysis, leaving out a train mode that adds nothing."""
+
+    def __init__(self, removal: Removal, student: nn.Module) -> None:
+        self._removal, self._student = removal, student
+        analysis = removal.analysis
+        runs, self._found = analysis.runs, analysis.found
+        seen = set().union(*(run.places for run in runs if not run.training))
+        self._runs = [run for run in runs if not (run.training and run.places <= seen)]
+
+    def _trace(
+        self,
+        model: nn.Module,
+        run: Run,
+        arguments: Arguments,
+        interception: Interception,
+        masks: bool,
+    ) -> Trace:
+        recorded: dict[str, list[list[Value]]] = defaultdict(list)
+        for call in run.program.calls:
+            if call.module is not None and not call.speculative:
+                recorded[call.key].append(values_in(results_in(call.output)))
+        trace, turns = Trace(), Counter[str]()
+
+        def observe(key: str, output: Any) -> None:
+            tensors = trees.tensors_in(results_in(output))
+            values = recorded[key][turns[key] % len(recorded[key])] if recorded[key] else []
+            trace[key, turns[key]] = [
+                sample(selected(tensor, self._removal.kept_in(value)) if masks else tensor)
+                for value, tensor in zip(values, tensors, strict=False)
+                if value not in self._found.unchecked
+            ]
+            turns[key] += 1
+
+        with in_mode(model, run.training):
+            output = interception.run(model, arguments, observe)
+        trace["", 0] = list(map(sample, trees.tensors_in(results_in(output))))
+        return trace
+
+    def _traces(self, dtype: torch.dtype | None) -> list[tuple[Trace, Trace]] | Failure:
+        found, traces = self._found, []
+        models = self._removal.analysis.model, self._student
+        original, student = (
+            attributes.runnable(model, self._removal.analysis.written, dtype) for model in models
+        )
+        for run in self._runs:
+            names = {op.name for op in run.ops if op in found.masked or op in found.narrowed}
+            masking = Interception((x for x in run.ops if x.name in names), _Masking(self._removal))
+            arguments = trees.copy_tensors(run.arguments, lambda x: attributes.cast(x, dtype))
+            pair = []
+            for model, interception in ((original, masking), (student, Interception())):
+                try:
+                    with _default_dtype(dtype):
+                        pair.append(
+                            self._trace(model, run, arguments, interception, model is original)
+                        )
+                except MISFITS as error:
+                    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+                    return Failure(interception.scopes[-1], f"it fails with {cause}")
+            traces.append((pair[0], pair[1]))
+        return traces
+
+    def failure(self) -> Failure | None:
+        def compare(traces: list[tuple[Trace, Trace]], tolerance: float, floor: float) -> Any:
+            failures = (first_difference(*pair, tolerance, floor) for pair in traces)
+            return next(filter(None, failures), None)
+
+        if isinstance(own := self._traces(None), Failure):
+            return own
+        if compare(own, TOLERANCE, 0) is None:
+            return None
+        wide = self._traces(torch.float64)
+        found: Failure | None = (
+            compare(own, _LOOSE_TOLERANCE, 0)
+            if isinstance(wide, Failure)
+            else compare(wide, TOLERANCE, math.ulp(1e6))
+        )
+        return found

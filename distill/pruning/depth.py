@@ -1,0 +1,215 @@
+"""Remove whole layers from a stack of repeated ones."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.errors import InputError, Unsupported, nearest
+from distill.graph import hooks, modes, trees
+from distill.graph.arguments import Arguments
+from distill.graph.intercept import Interception
+from distill.graph.program import Call, Program, values_in
+from distill.pruning import attributes
+from distill.pruning.amounts import check_ratio
+from distill.pruning.analysis import in_mode, recorded, results_in
+from distill.pruning.check import MISFITS, TOLERANCE, first_difference, sample
+from distill.pruning.importance import on_device
+from distill.pruning.plan import Plan
+
+# One share for every stack; or for each by name, a share or the positions to keep.
+Wanted = float | Mapping[str, float | Sequence[int]]
+
+_COUNT = re.compile(r"(layers?|blocks|depth)$")
+_INDEX = re.compile(r"layer_(idx|id|index|number)$")
+_PER_LAYER = re.compile(r"layer_types$|_layers$")
+
+
+@dataclass
+class _Stack:
+    layers: list[nn.Module]
+    # The positions of the layers that take and give one shape, and are built like most others.
+    optional: list[int]
+
+
+def _stack(layers: list[nn.Module], calls: Mapping[Any, list[Call]]) -> _Stack | None:
+    ends = [
+        [next(iter(values_in(side)), None) for side in (own[0].input, own[0].output)]
+        if len(own := calls[layer]) == 1 and layer._modules
+        else [None, None]
+        for layer in layers
+    ]
+    builds = [(type(x), tuple(name for name, _ in x.named_parameters())) for x in layers]
+    chained = any(a[1] and b[0] and a[1].storage == b[0].storage for a, b in pairwise(ends))
+    fitting = [
+        i for i, (x, y) in enumerate(ends) if x and y and x.shape == y.shape and builds[i][1]
+    ]
+    if not (chained and fitting):
+        return None
+    usual = Counter(builds[i] for i in reversed(fitting)).most_common(1)[0][0]
+    if sum(build[0] is usual[0] for build in builds) < 2:
+        return None
+    return _Stack(layers, [i for i in fitting if builds[i] == usual])
+
+
+def _stacks(model: nn.Module, program: Program) -> dict[str, _Stack]:
+    calls: dict[Any, list[Call]] = defaultdict(list)
+    for call in program.calls:
+        calls[call.module].append(call)
+    found = {
+        name: stack
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Sequential | nn.ModuleList)
+        if (stack := _stack(list(module._modules.values()), calls))
+    }
+
+    def inside(outer: str) -> list[str]:
+        return [name for name in found if name != outer and name.startswith(outer and outer + ".")]
+
+    # Of stacks in a stack, such as blocks in stages, the outer counts if most of it could go.
+    for name in list(found):
+        if name in found and inside(name):
+            outer_wins = 2 * len(found[name].optional) > len(found[name].layers)
+            for loser in inside(name) if outer_wins else [name]:
+                del found[loser]
+    return found
+
+
+def _around(stack: ExitStack, layer: nn.Module, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Replace the first tensor that `layer` gives, by a function of the first it took and that."""
+    taken: list[Tensor] = []
+
+    def after(_: nn.Module, __: Any, output: Any) -> Any:
+        first = trees.tensors_in(output)[0]
+        changed = change(taken.pop(), first)
+        return trees.map_tensors(lambda x: changed if x is first else x, output, 0)
+
+    hooks.before_call(stack, layer, lambda x: taken.append(trees.tensors_in(x)[0].clone()))
+    stack.callback(layer.register_forward_hook(after).remove)
+
+
+def _influence(
+    model: nn.Module, stacks: Mapping[str, _Stack], batches: Sequence[Arguments]
+) -> dict[nn.Module, float]:
+    """How far each layer turns its input: one less the cosine (Men et al. 2024, ShortGPT)."""
+    found: dict[nn.Module, float] = defaultdict(float)
+
+    def measuring(layer: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+        def measure(taken: Tensor, given: Tensor) -> Tensor:
+            before, after = (x.float().reshape(len(x), -1) for x in (taken, given))
+            found[layer] += float(1 - torch.cosine_similarity(before, after).mean())
+            return given
+
+        return measure
+
+    with ExitStack() as stack, modes.frozen(model):
+        for own in stacks.values():
+            for position in own.optional:
+                _around(stack, own.layers[position], measuring(own.layers[position]))
+        for arguments in batches:
+            Interception().run(model, on_device(model, arguments))
+    return found
+
+
+def _positions(
+    name: str, stack: _Stack, wanted: Any, influence: Mapping[nn.Module, float]
+) -> list[int]:
+    count = len(stack.layers)
+    needed = set(range(count)).difference(stack.optional)
+    if isinstance(wanted, Sequence) and not isinstance(wanted, str):
+        kept = set(wanted) if all(type(x) is int and 0 <= x < count for x in wanted) else set()
+        if not kept or len(kept) < len(wanted) or needed - kept:
+            more = f", with {sorted(needed)} among them" if needed else ""
+            raise InputError(
+                f"'{name}' keeps some of its layers 0 to {count - 1}{more}, not {wanted}."
+            )
+        return sorted(kept)
+    share = check_ratio(wanted, "layers")
+    spare = max(count - int(count * share + 0.5), len(needed), 1) - len(needed)
+    if influence:
+        chosen = sorted(stack.optional, key=lambda x: -influence[stack.layers[x]])[:spare]
+    else:  # evenly, from the last to the first
+        gaps = max(spare - 1 + bool(needed), 1)
+        last = len(stack.optional) - 1 + bool(needed)
+        chosen = [stack.optional[-1 - round(step * last / gaps)] for step in range(spare)]
+    return sorted(needed.union(chosen))
+
+
+def _renumber(plan: Plan, shallow: nn.Module, stacks: Mapping[str, _Stack]) -> None:
+    """The sizes that count the layers, or tell one its place."""
+    modules = dict(shallow.named_modules())
+    for path, value in attributes.held(shallow).items():
+        name, owner = path.rpartition(".")[2], path
+        while owner not in modules:
+            owner = owner.rpartition(".")[0]
+        for stack, kept in plan.layers.items():
+            count, prefix = len(stacks[stack].layers), stack and stack + "."
+            sides = ("encoder", "decoder")
+            if _INDEX.search(name) and path.startswith(prefix) and value in kept:
+                plan.sizes[path] = kept.index(value)
+            elif not prefix.startswith(owner and owner + ".") or any(
+                x in name and x not in stack for x in sides
+            ):
+                continue
+            elif _COUNT.search(name) and attributes.is_count(value) and value == count:
+                plan.sizes.setdefault(path, len(kept))
+            elif (
+                _PER_LAYER.search(name) and isinstance(value, list | tuple) and len(value) == count
+            ):
+                plan.lists.setdefault(path, kept)
+
+
+def _check(model: nn.Module, stacks: Mapping[str, _Stack], plan: Plan, example: Arguments) -> None:
+    """The shallower model must equal the whole one with those layers skipped."""
+
+    def outputs(each: nn.Module) -> Any:
+        with in_mode(each, training=False):
+            output = Interception().run(each, example)
+        return {("", 0): list(map(sample, trees.tensors_in(results_in(output))))}
+
+    try:
+        found = outputs(plan.shallower(model))
+        with ExitStack() as stack:
+            for name, kept in plan.layers.items():
+                for position in set(stacks[name].optional).difference(kept):
+                    _around(stack, stacks[name].layers[position], lambda taken, _: taken)
+            failure = first_difference(outputs(model), found, TOLERANCE, 0)
+        what = failure and failure.what
+    except MISFITS as error:
+        what = f"it fails with {type(error).__name__}: {error}"
+    if what:
+        raise Unsupported(
+            f"Without layers of {', '.join(plan.layers)}, the model does not equal the original "
+            f"with those skipped: {what}. Its code counts on their number or their places."
+        )
+
+
+def plan_depth(
+    model: nn.Module, example: Arguments, wanted: Wanted, batches: Sequence[Arguments]
+) -> Plan:
+    """With batches, the layers that change their input least go. Else they go at even gaps."""
+    model = attributes.runnable(model)
+    with in_mode(model, training=False):
+        stacks = _stacks(model, recorded(model, example))
+    if not stacks:
+        raise Unsupported(
+            "The model has no repeated layers to remove: no ModuleList or Sequential of like "
+            "blocks that each hand the next a tensor of the shape that they took."
+        )
+    each = wanted if isinstance(wanted, Mapping) else dict.fromkeys(stacks, wanted)
+    for name in each.keys() - stacks.keys():
+        raise InputError(
+            f"'{name}' is no stack of layers. Nearest: {', '.join(nearest(str(name), stacks))}."
+        )
+    influence = _influence(model, stacks, batches)
+    kept = {name: _positions(name, stacks[name], own, influence) for name, own in each.items()}
+    plan = Plan(layers={x: own for x, own in kept.items() if len(own) < len(stacks[x].layers)})
+    _renumber(plan, plan.shallower(model), stacks)
+    _check(model, stacks, plan, example)
+    return plan

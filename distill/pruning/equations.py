@@ -1,0 +1,133 @@
+"""Solve for the sizes that Python holds, once it is known how many channels go."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from distill.graph.sizes import Attribute, Dimension, Formula, evaluate, leaves_of
+from distill.pruning.cells import Cells, Width
+from distill.pruning.tracking import Count, Findings
+
+
+class Violation(NamedTuple):
+    cells: frozenset[int]
+    trouble: str
+
+
+class _Equation(NamedTuple):
+    left: Any
+    right: Any
+    trouble: str
+    attributes: tuple[Any, ...]
+    widths: tuple[Width, ...]
+
+    @property
+    def is_comparison(self) -> bool:
+        """It says that something stays larger, say, and so tells no attribute's value."""
+        return isinstance(self.right, bool)
+
+    @property
+    def rank(self) -> tuple[bool, bool, int]:
+        """Those that plainly give one attribute its value come first."""
+        return self.is_comparison, not self.widths, len(self.attributes) + _depth(self)
+
+
+def _depth(equation: _Equation) -> bool:
+    return not any(isinstance(side, Attribute) for side in equation[:2])
+
+
+class Equations:
+    def __init__(self, found: Findings, cells: Cells, sizes: Mapping[str, int]) -> None:
+        self._found, self._cells, self._sizes = found, cells, sizes
+        distinct: dict[Any, _Equation] = {}
+        for equation in found.equations:
+            sides = self.in_widths(equation.left), self.in_widths(equation.right)
+            if sides[0] != sides[1] and sides not in distinct:
+                leaves = dict.fromkeys((*leaves_of(sides[0]), *leaves_of(sides[1])))
+                attributes = tuple(x.key for x in leaves if isinstance(x, Attribute))
+                widths = tuple(x for x in leaves if isinstance(x, Width))
+                distinct[sides] = _Equation(*sides, equation.trouble, attributes, widths)
+        self._all = sorted(distinct.values(), key=lambda equation: equation.rank)
+        # The attributes whose values the model's code is seen to depend on.
+        self.bound = {key for x in self._all if not x.is_comparison for key in x.attributes}
+        self._movable = self._reached_by_channels()
+
+    def _reached_by_channels(self) -> list[_Equation]:
+        """Most equations only say that a stride or a padding stays as it is."""
+        moving, count = set[Any](), -1
+        while count < len(moving):
+            count = len(moving)
+            found = [x for x in self._all if x.widths or not moving.isdisjoint(x.attributes)]
+            moving = {key for equation in found for key in equation.attributes}
+        return found
+
+    def in_widths(self, formula: Any) -> Any:
+        if isinstance(formula, Formula):
+            return Formula(formula.function, *map(self.in_widths, formula[1:]))
+        if isinstance(formula, Dimension):
+            formula = Count(self._found.axes[formula.value][formula.axis])
+        if isinstance(formula, Count):
+            width = self._cells.width(formula.axis)
+            return width if width.shares else width.full
+        return formula
+
+    def value(self, formula: Any, removed: list[int], values: Mapping[Any, int]) -> Any:
+        """Of a formula in widths."""
+
+        def read(leaf: Any) -> int:
+            if isinstance(leaf, Width):
+                return leaf.after(removed)
+            return values[leaf.key] if leaf.key in values else self._sizes[leaf.key]
+
+        try:
+            return evaluate(formula, read)
+        except ZeroDivisionError:
+            return float("nan")
+
+    def _holds(self, equation: _Equation, removed: list[int], values: Mapping[Any, int]) -> bool:
+        left, right = (self.value(side, removed, values) for side in equation[:2])
+        return bool(left == right)
+
+    def _guesses(
+        self, equation: _Equation, key: Any, removed: list[int], values: Mapping[Any, int]
+    ) -> Iterator[float]:
+        """An attribute shrinks by as much as another term does, or in proportion to one."""
+        old = self._sizes[key]
+        changes = [(width.full, width.after(removed)) for width in equation.widths]
+        changes += [(self._sizes[x], values[x]) for x in equation.attributes if x in values]
+        left, right = (self.value(side, removed, values) for side in equation[:2])
+        yield from (old + right - left, old + left - right)
+        for before, after in (change for change in changes if all(change)):
+            yield from (old * after / before, old * before / after)
+
+    def _settle(self, equation: _Equation, removed: list[int], values: dict[Any, int]) -> bool:
+        if self._holds(equation, removed, values):
+            return True
+        for key in (x for x in equation.attributes if x not in values):
+            for guess in list(self._guesses(equation, key, removed, values)):
+                if guess >= 0 and guess % 1 == 0:
+                    values[key] = int(guess)
+                    if self._holds(equation, removed, values):
+                        return True
+                    del values[key]
+        return False
+
+    def solve(self, removed: list[int]) -> tuple[dict[str, int], list[Violation]]:
+        """The attributes that change when each cell loses so many, and the equations that fail."""
+        values: dict[Any, int] = {}
+        causes: dict[Any, frozenset[int]] = {}
+        violations = []
+        for equation in self._movable:
+            cells = frozenset(cell for width in equation.widths for cell, _ in width.shares)
+            cells = cells.union(*(causes.get(key, ()) for key in equation.attributes))
+            settle = self._holds if equation.is_comparison else self._settle
+            if not settle(equation, removed, values):
+                violations.append(Violation(cells, equation.trouble))
+            elif not equation.is_comparison:
+                for key in equation.attributes:
+                    values.setdefault(key, self._sizes[key])
+                    causes.setdefault(key, cells)
+        return {key: x for key, x in values.items() if x != self._sizes[key]}, violations
+
+    def allow(self, key: str, removed: list[int], values: Mapping[str, int]) -> bool:
+        """Whether every comparison of the attribute `key` still comes out as it did."""
+        return all(self._holds(x, removed, values) for x in self._all if key in x.attributes)

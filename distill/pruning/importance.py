@@ -1,0 +1,144 @@
+"""A score for each channel. The lowest go."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from distill.errors import InputError
+from distill.graph import modes, trees
+from distill.graph.arguments import like_example
+from distill.graph.intercept import Interception
+from distill.graph.program import Op
+from distill.pruning import attributes
+from distill.pruning.analysis import Analysis, results_in
+from distill.pruning.channels import Axis
+from distill.pruning.check import paired
+
+Scores = NDArray[np.float64]
+# A model and one batch, as it came -> one number.
+TaskLoss = Callable[[nn.Module, Any], Tensor]
+KINDS = ("magnitude", "activations", "taylor")
+
+
+def _add(
+    scores: Scores, analysis: Analysis, energy: Tensor, place: int, axis: Axis, evenly: bool
+) -> None:
+    """With `evenly`, each tensor has the same say, whatever its scale."""
+    channels = analysis.found.channels
+    if channels.free(axis).size and energy.shape[place] == len(axis):
+        others = [each for each in range(energy.ndim) if each != place]
+        own = (energy.sum(others) if others else energy).cpu().double().nan_to_num(0, 0).numpy()
+        np.add.at(scores, channels.roots(axis), own / (own.mean() or 1) if evenly else own)
+
+
+def _energy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).abs().square_()
+
+
+def _weights(analysis: Analysis) -> Iterator[tuple[str, Tensor, list[Axis]]]:
+    for name, weight in analysis.model.named_parameters():
+        axes = analysis.found.stored.get(id(weight), [])
+        if "bias" not in name.rpartition(".")[2] or weight.ndim > 1:
+            yield name, weight, axes
+
+
+def magnitude(analysis: Analysis) -> Scores:
+    """The squares of every weight that would go with the channel."""
+    scores = np.zeros(analysis.found.channels.count)
+    for _, weight, axes in _weights(analysis):
+        energy = _energy(weight)
+        for place, axis in enumerate(axes):
+            _add(scores, analysis, energy, place, axis, evenly=True)
+    return scores
+
+
+def on_device(model: nn.Module, batch: Any) -> Any:
+    """Lengths stay where they are, since packing wants them on the CPU."""
+    like = next(model.parameters(), None)
+    return trees.map_tensors(
+        lambda x: x if like is None or x.ndim < 2 else x.to(like.device), batch
+    )
+
+
+def activations(analysis: Analysis, batches: Sequence[Any]) -> Scores:
+    """The channel's mean square, wherever a layer reads it."""
+    scores, found, run = np.zeros(analysis.found.channels.count), analysis.found, analysis.runs[0]
+
+    def handle(op: Op, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def note(value: Any, live: Any) -> None:
+            for each, place in found.masked.get(op, ()):
+                if each is value and value not in found.constant:
+                    _add(scores, analysis, _energy(live), place, found.axes[value][place], True)
+
+        paired((op.args, op.kwargs), (args, kwargs), lambda *pair: note(*pair) or pair[1])  # type: ignore[func-returns-value]
+        return function(*args, **kwargs)
+
+    model = attributes.runnable(analysis.model, analysis.written)
+    names = {op.name for op in run.ops if op in found.masked}
+    with modes.frozen(model):
+        for batch in batches:
+            arguments = on_device(model, like_example(batch, run.arguments))
+            Interception((op for op in run.ops if op.name in names), handle).run(model, arguments)
+    return scores
+
+
+def _change_of_outputs(output: Any, chance: torch.Generator) -> Tensor:
+    """A random projection. Its squared gradient is on average that of all the outputs."""
+    tensors = [x for x in trees.tensors_in(results_in(output)) if x.requires_grad]
+    noises = (torch.randn(x.shape, generator=chance).to(x) for x in tensors)
+    terms = [
+        (x.nan_to_num(0, 0, 0) * noise).sum() for x, noise in zip(tensors, noises, strict=True)
+    ]
+    return sum(terms, torch.zeros(()))
+
+
+def taylor(analysis: Analysis, batches: Sequence[Any], loss: TaskLoss | None) -> Scores:
+    """The square of weight times gradient (Molchanov et al. 2019), summed over the channel."""
+    scores, chance = np.zeros(analysis.found.channels.count), torch.Generator().manual_seed(0)
+    model = attributes.runnable(analysis.model, analysis.written)
+    own = dict(model.named_parameters())
+    weights = [
+        (own[x], axes) for x, weight, axes in _weights(analysis) if weight.is_floating_point()
+    ]
+    tensors = [weight.requires_grad_() for weight, _ in weights]
+    # cuDNN has no backward for an RNN in eval mode.
+    with (
+        modes.in_mode(model, training=False),
+        modes.preserved_random_state(),
+        torch.enable_grad(),
+        torch.backends.cudnn.flags(enabled=False),
+    ):
+        for batch in batches:
+            if loss is None:
+                args, kwargs = on_device(model, like_example(batch, analysis.runs[0].arguments))
+                total = _change_of_outputs(model(*args, **kwargs), chance)
+            else:
+                total = loss(model, batch)
+            if not isinstance(total, Tensor) or total.numel() != 1 or not total.requires_grad:
+                raise InputError(
+                    "Taylor scores need a gradient. Give loss=, a function of the model and a "
+                    "batch that returns one number in a tensor."
+                )
+            gradients = torch.autograd.grad(total, tensors, allow_unused=True)
+            for (weight, axes), gradient in zip(weights, gradients, strict=True):
+                if gradient is not None:
+                    energy = _energy(weight.detach().float() * gradient.to_dense())
+                    for place, axis in enumerate(axes):
+                        _add(scores, analysis, energy, place, axis, evenly=False)
+    return scores
+
+
+def scores(
+    analysis: Analysis, kind: str, batches: Sequence[Any], loss: TaskLoss | None
+) -> list[Scores]:
+    """Magnitude decides among the channels of which the batches tell nothing."""
+    if kind == "magnitude":
+        return [magnitude(analysis)]
+    own = (
+        activations(analysis, batches) if kind == "activations" else taylor(analysis, batches, loss)
+    )
+    return [own, magnitude(analysis)]

@@ -1,0 +1,97 @@
+"""What pruning hands back, and how it prints."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from distill.pruning import huggingface
+from distill.pruning.analysis import RETURNED
+from distill.pruning.groups import Group
+from distill.pruning.plan import Plan
+
+_MOST_NAMED = 3
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """`right` names the columns of numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if place in right else cell.ljust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+@dataclass(frozen=True, repr=False)
+class Groups:
+    """A model's groups of channels. Iterate over it, or print it."""
+
+    groups: Sequence[Group]
+    # Each reason for which channels stay, with the layers that make them.
+    frozen: Mapping[str, Sequence[str]]
+    # After pruning: how many parts each group lost.
+    lost: Mapping[str, int] | None = None
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self.groups)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def _reasons(self) -> dict[str, str]:
+        return {why: f"Frozen in {_some(x)}: {why}." for why, x in self.frozen.items()}
+
+    def surprises(self) -> list[str]:
+        """What is frozen for another reason than being an output."""
+        return [line for why, line in self._reasons().items() if why != RETURNED]
+
+    def __repr__(self) -> str:
+        rows = [("group", "kind", "channels", "parts", "also made by")]
+        for x in self.groups:
+            size = str(x.channels)
+            if self.lost is not None:
+                size += f" -> {x.channels // x.parts * (x.parts - self.lost.get(x.name, 0))}"
+            rows.append((x.name, "+".join(x.kinds), size, str(x.parts), _some(x.layers[1:])))
+        return "\n".join((table(rows, (2, 3)) if self.groups else []) + [*self._reasons().values()])
+
+
+@dataclass(frozen=True, repr=False)
+class Pruned:
+    # A new model of the original's class.
+    model: Any
+    plan: Plan
+    groups: Groups
+    # The share of the original's `flops` and `parameters` that is left.
+    shares: Mapping[str, float]
+    _used_sizes: Mapping[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def reloads(self) -> bool:
+        """Whether it is a Hugging Face model that `from_pretrained` can load once it is saved."""
+        is_theirs = huggingface.config_of(self.model) is not None
+        return is_theirs and huggingface.reloads(self.model, self._used_sizes)
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"The pruned {type(self.model).__name__} has {self.shares['flops']:.1%} of the FLOPs "
+            f"and {self.shares['parameters']:.1%} of the parameters."
+        )
+
+    def __repr__(self) -> str:
+        lines = [
+            self.summary,
+            *(f"{name} keeps the layers {kept}" for name, kept in self.plan.layers.items()),
+            str(self.groups),
+        ]
+        if huggingface.config_of(self.model) is not None and not self.reloads:
+            lines.append("Its config cannot express these sizes. Rebuild it with the plan.")
+        return "\n".join(filter(None, lines))

@@ -1,0 +1,54 @@
+"""Sizes that a model holds but never uses, such as `num_features`, also follow its weights.
+
+No op tells what these mean. Their names and old values do.
+"""
+
+import re
+from collections import Counter
+
+from distill.graph.program import values_in
+from distill.pruning.channels import Axis, Role
+from distill.pruning.removal import Removal
+
+_WIDTH = re.compile(
+    r"dim|size|width|channel|feature|hidden|embd|embed|planes|chs|inner|d_model|d_ff|^n[xf]$"
+)
+_HEADS = re.compile(r"(heads|n_?head|key_value_groups)$")
+_NO_WIDTH = re.compile(
+    r"(?<!all_)head_?(dim|size)|key_dim|kernel|patch|window|image|img|grid|vocab|max_|batch|"
+    r"block_size|chunk|pool|group|stride|num_embeddings|reduction|len|cfg|yaml"
+)
+
+
+def _axes_of(removal: Removal, key: str, name: str) -> list[Axis]:
+    """The axes that the attribute `name` of the module `key` may be the size of."""
+    analysis, found = removal.analysis, removal.analysis.found
+    if _HEADS.search(name):
+        inside = [x for x in analysis.modules if not key or x == key or x.startswith(key + ".")]
+        axes = (axis for each in inside for axis in analysis.visible(each))
+        return [x for x in axes if found.channels.role(x) & (Role.HEADS | Role.PREFERRED)]
+    side = re.search(r"(?:^|_)(in|out)(?:put)?(?:_|planes|$)", name)
+    if side and (call := analysis.calls.get(key)):
+        values = values_in(call.input if side[1] == "in" else call.output)
+        return [axis for value in values[:1] for axis in found.axes.get(value, ())]
+    parameters = analysis.modules[key].parameters()
+    return [axis for weight in parameters for axis in found.stored.get(id(weight), ())]
+
+
+def unused_sizes(removal: Removal) -> dict[str, int]:
+    analysis, equations = removal.analysis, removal.grouping.equations
+    keys = {name: key for key in analysis.modules for name in (key, key.removeprefix("self."))}
+    changed: dict[str, int] = {}
+    for path, old in analysis.sizes.items():
+        name = re.sub(r"\[\d+\]", "", path.rpartition(".")[2])
+        is_size = _HEADS.search(name) or (_WIDTH.search(name) and not _NO_WIDTH.search(name))
+        if old < 2 or path in equations.bound or not is_size:
+            continue
+        owner = path
+        while owner not in keys:
+            owner = owner.rpartition(".")[0]
+        axes = [axis for axis in _axes_of(removal, keys[owner], name) if len(axis) == old]
+        for new, _ in Counter(map(removal.width, axes)).most_common(1):
+            if new != old and equations.allow(path, removal.removed, removal.sizes | {path: new}):
+                changed[path] = new
+    return changed

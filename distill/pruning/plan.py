@@ -1,0 +1,153 @@
+"""A pruning plan: all that is needed to make the student from a model of the teacher's class."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from distill.errors import InputError
+from distill.models.weights import write_whole
+from distill.pruning import attributes
+from distill.pruning.analysis import check_model
+from distill.pruning.attributes import Model
+from distill.pruning.check import selected
+from distill.pruning.removal import Kept
+
+_FORMAT, VERSION = "distill.plan", 1
+
+
+def _are_indices(value: Any) -> bool:
+    if not isinstance(value, list) or not value or any(type(x) is not int for x in value):
+        return False
+    return value[0] >= 0 and value == sorted(set(value))
+
+
+@dataclass(repr=False)
+class Plan:
+    """All names but those in `layers` are the student's."""
+
+    # State-dict key -> axis -> the indices that stay. What keeps all of its own is left out.
+    kept: dict[str, Kept] = field(default_factory=dict)
+    # The same, for tensors outside the state dict.
+    unsaved: dict[str, Kept] = field(default_factory=dict)
+    # The teacher's shape of each of those tensors.
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    # The path of each size that Python holds -> the student's.
+    sizes: dict[str, int] = field(default_factory=dict)
+    # A container of repeated layers -> the positions of those that stay.
+    layers: dict[str, list[int]] = field(default_factory=dict)
+    # The same, for a list with an entry for each layer.
+    lists: dict[str, list[int]] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        stacks = "".join(f", {len(own)} layers left in {x}" for x, own in self.layers.items())
+        return f"Plan({len(self.kept)} tensors cut, {len(self.sizes)} sizes changed{stacks})"
+
+    def origin(self, name: str) -> str:
+        """The teacher's name for one of the student's modules, variables or tensors."""
+        for stack, positions in self.layers.items():
+            rest = name.removeprefix(f"{stack}." if stack else "")
+            digits = len(rest) - len(rest.lstrip("0123456789"))
+            if (rest != name or not stack) and digits and int(rest[:digits]) < len(positions):
+                return f"{name.removesuffix(rest)}{positions[int(rest[:digits])]}{rest[digits:]}"
+        return name
+
+    def _drop_layers(self, model: nn.Module) -> None:
+        for name, positions in self.layers.items():
+            stack = dict(model.named_modules()).get(name)
+            if stack is None or len(stack._modules) <= positions[-1]:
+                raise InputError(f"The plan does not fit: '{name}' lacks layer {positions[-1]}.")
+            layers = [list(stack._modules.items())[position] for position in positions]
+            stack._modules.clear()
+            for index, (key, layer) in enumerate(layers):
+                stack._modules[str(index) if key.isdecimal() else key] = layer
+
+    def shallower(self, model: Model) -> Model:
+        """With the layers dropped and the sizes set. Its tensors are still the model's own."""
+        made, waiting = attributes.sharing(model), {*self.sizes, *self.lists}
+        self._drop_layers(made)
+
+        def change(path: str, value: Any) -> Any:
+            if path in self.sizes and (value is None or attributes.is_count(value)):
+                value = self.sizes[path]
+            elif path in self.lists and isinstance(value, list | tuple):
+                value = type(value)(x for i, x in enumerate(value) if i in self.lists[path])
+            else:
+                return value
+            waiting.discard(path)
+            return value
+
+        attributes.rewrite(made, change)
+        if waiting:
+            raise InputError(f"The plan does not fit: the model has no size '{min(waiting)}'.")
+        return made
+
+    def apply(self, model: Model) -> Model:
+        """The student, as a new model with the kept weights of `model`, which stays as it is."""
+        check_model(model)
+        made, cuts = self.shallower(model), self.kept | self.unsaved
+        tensors = attributes.tensors_of(made)
+        for name in cuts:
+            # A cache that the teacher had filled need not be there.
+            if name in tensors or name in self.kept:
+                shape = list(tensors[name].shape) if name in tensors else "missing"
+                if shape != self.shapes[name]:
+                    raise InputError(
+                        f"The plan does not fit: '{name}' is {shape}, not {self.shapes[name]}. "
+                        "Give a model that is built as the teacher was."
+                    )
+
+        def cut(name: str, tensor: Tensor) -> Tensor:
+            data = tensor.detach()
+            return attributes.like(
+                tensor, selected(data, cuts[name]) if name in cuts else data.clone()
+            )
+
+        return attributes.copied(made, cut)
+
+    def to_json(self) -> str:
+        entries = {"format": _FORMAT, "version": VERSION, **vars(self)}
+        return json.dumps(entries, separators=(",", ":"))
+
+    def save(self, path: str | Path) -> None:
+        write_whole(Path(path).expanduser(), lambda file: file.write_text(self.to_json(), "utf-8"))
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Plan":
+        entries = read_versioned(Path(path).expanduser(), _FORMAT, VERSION, "pruning plan")
+        try:
+            plan = cls(**entries)
+            for cuts in (plan.kept, plan.unsaved):
+                cuts |= {x: {int(axis): own for axis, own in cuts[x].items()} for x in cuts}
+            fault = plan._fault()
+        except (TypeError, ValueError, AttributeError, KeyError, IndexError) as error:
+            fault = f"{type(error).__name__}: {error}"
+        if fault:
+            raise InputError(f"The pruning plan '{path}' is damaged: {fault}.")
+        return plan
+
+    def _fault(self) -> str | None:
+        for name, kept in (self.kept | self.unsaved).items():
+            for axis, own in kept.items():
+                if axis < 0 or not _are_indices(own) or own[-1] >= self.shapes[name][axis]:
+                    return f"'{name}' keeps indices that it does not have"
+        wrong = [x for x, own in (self.layers | self.lists).items() if not _are_indices(own)]
+        wrong += [x for x, size in self.sizes.items() if type(size) is not int or size < 0]
+        return f"'{wrong[0]}' has a value that it cannot have" if wrong else None
+
+
+def read_versioned(path: Path, format: str, version: int, title: str) -> dict[str, Any]:
+    """The entries of a JSON file of ours, less its format and version."""
+    try:
+        entries = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read the {title} '{path}': {error}") from error
+    if not isinstance(entries, dict) or entries.pop("format", None) != format:
+        raise InputError(f"'{path}' is no {title}.")
+    if (found := entries.pop("version", None)) != version:
+        raise InputError(
+            f"'{path}' has format version {found}, but this distill reads {version}. Upgrade it."
+        )
+    return entries

@@ -1,0 +1,223 @@
+"""One model, analysed once, from which any number of students can be cut."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+
+from distill.errors import InputError, NothingToPrune, PruningMismatch, nearest
+from distill.graph.arguments import Arguments, as_arguments, like_example
+from distill.models import costs
+from distill.pruning import amounts, huggingface, naming
+from distill.pruning.amounts import Budget, Costs
+from distill.pruning.analysis import Analysis, check_model
+from distill.pruning.check import Check, Failure
+from distill.pruning.depth import Wanted, plan_depth
+from distill.pruning.groups import Group, Grouping
+from distill.pruning.importance import KINDS, Scores, TaskLoss, scores
+from distill.pruning.listing import Groups, Pruned
+from distill.pruning.plan import Plan
+from distill.pruning.removal import Removal
+from distill.pruning.statistics import measure_norms
+
+MOST_BATCHES = 64
+# How often a failed check may freeze what it failed on, and try again.
+_MOST_REPAIRS = 4
+
+# How many parts each of these groups loses, by name.
+Amounts = Callable[[Sequence[Group]], dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Method:
+    """How channels are picked, whatever their number. `prune` describes each field."""
+
+    layers: Wanted | None = None
+    importance: str | None = None
+    batches: Any = None
+    loss: TaskLoss | None = None
+    multiple: int | None = None
+    recalibrate: bool = False
+    more_inputs: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        if self.importance not in (None, *KINDS):
+            raise InputError(f"importance is one of {', '.join(KINDS)}, not {self.importance!r}.")
+        if self.batches is None and (self.scored_by != "magnitude" or self.recalibrate):
+            what = "recalibrate" if self.recalibrate else f"importance='{self.scored_by}'"
+            raise InputError(f"{what} needs batches=: some data, in the form of the example.")
+        if self.loss is not None and (self.scored_by != "taylor" or not callable(self.loss)):
+            raise InputError("loss is a function of the model and a batch, for Taylor scores.")
+        if self.multiple is not None and (type(self.multiple) is not int or self.multiple < 1):
+            raise InputError(f"multiple is a whole number from 1, not {self.multiple!r}.")
+        if not isinstance(self.more_inputs, list | tuple):
+            raise InputError("more_inputs is a list of further examples.")
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Method":
+        known = [each.name for each in fields(cls)]
+        for name in given.keys() - known:
+            raise InputError(
+                f"There is no option '{name}'. Nearest: {', '.join(nearest(name, known))}."
+            )
+        return cls(**given)
+
+    @property
+    def scored_by(self) -> str:
+        usual = "magnitude" if self.batches is None and self.loss is None else "taylor"
+        return self.importance or usual
+
+
+def _listed(batches: Any) -> list[Any]:
+    if batches is None or isinstance(batches, Tensor | Mapping):
+        return [] if batches is None else [batches]
+    found = list(islice(batches, MOST_BATCHES)) if isinstance(batches, Iterable) else []
+    if not found or isinstance(batches, str):
+        raise InputError("batches holds at least one batch, each like the example's inputs.")
+    return found
+
+
+class Pruner:
+    def __init__(self, model: nn.Module, example_inputs: Any, method: Method) -> None:
+        self.original, self.method = check_model(model), method
+        self.example = as_arguments(example_inputs)
+        self._batches = _listed(method.batches)
+        self._inputs: list[Arguments] = [like_example(x, self.example) for x in self._batches]
+        self._depth, self.model = Plan(), self.original
+        if method.layers:
+            measured = [] if method.scored_by == "magnitude" else self._inputs
+            self._depth = plan_depth(self.original, self.example, method.layers, measured)
+            self.model = self._depth.shallower(self.original)
+        self.analysis = Analysis(self.model, [self.example, *map(as_arguments, method.more_inputs)])
+        self.grouping = Grouping(self.analysis)
+
+    @cached_property
+    def _scores(self) -> list[Scores]:
+        return scores(self.analysis, self.method.scored_by, self._batches, self.method.loss)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.analysis, self.grouping)
+
+    @cached_property
+    def whole(self) -> dict[str, float]:
+        """The FLOPs and parameters of the original, all its layers included."""
+        own = dict[str, float](self.costs({}))
+        if self._depth.layers:
+            flops = [costs.count_flops(x, self.example) for x in (self.original, self.model)]
+            own["flops"] += flops[0] - flops[1]
+        return own | {"parameters": costs.parameter_count(self.original)}
+
+    def listing(self, parts: Mapping[str, int] | None = None) -> Groups:
+        return Groups(self.grouping.groups, self.grouping.frozen(), parts)
+
+    def parts(self, groups: Sequence[Group], ratios: Mapping[str, float]) -> dict[str, int]:
+        multiple = self.method.multiple
+        return {
+            x.name: amounts.parts_for(x, ratios[x.name], multiple)
+            for x in groups
+            if x.name in ratios
+        }
+
+    def evenly(self, ratio: float, given: Mapping[str, float]) -> Amounts:
+        """The `given` ratios where they say something, and `ratio` elsewhere."""
+
+        def amounts_(groups: Sequence[Group]) -> dict[str, int]:
+            own = amounts.by_key(groups, given)
+            rest = self.parts(groups, {x.name: ratio for x in groups if x.name not in own})
+            return huggingface.expressible(self.model, groups, rest) | self.parts(groups, own)
+
+        return amounts_
+
+    def to_budget(self, budget: Budget, growing: Callable[[float], Amounts]) -> Amounts:
+        return lambda groups: amounts.within(
+            budget, self.whole, self.costs, lambda level: growing(level)(groups)
+        )
+
+    def _removal(self, wanted: Amounts) -> tuple[Removal, dict[str, int]]:
+        grouping = self.grouping
+        while True:
+            removed = grouping.removed(parts := wanted(grouping.groups))
+            sizes, violations = grouping.equations.solve(removed)
+            if not grouping.mend(violations):
+                scored = self._scores if any(removed) else []
+                return Removal(self.analysis, grouping, removed, sizes, scored), parts
+
+    def _plan(self, removal: Removal) -> Plan:
+        cuts, tensors, saved = removal.tensors(), self.analysis.tensors, self.model.state_dict()
+        shapes = {name: list(tensors[name].shape) for name in cuts}
+        after = {
+            name: [len(cuts[name].get(axis, range(size))) for axis, size in enumerate(shape)]
+            for name, shape in shapes.items()
+        }
+        implied = huggingface.implied_sizes(self.model, after)
+        return replace(
+            self._depth,
+            kept={name: kept for name, kept in cuts.items() if name in saved},
+            unsaved={name: kept for name, kept in cuts.items() if name not in saved},
+            shapes=shapes,
+            sizes=naming.unused_sizes(removal) | implied | self._depth.sizes | removal.sizes,
+        )
+
+    def _repair(self, failure: Failure) -> bool:
+        """Freeze all that the module at fault handles, and so in every module of its class."""
+        analysis, key = self.analysis, failure.key
+        if key and not analysis.modules[key]._modules:
+            key = (
+                analysis.caller(key)
+                if type(analysis.modules[key]).__module__.startswith("torch.")
+                else key
+            )
+        while True:
+            kind = type(analysis.modules[key])
+            alike = [x for x, module in analysis.modules.items() if type(module) is kind]
+            keys = [key] if kind is nn.Sequential else alike
+            axes = [axis for each in keys for axis in analysis.visible(each)]
+            reason = f"{kind.__name__} does not follow when they go: {failure.what}"
+            if (froze := self.grouping.freeze(axes, reason)) or not key:
+                return froze
+            key = analysis.caller(key)
+
+    def _recalibrate(self, student: nn.Module) -> None:
+        if self.method.recalibrate:
+            measure_norms(student, self._inputs)
+
+    def unchecked(self, parts: Mapping[str, int]) -> nn.Module:
+        """A student that is only scored, and then dropped."""
+        student = self._plan(self._removal(lambda _: dict(parts))[0]).apply(self.original)
+        self._recalibrate(student)
+        return student
+
+    def _cut(self, wanted: Amounts) -> Pruned:
+        for repairs in range(_MOST_REPAIRS + 1):
+            removal, parts = self._removal(wanted)
+            plan = self._plan(removal)
+            student = plan.apply(self.original)
+            failure = Check(removal, student).failure() if any(removal.removed) else None
+            if failure is None:
+                break
+            if repairs == _MOST_REPAIRS or not self._repair(failure):
+                raise PruningMismatch(
+                    f"The pruned model does not equal the masked original in "
+                    f"'{failure.key or type(student).__name__}': {failure.what}. Spare that "
+                    "module's layers with a ratio of 0, as in ratio={'*': 0.35, 'NAME': 0}."
+                )
+        self._recalibrate(student)
+        left = self.costs(parts)
+        shares = {name: left[name] / max(self.whole[name], 1) for name in left}
+        return Pruned(student, plan, self.listing(parts), shares, removal.sizes)
+
+    def prune(self, wanted: Amounts) -> Pruned:
+        """A checked student, from which something has gone."""
+        pruned = self._cut(wanted)
+        if not (pruned.plan.kept or pruned.plan.layers):
+            why = (
+                "The amount rounds to none in every group. Raise it, or give multiple=1."
+                if self.grouping.groups
+                else "Every channel is an input, an output or frozen."
+            )
+            raise NothingToPrune(f"Nothing would be pruned. {why}\n{self.listing()}".rstrip())
+        return pruned

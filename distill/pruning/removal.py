@@ -1,0 +1,61 @@
+"""One choice of channels: what each axis keeps, and what the model's sizes become."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distill.graph.program import Value
+from distill.pruning.analysis import Analysis
+from distill.pruning.channels import Axis
+from distill.pruning.groups import Grouping
+
+# Axis -> the indices that stay. An axis that keeps all is left out.
+Kept = dict[int, list[int]]
+
+
+def kept_of(analysis: Analysis, gone: NDArray[np.bool_], axes: Sequence[Axis]) -> Kept:
+    """`gone` tells of each root whether its channel goes."""
+    channels, kept = analysis.found.channels, {}
+    for place, axis in enumerate(axes):
+        if gone[channels.free(axis)].any():
+            kept[place] = np.flatnonzero(~gone[channels.roots(axis)]).tolist()
+    return kept
+
+
+class Removal:
+    def __init__(
+        self,
+        analysis: Analysis,
+        grouping: Grouping,
+        removed: list[int],
+        sizes: dict[str, int],
+        scores: Sequence[NDArray[np.float64]],
+    ) -> None:
+        """Each cell loses the `removed` with the lowest scores. Later scores only break ties."""
+        self.analysis, self.grouping, self.removed, self.sizes = analysis, grouping, removed, sizes
+        self._gone = np.zeros(analysis.found.channels.count, bool)
+        for members, count in zip(grouping.cells.members, removed, strict=True):
+            if count:
+                order = np.lexsort([-members, *(each[members] for each in scores[::-1])])
+                self._gone[members[order[:count]]] = True
+
+    def kept(self, axes: Sequence[Axis]) -> Kept:
+        return kept_of(self.analysis, self._gone, axes)
+
+    def kept_in(self, value: Value) -> Kept:
+        return self.kept(self.analysis.found.axes.get(value, ()))
+
+    def width(self, axis: Axis) -> int:
+        return self.grouping.cells.width(axis).after(self.removed)
+
+    def number(self, formula: Any) -> int:
+        equations = self.grouping.equations
+        return int(equations.value(equations.in_widths(formula), self.removed, self.sizes))
+
+    def tensors(self) -> dict[str, Kept]:
+        """By name, for each of the model's tensors that shrinks."""
+        stored = self.analysis.found.stored
+        found = {x: self.kept(stored.get(id(t), ())) for x, t in self.analysis.tensors.items()}
+        return {name: kept for name, kept in found.items() if kept}

@@ -1,0 +1,83 @@
+"""Fused attention. Whole heads go, since the scale of the scores depends on a head's width."""
+
+from distill.graph import attention
+from distill.pruning.channels import Axis, Role
+from distill.pruning.tracking import Count, Layer, NoRule, Tracking
+
+
+def _parts(t: Tracking, heads: Axis, widths: list[Axis]) -> None:
+    """The axes of the query, key, value and map that a loss may tap."""
+    for value, axis in zip(t.op.parts.values(), [*widths, heads], strict=False):
+        axes = t.fixed(value.shape)
+        axes[1 if len(axes) == 4 else 2] = axis
+        t.give(axes, value)
+
+
+def fused(t: Tracking) -> None:
+    given = attention.named_arguments(t.op.name, t.op.args, t.op.kwargs)
+    query, key, value = (t.axes(given[name]) for name in attention.PARTS[:3])
+    t.freeze([query[-2], key[-2], value[-2]], "attends over them")
+    t.freeze([query[-1], key[-1]])
+    shared = t.broadcast(key[:-2], value[:-2])
+    if given.get("enable_gqa") and len(query[-3]) != len(shared[-1]):
+        each = t.channels.fresh(len(query[-3]) // len(shared[-1]))
+        t.channels.mark(shared[-1], Role.PREFERRED)
+        shared[-1] = t.channels.merge([shared[-1], each])
+    leading = t.broadcast(query[:-2], shared)
+    if given.get("attn_mask") is not None:
+        t.broadcast([*leading, query[-2], key[-2]], t.axes(given["attn_mask"]))
+    for axis in leading:
+        t.channels.mark(axis, Role.HEADS)
+    t.give([*leading, query[-2], value[-1]])
+    t.cost(*leading, query[-2], key[-2], query[-1])
+    t.cost(*leading, query[-2], key[-2], value[-1])
+    if len(query) == 4:
+        _parts(t, leading[1], [t.channels.merge([x[1], x[3]]) for x in (query, key, value)])
+
+
+def stock(t: Tracking) -> None:
+    """`nn.MultiheadAttention`, whose heads together must be as wide as its input."""
+    given = attention.named_arguments(t.op.name, t.op.args, t.op.kwargs)
+    if any(given.get(name) is not None for name in ("static_k", "static_v")):
+        raise NoRule
+    inputs = [given[name] for name in attention.PARTS[:3]]
+    width, count = t.axes(inputs[0])[-1], int(given["num_heads"])
+    heads = t.made(given["num_heads"], count)
+    t.channels.mark(heads, Role.HEADS)
+    inner = t.channels.merge([heads, *t.fixed([len(width) // count])])
+    stacked = t.channels.merge([*t.fixed([3]), inner])
+    t.size(given["embed_dim_to_check"], width)
+    t.equate(Count(inner), Count(width), "needs its heads to fill its width")
+    for data, letter in zip(inputs, "qkv", strict=True):
+        packed = given["in_proj_weight"]
+        weight = given[f"{letter}_proj_weight"] if packed is None else packed
+        (*positions, taken), (rows, columns) = t.axes(data), t.axes(weight)
+        t.freeze(positions, "attends over them")
+        t.tie(rows, inner if packed is None else stacked)
+        t.tie(columns, taken)
+        t.sums_over(data, len(positions))
+        t.found.layers.append(Layer(t.op.scope, inner, taken))
+        t.cost(*positions, taken, inner)
+    for name, axis in (("in_proj_bias", stacked), ("bias_k", inner), ("bias_v", inner)):
+        if given[name] is not None:
+            t.tie(t.axes(given[name])[-1], axis)
+    made, columns = t.axes(given["out_proj_weight"])
+    t.tie(columns, inner)
+    t.sums_over(given["out_proj_weight"], 1)
+    t.layer(given["out_proj_weight"], made, inner)
+    if given["out_proj_bias"] is not None:
+        t.tie(made, *t.axes(given["out_proj_bias"]))
+    t.equate(Count(made), Count(width), "needs its output to be as wide as its input")
+    positions, keys = t.axes(inputs[0])[:-1], t.axes(inputs[1])[0]
+    t.cost(*positions, inner, made)
+    t.cost(*positions, keys, inner, *t.fixed([2]))
+    output, *weights = t.op.results
+    t.give([*positions, made], output)
+    for name in ("attn_mask", "key_padding_mask"):
+        t.freeze(t.axes(given[name]) if given.get(name) is not None else ())
+    if len(getattr(given.get("attn_mask"), "shape", ())) == 3 or t.used.intersection(weights):
+        t.freeze([heads], "has a mask for each head, or its weights are used")
+    _parts(t, heads, [inner] * 3)
+
+
+RULES = {attention.FUSED: fused, attention.STOCK: stock}

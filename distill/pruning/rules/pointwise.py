@@ -1,0 +1,154 @@
+"""Ops that treat each channel apart, reduce over axes, or work on the positions alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+from distill.graph import operators
+from distill.graph.program import Value
+from distill.pruning.channels import Role
+from distill.pruning.tracking import NoRule, Tracking
+
+
+def pointwise(t: Tracking) -> None:
+    t.give(t.broadcast(*map(t.axes, t.op.reads)))
+
+
+def rule_by_tag(name: str) -> Callable[[Tracking], None] | None:
+    return pointwise if operators.is_pointwise(name) else None
+
+
+def add(t: Tracking) -> None:
+    pointwise(t)
+    summands = [x for x in set(t.op.reads) if x not in t.found.constant]
+    if len(summands) == 2 and summands[0].shape == summands[1].shape:
+        for axis in t.axes(t.result):
+            t.channels.mark(axis, Role.RESIDUAL)
+
+
+def where(t: Tracking) -> None:
+    if len(t.op.args) + len(t.op.kwargs) == 1:
+        raise NoRule
+    pointwise(t)
+
+
+def like_input(t: Tracking) -> None:
+    """Any other tensor only lends its type or device."""
+    t.give(t.axes(t.input))
+
+
+def _places(t: Tracking, given: Any) -> list[int]:
+    """The axes that a `dim` argument names. None names all."""
+    rank = len(t.input.shape)
+    listed = list(given) if isinstance(given, tuple | list) else [] if given is None else [given]
+    if not all(isinstance(each, int) for each in listed):
+        raise NoRule
+    return [int(each) % rank for each in listed if rank] or list(range(rank))
+
+
+def reduction(t: Tracking) -> None:
+    given = t.argument(2 if "norm" in t.op.name else 1, "dim", "axis")
+    if isinstance(given, Value):  # `torch.max(a, b)`
+        return pointwise(t)
+    axes, places = t.axes(t.input), _places(t, None if isinstance(given, bool) else given)
+    if any(not x.dtype.is_floating_point and x in t.used for x in list(t.op.results)[1:]):
+        t.freeze((axes[place] for place in places), "gives their index")
+    if len(t.result.shape) == len(axes):
+        t.give([t.fixed([1])[0] if place in places else x for place, x in enumerate(axes)])
+    else:
+        t.give([axis for place, axis in enumerate(axes) if place not in places])
+    t.narrow()
+    return None
+
+
+def along(index: int, default: int | None = None) -> Callable[[Tracking], None]:
+    """For an op that mixes or reorders the axes named by its argument at `index`."""
+
+    def rule(t: Tracking) -> None:
+        axes = t.axes(t.input)
+        given = t.argument(index, "dim", "dims", "axis", default=default)
+        places = _places(t, t.op.args[1:] if t.op.name == "flip" and type(given) is int else given)
+        t.freeze((axes[place] for place in places), "works across them")
+        t.freeze((axis for value in t.op.reads[1:] for axis in t.axes(value)), "indexes by them")
+        sizes = t.result.shape
+        if len(sizes) == len(axes):
+            t.give([t.fixed([sizes[i]])[0] if i in places else x for i, x in enumerate(axes)])
+        else:
+            t.give([axis for place, axis in enumerate(axes) if place not in places])
+
+    return rule
+
+
+def _keep_leading(t: Tracking, count: int) -> None:
+    axes = t.axes(t.input)
+    t.freeze(axes[count:], "works across them")
+    t.freeze(axis for value in t.op.reads[1:] for axis in t.axes(value))
+    t.give(axes[:count] + t.fixed(t.result.shape[count:]))
+
+
+def pooling(t: Tracking) -> None:
+    positions = next(int(letter) for letter in t.op.name if letter.isdigit())
+    _keep_leading(t, len(t.input.shape) - positions)
+
+
+def resampling(t: Tracking) -> None:
+    _keep_leading(t, 2)
+
+
+def triangle(t: Tracking) -> None:
+    _keep_leading(t, len(t.input.shape) - 2)
+
+
+def regions(t: Tracking) -> None:
+    """torchvision's `roi_align` and `roi_pool`."""
+    batch, channels, *rest = t.axes(t.input)
+    t.freeze([batch, *rest, *t.axes(t.op.reads[1])])
+    count, _, *positions = t.fixed(t.result.shape)
+    t.give([count, channels, *positions])
+
+
+def pad(t: Tracking) -> None:
+    axes, widths = t.axes(t.input), t.argument(1, "pad")
+    for place in range(1, len(widths) // 2 + 1):
+        if any(not isinstance(x, int) or int(x) for x in widths[2 * place - 2 : 2 * place]):
+            t.freeze([axes[-place]], "pads them")
+            axes[-place] = t.fixed([t.result.shape[-place]])[0]
+    t.give(axes)
+
+
+def glu(t: Tracking) -> None:
+    axes, place = t.axes(t.input), t.dim(1, default=-1)
+    half = len(axes[place]) // 2
+    axes[place] = t.tie(axes[place][:half], axes[place][half:])
+    t.give(axes)
+
+
+_POOLS = " ".join(
+    f"{kind}{rank}d{suffix}"
+    for kind in "max_pool avg_pool adaptive_max_pool adaptive_avg_pool lp_pool max_unpool".split()
+    for rank in (1, 2, 3)
+    for suffix in ("", "_with_indices")
+)
+RULES = {
+    """relu relu6 leaky_relu rrelu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh
+    hardshrink softshrink tanhshrink softplus softsign logsigmoid log_sigmoid threshold and or xor
+    invert floordiv floor_divide mod multiply divide subtract masked_fill copy fill zero
+    bernoulli normal uniform clip""": pointwise,
+    "add": add,
+    "where": where,
+    """to type type_as float double half bfloat16 long int bool cpu cuda contiguous clone detach
+    data requires_grad zeros_like ones_like full_like empty_like rand_like randn_like dropout
+    dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout""": like_input,
+    """sum nansum mean nanmean prod var std var_mean std_mean max min amax amin logsumexp all any
+    norm linalg_norm linalg_vector_norm""": reduction,
+    "cumsum cumprod softmax log_softmax softmin safe_softmax flip argmax argmin": along(1),
+    "index_select": along(1),
+    "sort argsort": along(1, -1),
+    "topk": along(2, -1),
+    "roll": along(2),
+    _POOLS: pooling,
+    "interpolate upsample grid_sample": resampling,
+    "tril triu": triangle,
+    "roi_align roi_pool": regions,
+    "pad": pad,
+    "glu": glu,
+}

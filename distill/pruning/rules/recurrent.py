@@ -1,0 +1,83 @@
+"""Stock RNNs and their cells. A unit goes from all of its gates at once."""
+
+from collections.abc import Sequence
+
+from distill.graph.program import Value, values_in
+from distill.pruning.channels import Axis, Role
+from distill.pruning.tracking import Count, Layer, Tracking
+
+
+def _cell(
+    t: Tracking, weights: Sequence[Value], taken: Axis, steps: Sequence[Axis]
+) -> tuple[Axis, Axis]:
+    """One layer in one direction. Returns what it hands on, and its units."""
+    first, second, *rest = weights
+    (gates, columns), (_, state) = t.axes(first), t.axes(second)
+    projection = next((x for x in rest if len(x.shape) == 2), None)
+    units = state if projection is None else t.axes(projection)[1]
+    t.tie(columns, taken)
+    stacked = t.channels.merge([*t.fixed([len(gates) // len(units)]), units])
+    t.tie(stacked, *(t.axes(x)[0] for x in weights if x is not projection))
+    for weight in (x for x in weights if len(x.shape) == 2):
+        t.sums_over(weight, 1)
+        t.cost(*steps, *t.axes(weight))
+    name = t.name_of(first).replace("weight_ih_", "").removesuffix(".weight_ih")
+    t.found.layers.append(Layer(name, units, taken))
+    if projection is not None:
+        t.layer(projection, t.tie(state, t.axes(projection)[0]), units)
+    t.channels.mark(units, Role.RECURRENT)
+    t.channels.mark(state, Role.RECURRENT)
+    return state, units
+
+
+def cell(t: Tracking) -> None:
+    (*batch, taken), states = t.axes(t.input), values_in(t.argument(1))
+    t.sums_over(t.input, len(batch))
+    units = _cell(t, values_in(t.op.args[2:]), taken, batch)[1]
+    t.give(t.broadcast([*batch, units], *map(t.axes, states)))
+
+
+def layers(t: Tracking) -> None:
+    packed = not isinstance(t.op.args[3], bool)
+    start, weights, _, count, _, _, both_ways = t.op.args[1 + packed : 8 + packed]
+    *steps, taken = t.axes(t.input)
+    t.freeze(steps, "runs over them")
+    t.sums_over(t.input, len(steps))
+    directions = 1 + both_ways
+    each = len(weights) // (int(count) * directions)
+    cells = []
+    for index in range(int(count)):
+        for direction in range(directions):
+            first = (index * directions + direction) * each
+            cells.append(_cell(t, weights[first : first + each], taken, steps))
+        taken = t.joined([state for state, _ in cells[-directions:]])
+        if t.op.layers:
+            t.give([*t.fixed(t.op.layers[index].shape[:2]), taken], t.op.layers[index])
+    output, *finals = t.op.results
+    t.give([*steps, taken], output)
+    for part, (given, final) in enumerate(zip(values_in(start), finals, strict=True)):
+        *leading, width = t.axes(given)
+        t.freeze(leading)
+        own = [cell[part] for cell in cells]
+        # All layers share the axis of a state that is given or read. Otherwise each may keep
+        # other units, as long as they keep as many.
+        if final in t.used or given not in t.zeros:
+            t.tie(width, *own)
+        for axis in own:
+            t.equate(Count(axis), Count(width), "needs layers of one width")
+        t.give([*leading, t.tie(width, own[0])], final)
+
+
+def packing(t: Tracking) -> None:
+    """Packing makes one axis of the batch and the steps, and padding two again."""
+    axes, data = t.axes(t.input), t.result
+    features = len(axes) - (2 if t.op.name == "pack_padded_sequence" else 1)
+    t.freeze(axes[: len(axes) - features])
+    t.give(t.fixed(data.shape[: len(data.shape) - features]) + axes[len(axes) - features :], data)
+
+
+RULES = {
+    "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell": cell,
+    "lstm gru rnn_tanh rnn_relu": layers,
+    "pack_padded_sequence pad_packed_sequence": packing,
+}

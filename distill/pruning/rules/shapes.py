@@ -1,0 +1,147 @@
+"""Ops that make tensors, or rearrange their axes."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from operator import mul
+
+import torch
+
+from distill.graph import trees
+from distill.graph.sizes import Size
+from distill.pruning.channels import Axis
+from distill.pruning.tracking import NoRule, Tracking
+
+
+def _factors(t: Tracking, axes: Sequence[Axis], cuts: Sequence[int]) -> dict[int, Axis]:
+    """The axes split at `cuts`, each factor by the number of elements up to its end."""
+    factors: dict[int, Axis] = {}
+    for axis, end in zip(axes, accumulate(map(len, axes), mul), strict=True):
+        own = [cut for cut in cuts if end // len(axis) <= cut <= end]
+        sizes = [high // low for low, high in pairwise(own)]
+        factors.update(zip(own[1:], t.channels.split(axis, sizes), strict=True) if sizes else ())
+    return factors
+
+
+def regrouped(t: Tracking, axes: Sequence[Axis], shape: Sequence[int]) -> list[Axis]:
+    """The axes after a reshape."""
+    before, after = list(accumulate(map(len, axes), mul)), list(accumulate(shape, mul))
+    if 0 in after or (before[-1:] != after[-1:] and before and after):
+        raise NoRule
+    shared = sorted({1, *set(before).intersection(after)})
+    made = t.fixed(shape)
+    # Between two places where both shapes have a boundary, they hold the same elements.
+    for low, high in pairwise(shared):
+        old = [x for x, end in zip(axes, before, strict=True) if low < end <= high and len(x) > 1]
+        new = [i for i, end in enumerate(after) if low < end <= high and shape[i] > 1]
+        cuts = sorted(
+            {end // low for end in (low, *before, *after) if low <= end <= high and not end % low}
+        )
+        if any(later % earlier for earlier, later in pairwise(cuts)):
+            t.freeze(old, "mixes them with other axes")
+            continue
+        factors = _factors(t, old, cuts)
+        for index in new:
+            end = after[index] // low
+            own = [x for cut, x in factors.items() if end // shape[index] < cut <= end]
+            made[index] = t.channels.merge(own)
+    return made
+
+
+def reshape(t: Tracking) -> None:
+    name, sizes = t.op.name, t.spread(1, "shape", "size")
+    if name == "view" and t.result.dtype != t.input.dtype:
+        raise NoRule
+    axes = regrouped(t, t.axes(t.input), t.result.shape)
+    if name in ("view", "reshape"):
+        for given, axis in zip(sizes, axes, strict=False):
+            t.size(given, axis)
+    elif name == "unflatten":
+        for given, axis in zip(t.argument(2, "sizes"), axes[t.dim(1) :], strict=False):
+            t.size(given, axis)
+    elif name.endswith("_as"):
+        t.broadcast(axes, t.axes(t.op.reads[-1]))
+    t.give(axes)
+
+
+def permute(t: Tracking) -> None:
+    """The op itself tells the order, on a tensor whose axes have sizes 2, 3, 4 and so on."""
+    axes = t.axes(t.input)
+    probe = torch.empty([place + 2 for place in range(len(axes))], device="meta")
+    args, kwargs = trees.abstract(lambda x: probe if x is t.input else x, (t.op.args, t.op.kwargs))
+    t.give([axes[size - 2] for size in t.op.target(*args, **kwargs).shape])
+
+
+def factory(t: Tracking) -> None:
+    sizes = t.spread(int(t.op.name.startswith("new_")), "size")
+    if len(sizes) < len(t.result.shape):
+        raise NoRule
+    t.give([t.made(given, size) for given, size in zip(sizes, t.result.shape, strict=False)])
+    if "zeros" in t.op.name:
+        t.zeros.add(t.result)
+
+
+def expand(t: Tracking) -> None:
+    axes, shape = t.axes(t.input), t.result.shape
+    if t.op.name == "expand_as":
+        return t.give(t.broadcast(axes, t.axes(t.op.reads[-1])))
+    axes = t.fixed([1] * (len(shape) - len(axes))) + axes
+    axes = [x if len(x) == n else t.channels.fresh(n) for x, n in zip(axes, shape, strict=True)]
+    for given, axis in zip(t.spread(1, "size"), axes, strict=False):
+        t.size(given, axis)
+    return t.give(axes)
+
+
+def repeat(t: Tracking) -> None:
+    rank = len(t.result.shape)
+    counts, axes = t.spread(1, "repeats", "dims"), t.axes(t.input)
+    if not all(isinstance(count, int) for count in counts):
+        raise NoRule
+    counts, axes = [1] * (rank - len(counts)) + counts, t.fixed([1] * (rank - len(axes))) + axes
+    t.give([_repeated(t, axis, count, True) for axis, count in zip(axes, counts, strict=True)])
+
+
+def _repeated(t: Tracking, axis: Axis, count: int, whole: bool) -> Axis:
+    if not isinstance(count, Size) and count == 1:
+        return axis
+    copies = t.made(count, int(count))
+    return t.channels.merge([copies, axis] if whole else [axis, copies])
+
+
+def repeat_interleave(t: Tracking) -> None:
+    axes, count, place = t.axes(t.input), t.argument(1, "repeats"), t.dim(2)
+    if not isinstance(count, int):
+        raise NoRule
+    axes[place] = _repeated(t, axes[place], count, False)
+    t.give(axes)
+
+
+def shuffle(t: Tracking) -> None:
+    """Ops that trade channels for positions, or deal them out anew."""
+    axes, shape, name = t.axes(t.input), t.result.shape, t.op.name
+    place = 1 if name == "channel_shuffle" else len(axes) - 3
+    if name == "unfold" and isinstance(t.op.target, type(torch.Tensor.unfold)):
+        raise NoRule  # the method, which is another op than the function
+    t.freeze(axes[place + 1 :], "works across them")
+    old, new = len(axes[place]), shape[place]
+    if name == "channel_shuffle":
+        groups = int(t.argument(1, "groups"))
+        factors = t.channels.split(axes[place], [groups, old // groups])
+        t.freeze(factors[:1])
+        made = t.channels.merge(factors[::-1])
+    elif new < old:
+        made, block = t.channels.split(axes[place], [new, old // new])
+        t.freeze([block])
+    else:
+        made = t.channels.merge([axes[place], *t.fixed([new // old])])
+    t.give([*axes[:place], made, *t.fixed(shape[place + 1 :])])
+
+
+RULES = {
+    "view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze": reshape,
+    "permute transpose swapaxes swapdims movedim moveaxis t T mT": permute,
+    "zeros ones empty full rand randn new_zeros new_ones new_empty new_full": factory,
+    "expand expand_as broadcast_to": expand,
+    "repeat tile": repeat,
+    "repeat_interleave": repeat_interleave,
+    "pixel_shuffle pixel_unshuffle channel_shuffle unfold": shuffle,
+}

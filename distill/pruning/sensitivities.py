@@ -1,0 +1,285 @@
+"""What pruning each group alone costs in the user's own score, and the ratios that follow."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from distill.errors import InputError
+from distill.graph.modes import preserved_random_state
+from distill.models.weights import write_whole
+from distill.pruning import amounts
+from distill.pruning.amounts import Budget
+from distill.pruning.groups import Group
+from distill.pruning.listing import Pruned, table
+from distill.pruning.plan import read_versioned
+from distill.pruning.pruner import Amounts, Method, Pruner
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FORMAT, VERSION = "distill.sensitivity", 1
+RATIOS = (0.25, 0.5, 0.75)
+# Of the worst harm: what a group's ratio squared adds, so that harmless groups shrink evenly.
+_EVENNESS = 1e-3
+# Group -> the share of its channels that went -> the score.
+Curves = dict[str, dict[float, float]]
+
+
+class _Stretch(NamedTuple):
+    """A piece of one group's curve."""
+
+    harm_per_saving: float
+    start: float
+    end: float
+    group: str
+
+
+def _stretches(name: str, harms: Mapping[float, float], saving: float) -> Iterator[_Stretch]:
+    """Along the curve's lower convex hull, so that each costs more than the one before."""
+    start = 0.0
+    while later := [ratio for ratio in harms if ratio > start]:
+        slope, end = min(((harms[x] - harms[start]) / (x - start), x) for x in later)
+        yield _Stretch(slope / saving, start, end, name)
+        start = end
+
+
+class Sensitivity:
+    """Print it for a table."""
+
+    def __init__(self, pruner: Pruner, baseline: float, scores: Curves, sign: int) -> None:
+        # The score of the whole model, and for each group that of each ratio.
+        self.baseline, self.scores = baseline, scores
+        self._pruner, self._sign = pruner, sign
+
+    def _harms(self) -> Curves:
+        """How much worse the score is: never less at a larger ratio. NaN is worst of all."""
+        found = {
+            name: {ratio: self._sign * (self.baseline - own[ratio]) for ratio in sorted(own)}
+            for name, own in self.scores.items()
+        }
+        worst = max(
+            (x for own in found.values() for x in own.values() if 0 < x < math.inf), default=1
+        )
+        for own in found.values():
+            known = (x if math.isfinite(x) else 10 * worst for x in own.values())
+            rising = list(accumulate(known, max, initial=0.0))
+            own.update(
+                {r: x + _EVENNESS * worst * r**2 for r, x in zip([0.0, *own], rising, strict=True)}
+            )
+        return found
+
+    def _amounts(self, budget: Budget) -> Amounts:
+        if not budget.limits:
+            raise InputError("Give a budget: flops=, parameters= or both.")
+        pruner, harms = self._pruner, self._harms()
+        whole, stretches = pruner.costs({}), list[_Stretch]()
+        for group in (x for x in pruner.grouping.groups if x.name in harms):
+            left = pruner.costs({group.name: group.parts})
+            saving = sum(1 - left[name] / max(whole[name], 1) for name in budget.limits)
+            if saving > 0:
+                stretches += _stretches(group.name, harms[group.name], saving)
+        stretches.sort()
+
+        def growing(level: float) -> Amounts:
+            ratios = {}
+            for place, (_, start, end, name) in enumerate(stretches):
+                if (done := level * len(stretches) - place) > 0:
+                    ratios[name] = start + (end - start) * min(done, 1)
+            return partial(pruner.parts, ratios=ratios)
+
+        return pruner.to_budget(budget, growing)
+
+    def ratios(
+        self, flops: float | None = None, parameters: float | None = None
+    ) -> dict[str, float]:
+        """For `prune`: the ratios that meet this budget with the least harm, if harms add up."""
+        groups = self._pruner.grouping.groups
+        parts = self._amounts(Budget(flops, parameters))(groups)
+        return {group.name: parts.get(group.name, 0) / group.parts for group in groups}
+
+    def prune(self, flops: float | None = None, parameters: float | None = None) -> Pruned:
+        """Prune by those ratios, with the importance that was measured."""
+        return self._pruner.prune(self._amounts(Budget(flops, parameters)))
+
+    def __repr__(self) -> str:
+        count = max(map(len, self.scores.values()), default=0)
+        rows = [["group", *["removed", "score"] * count]]
+        for name, own in self.scores.items():
+            cells = [text for x in sorted(own) for text in (f"{x:.0%}", f"{own[x]:.4g}")]
+            rows.append([name, *cells, *[""] * (2 * count - len(cells))])
+        lines = table(rows, range(1, 2 * count + 1))
+        return "\n".join([f"The whole model scores {self.baseline:.4g}.", *lines])
+
+    def plot(self, path: str | Path | None = None) -> "Figure":
+        """A row for each group, with a dot for each ratio. Saved to `path`, if that is given."""
+        from matplotlib.figure import Figure  # it takes a second to load
+
+        figure = Figure((8, 1.4 + 0.2 * len(self.scores)), layout="constrained")
+        axes = figure.subplots()
+        dots = [(x, row, r) for row, own in enumerate(self.scores.values()) for r, x in own.items()]
+        for row, own in enumerate(self.scores.values()):
+            line = [self.baseline, *(own[ratio] for ratio in sorted(own))]
+            axes.plot(line, [row] * len(line), color="0.8", zorder=1)
+        scores, rows, ratios = zip(*dots, strict=True)
+        drawn = axes.scatter(scores, rows, c=ratios, vmin=0, vmax=1, cmap="viridis_r", zorder=2)
+        axes.axvline(self.baseline, color="0.3", linewidth=1)
+        axes.set_yticks(range(len(self.scores)), list(self.scores), fontsize=8, parse_math=False)
+        axes.set(ylim=(len(self.scores), -1), xlabel="score with this group alone pruned")
+        figure.colorbar(
+            drawn,
+            location="top",
+            label="share removed",
+            fraction=0.4 / figure.get_figheight(),
+            pad=0.01,
+            aspect=50,
+        )
+        if path is not None:
+            path = Path(path).expanduser()
+            kind = path.suffix.lstrip(".").lower()
+            if kind not in figure.canvas.get_supported_filetypes():
+                raise InputError(f"A plot's file ends in .svg, .png or .pdf, unlike '{path}'.")
+            write_whole(path, lambda file: figure.savefig(file, format=kind))
+        return figure
+
+
+def _fingerprint(pruner: Pruner) -> str:
+    """Of the weights, the groups and the order in which their channels would go."""
+    digest, method = hashlib.sha256(), pruner.method
+    for name, tensor in pruner.model.state_dict().items():
+        if isinstance(tensor, torch.Tensor):
+            digest.update(name.encode())
+            digest.update(
+                tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+            )
+    groups = [(group.name, group.parts) for group in pruner.grouping.groups]
+    digest.update(repr((groups, method.scored_by, method.recalibrate)).encode())
+    return digest.hexdigest()
+
+
+class _Ledger:
+    """The scores so far, in a file if there is one."""
+
+    def __init__(self, path: Path | None, fingerprint: str, baseline: float) -> None:
+        self._path, self._head = path, {"model": fingerprint, "baseline": baseline}
+        # Group -> how many of its parts went -> the score.
+        self.scores: dict[str, dict[str, float]] = {}
+        if path is not None and path.exists():
+            self._read(path, read_versioned(path, _FORMAT, VERSION, "sensitivity file"))
+        self.save()
+
+    def _read(self, path: Path, saved: dict[str, Any]) -> None:
+        try:
+            before = float(saved["baseline"])
+            self.scores = {x: {n: float(own[n]) for n in own} for x, own in saved["scores"].items()}
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"The sensitivity file '{path}' is damaged: {error!r}.") from error
+        if saved.get("model") != self._head["model"]:
+            raise InputError(f"'{path}' is of other weights or settings. Name a new file.")
+        if not math.isclose(before, now := float(self._head["baseline"]), rel_tol=1e-3):  # type: ignore[arg-type]
+            raise InputError(
+                f"The whole model scored {before:.6g} for '{path}', and {now:.6g} now. Evaluate as "
+                "then, or name a new file."
+            )
+
+    def save(self) -> None:
+        if self._path is not None:
+            scores = {
+                x: {n: repr(each) if not math.isfinite(each) else each for n, each in own.items()}
+                for x, own in self.scores.items()
+            }
+            text = json.dumps(
+                {"format": _FORMAT, "version": VERSION, **self._head, "scores": scores}
+            )
+            write_whole(self._path, lambda file: file.write_text(text, "utf-8"))
+
+
+def _scored(evaluate: Callable[[Any], Any], model: nn.Module) -> float:
+    with preserved_random_state():  # so that each student meets the same draws
+        score = evaluate(model.eval())
+    try:
+        return float(score.detach() if isinstance(score, torch.Tensor) else score)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"evaluate must return one number, not {score!r}.") from error
+
+
+def _trials(
+    pruner: Pruner, ratios: Sequence[float], keys: Sequence[str]
+) -> list[tuple[Group, int]]:
+    everything = pruner.grouping.groups
+    amounts.check_keys(everything, dict.fromkeys(keys, ratios[0]))
+    names = amounts.by_key(everything, dict.fromkeys(keys, ratios[0]))
+    # One checked student first, since a failed check changes the groups.
+    pruner.prune(partial(pruner.parts, ratios=dict.fromkeys(names, max(ratios))))
+    return [
+        (group, lost)
+        for group in pruner.grouping.groups
+        if group.name in names
+        for lost in sorted(
+            {amounts.parts_for(group, x, pruner.method.multiple) for x in ratios} - {0}
+        )
+    ]
+
+
+def measure(
+    pruner: Pruner,
+    evaluate: Callable[[Any], Any],
+    ratios: Sequence[float],
+    keys: Sequence[str],
+    lower_is_better: bool,
+    file: Path | None,
+    progress: bool,
+) -> Sensitivity:
+    trials = _trials(pruner, ratios, keys)
+    baseline = _scored(evaluate, pruner.unchecked({}))
+    if not math.isfinite(baseline):
+        raise InputError(f"evaluate gives {baseline} for the whole model.")
+    ledger, scores = _Ledger(file, _fingerprint(pruner) if file else "", baseline), Curves()
+    for group, lost in tqdm(trials, "sensitivity", disable=None if progress else True, leave=False):
+        own = ledger.scores.setdefault(group.name, {})
+        if str(lost) not in own:
+            own[str(lost)] = _scored(evaluate, pruner.unchecked({group.name: lost}))
+            ledger.save()
+        scores.setdefault(group.name, {})[lost / group.parts] = own[str(lost)]
+    return Sensitivity(pruner, baseline, scores, -1 if lower_is_better else 1)
+
+
+def sensitivity(
+    model: nn.Module,
+    example_inputs: Any,
+    evaluate: Callable[[Any], Any],
+    *,
+    ratios: Sequence[float] = RATIOS,
+    groups: str | Sequence[str] = "*",
+    lower_is_better: bool = False,
+    file: str | Path | None = None,
+    progress: bool = True,
+    **method: Any,
+) -> Sensitivity:
+    """Score the model with each group alone pruned by each ratio. `model` stays as it is.
+
+    Args:
+        evaluate: Gives a number for a model, which comes in eval mode and is its own to change.
+        groups: Which to try, named as the keys of `prune`'s ratios are.
+        lower_is_better: For a loss or a perplexity.
+        file: Keeps each score as it comes. With the same file, a stopped analysis goes on.
+        method: `importance`, `batches` and the other ways of picking channels that `prune` takes.
+    """
+    if not callable(evaluate):
+        raise InputError("evaluate is a function that takes a model and returns its score.")
+    given = ratios if isinstance(ratios, Sequence) else ()
+    if not sum(amounts.check_ratio(ratio, "A ratio") for ratio in given):
+        raise InputError(f"ratios is a list of shares above 0, such as {list(RATIOS)}.")
+    with torch.inference_mode(False):
+        pruner = Pruner(model, example_inputs, Method.of(method))
+        keys = [groups] if isinstance(groups, str) else list(groups)
+        path = None if file is None else Path(file).expanduser()
+        return measure(pruner, evaluate, ratios, keys, lower_is_better, path, progress)

@@ -1,0 +1,226 @@
+"""What the rules work with: the axes of every value, and all that they learn about a program."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from distill.graph import sites, trees
+from distill.graph.program import Op, Value
+from distill.graph.sizes import Size
+from distill.pruning.channels import Axis, Channels, Role, fixed
+
+
+class NoRule(Exception):
+    """This use of an op is one that its rule does not cover."""
+
+
+@dataclass(frozen=True, eq=False)
+class Count:
+    """In a formula: how many of an axis's indices are kept."""
+
+    axis: Axis
+
+
+class Equation(NamedTuple):
+    """Two formulas that must stay equal, and what it means for the channels if they cannot."""
+
+    left: Any
+    right: Any
+    trouble: str
+
+
+class Layer(NamedTuple):
+    """A use of a weight: the axis that it makes, and the one that it sums over."""
+
+    name: str
+    made: Axis
+    taken: Axis | None
+    dense: bool = False
+
+
+@dataclass
+class Findings:
+    channels: Channels = field(default_factory=Channels)
+    axes: dict[Value, list[Axis]] = field(default_factory=dict)
+    # The axes of each of the model's own tensors, by the tensor's id.
+    stored: dict[int, list[Axis]] = field(default_factory=dict)
+    equations: list[Equation] = field(default_factory=list)
+    # Pieces of one axis that must stay equally wide.
+    balanced: list[Sequence[Axis]] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    # For each op that sums products: the operands and axes that it sums over.
+    masked: dict[Op, list[tuple[Value, int]]] = field(default_factory=dict)
+    # Ops whose results depend on how many channels there are, as a norm's do.
+    narrowed: set[Op] = field(default_factory=set)
+    # Each op's multiply-adds: sums of products of the sizes of axes.
+    costs: dict[Op, list[Sequence[Axis]]] = field(default_factory=dict)
+    # The values that no input reaches.
+    constant: set[Value] = field(default_factory=set)
+    # Results that nothing depends on. Their widths are followed, but maybe not their channels.
+    unchecked: set[Value] = field(default_factory=set)
+
+
+def _sizes_in(arguments: Any) -> Iterable[Size]:
+    for leaf in trees.leaves(arguments):
+        for part in leaf if isinstance(leaf, torch.Size) else (leaf,):
+            if isinstance(part, Size):
+                yield part
+
+
+class Tracking:
+    """Follows the ops of one program. A rule is given this, standing at its op."""
+
+    op: Op
+
+    def __init__(self, findings: Findings, own: dict[int, str], used: set[Value]) -> None:
+        """`own` names the model's tensors by their ids."""
+        self.found, self.channels, self.used = findings, findings.channels, used
+        # The values that `zeros` made.
+        self.zeros: set[Value] = set()
+        self._own = own
+        self._followed: set[int] = set()
+
+    def axes(self, value: Any) -> list[Axis]:
+        if not isinstance(value, Value):
+            raise NoRule
+        found = self.found
+        if value not in found.axes:
+            if id(value.stored) in self._own:
+                if id(value.stored) not in found.stored:
+                    found.stored[id(value.stored)] = list(map(self.channels.fresh, value.shape))
+                found.axes[value] = found.stored[id(value.stored)]
+            else:
+                found.axes[value] = list(map(fixed, value.shape))
+            if value.stored is not None:
+                found.constant.add(value)
+        return list(found.axes[value])
+
+    def begin(self, op: Op) -> None:
+        self.op = op
+        self._followed.clear()
+        for value in op.reads:
+            self.axes(value)
+        if self.found.constant.issuperset(op.reads):
+            self.found.constant.update(op.results)
+
+    def end(self) -> None:
+        """A size that the rule did not account for is used as a number, and must not change."""
+        for size in _sizes_in([self.op.args, self.op.kwargs]):
+            if id(size) not in self._followed:
+                self.equate(size.formula, int(size), "uses their number as a value")
+
+    @property
+    def place(self) -> str:
+        return f"{self.op.name} at {sites.where(self.op.site)}"
+
+    def argument(self, index: int, *names: str, default: Any = None) -> Any:
+        if index < len(self.op.args):
+            return self.op.args[index]
+        return next((self.op.kwargs[name] for name in names if name in self.op.kwargs), default)
+
+    def spread(self, start: int, *names: str) -> list[Any]:
+        """Arguments that may come one by one or as a sequence, such as the sizes of a view."""
+        first = self.argument(start, *names)
+        return list(first if isinstance(first, tuple | list) else self.op.args[start:])
+
+    @property
+    def input(self) -> Value:
+        return self.op.reads[0]
+
+    @property
+    def result(self) -> Value:
+        if not self.op.results:
+            raise NoRule
+        return next(iter(self.op.results))
+
+    def dim(self, index: int, *names: str, default: int | None = None, rank: int = 0) -> int:
+        """An argument that names an axis of the input, counted from 0."""
+        given = self.argument(index, "dim", "axis", *names, default=default)
+        if not isinstance(given, int):
+            raise NoRule
+        return int(given) % max(rank or len(self.input.shape), 1)
+
+    def give(self, axes: Sequence[Axis], value: Value | None = None) -> None:
+        """Set a result's axes; by default, every result's."""
+        for result in self.op.results if value is None else (value,):
+            if list(map(len, axes)) != list(result.shape):
+                raise NoRule
+            self.found.axes[result] = list(axes)
+
+    def tie(self, *axes: Axis) -> Axis:
+        if len(set(map(len, axes))) > 1:
+            raise NoRule
+        return self.channels.tie(*axes)
+
+    def broadcast(self, *operands: Sequence[Axis]) -> list[Axis]:
+        tied = []
+        for place in range(-max(map(len, operands), default=0), 0):
+            own = [axes[place] for axes in operands if len(axes) >= -place]
+            tied.append(self.tie(*([axis for axis in own if len(axis) != 1] or own[:1])))
+        return tied
+
+    def joined(self, axes: Sequence[Axis]) -> Axis:
+        """Axes one after the other."""
+        if not any(self.channels.free(axis).size for axis in axes):
+            return fixed(sum(map(len, axes)))
+        return axes[0] if len(axes) == 1 else np.concatenate(axes)
+
+    def freeze(self, axes: Iterable[Axis], why: str = "") -> None:
+        """`why` follows the op's name and place. Without it, this is not worth reporting."""
+        for axis in axes:
+            if self.channels.free(axis).size:
+                self.channels.freeze(axis, why and f"{self.place} {why}")
+
+    def fixed(self, sizes: Iterable[int]) -> list[Axis]:
+        return list(map(fixed, sizes))
+
+    def give_up(self) -> None:
+        reason = f"{self.place} has no rule"
+        for value in self.op.reads:
+            for axis in self.axes(value):
+                self.channels.freeze(axis, reason)
+        for value in self.op.results:
+            self.found.axes[value] = [self.channels.fixed(n, reason) for n in value.shape]
+
+    def equate(self, left: Any, right: Any, why: str) -> None:
+        self.found.equations.append(Equation(left, right, f"{self.place} {why}"))
+
+    def size(self, given: Any, axis: Axis, sign: int = 1) -> None:
+        """The argument `given`, times `sign`, has to be the size of `axis`."""
+        if isinstance(given, Size):
+            self._followed.add(id(given))
+            formula = (given if sign > 0 else -given).formula  # type: ignore[attr-defined]
+            self.equate(formula, Count(axis), "has a size that cannot follow them")
+        elif sign < 0 or not isinstance(given, int) or given >= 0:
+            self.freeze([axis], "has their number written into the code")
+
+    def made(self, given: Any, size: int) -> Axis:
+        """A new axis, of the size that the argument `given` asks for."""
+        axis = self.channels.fresh(size)
+        self.size(given, axis)
+        return axis
+
+    def balance(self, pieces: Sequence[Axis]) -> None:
+        self.found.balanced.append(pieces)
+        for piece in pieces[1:]:
+            self.equate(Count(pieces[0]), Count(piece), "needs pieces of equal width")
+
+    def sums_over(self, value: Value, axis: int) -> None:
+        self.found.masked.setdefault(self.op, []).append((value, axis))
+        self.channels.mark(self.axes(value)[axis], Role.READ)
+
+    def narrow(self) -> None:
+        self.found.narrowed.add(self.op)
+
+    def cost(self, *axes: Axis) -> None:
+        self.found.costs.setdefault(self.op, []).append(axes)
+
+    def name_of(self, weight: Value) -> str:
+        return self._own.get(id(weight.stored), self.op.scope)
+
+    def layer(self, weight: Value, made: Axis, taken: Axis | None, dense: bool = False) -> None:
+        name = self.name_of(weight).removesuffix(".weight")
+        self.found.layers.append(Layer(name, made, taken, dense))
