@@ -1,6 +1,7 @@
 """Ready-made models, models by name, and loading weights into any model."""
 
 from distill.models.bilstm import BiLSTM
+from distill.models.hrnet import HRNet
 from distill.models.named import huggingface, timm, torchvision
 from distill.models.resnet import ResNet
 from distill.models.row_rnn import RowRNN
@@ -9,6 +10,7 @@ from distill.models.weights import load_weights, save_weights
 
 __all__ = [
     "BiLSTM",
+    "HRNet",
     "ResNet",
     "RowRNN",
     "ViT",

@@ -8,18 +8,18 @@ from distill.errors import InputError
 from distill.models.sizes import require_sizes, require_widths
 
 
-def _convolution(width_in: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
+def convolution(width_in: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
     layer = nn.Conv2d(width_in, width, kernel, stride, kernel // 2, bias=False)
     return [layer, nn.BatchNorm2d(width)]
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     def __init__(self, width_in: int, width: int, stride: int) -> None:
         super().__init__()
-        first, second = _convolution(width_in, width, 3, stride), _convolution(width, width, 3, 1)
+        first, second = convolution(width_in, width, 3, stride), convolution(width, width, 3, 1)
         self.body = nn.Sequential(*first, nn.ReLU(inplace=True), *second)
         changes = width_in != width or stride != 1
-        self.skip = nn.Sequential(*(_convolution(width_in, width, 1, stride) if changes else ()))
+        self.skip = nn.Sequential(*(convolution(width_in, width, 1, stride) if changes else ()))
 
     def forward(self, features: Tensor) -> Tensor:
         residual: Tensor = self.body(features)
@@ -49,11 +49,11 @@ class ResNet(nn.Module):
         if rest or blocks < 1:
             raise InputError(f"depth is 2 more than a multiple of {2 * len(widths)}, not {depth}.")
         width_in = stem or widths[0]
-        self.stem = nn.Sequential(*_convolution(in_channels, width_in, 3, stride), nn.ReLU(True))
+        self.stem = nn.Sequential(*convolution(in_channels, width_in, 3, stride), nn.ReLU(True))
         self.stages = nn.Sequential()
         for index, width in enumerate(widths):
-            first = _Residual(width_in, width, 2 if index else 1)
-            others = (_Residual(width, width, 1) for _ in range(blocks - 1))
+            first = Residual(width_in, width, 2 if index else 1)
+            others = (Residual(width, width, 1) for _ in range(blocks - 1))
             self.stages.append(nn.Sequential(first, *others))
             width_in = width
         self.head = nn.Linear(width_in, classes)

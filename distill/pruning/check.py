@@ -160,7 +160,7 @@ class Check:
             trace[key, turns[key]] = [
                 sample(selected(tensor, self._removal.kept_in(value)) if masks else tensor)
                 for value, tensor in zip(values, tensors, strict=False)
-                if value not in self._found.unchecked
+                if value in self._found.axes and value not in self._found.unchecked
             ]
             turns[key] += 1
 

@@ -146,18 +146,19 @@ def _renumber(plan: Plan, shallow: nn.Module, stacks: Mapping[str, _Stack]) -> N
     modules = dict(shallow.named_modules())
     for path, value in attributes.held(shallow).items():
         name, owner = path.rpartition(".")[2], path
+        is_count = attributes.is_count(value)
         while owner not in modules:
             owner = owner.rpartition(".")[0]
         for stack, kept in plan.layers.items():
             count, prefix = len(stacks[stack].layers), stack and stack + "."
             sides = ("encoder", "decoder")
-            if _INDEX.search(name) and path.startswith(prefix) and value in kept:
+            if _INDEX.search(name) and path.startswith(prefix) and is_count and value in kept:
                 plan.sizes[path] = kept.index(value)
             elif not prefix.startswith(owner and owner + ".") or any(
                 x in name and x not in stack for x in sides
             ):
                 continue
-            elif _COUNT.search(name) and attributes.is_count(value) and value == count:
+            elif _COUNT.search(name) and is_count and value == count:
                 plan.sizes.setdefault(path, len(kept))
             elif (
                 _PER_LAYER.search(name) and isinstance(value, list | tuple) and len(value) == count

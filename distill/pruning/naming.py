@@ -13,10 +13,11 @@ from distill.pruning.removal import Removal
 _WIDTH = re.compile(
     r"dim|size|width|channel|feature|hidden|embd|embed|planes|chs|inner|d_model|d_ff|^n[xf]$"
 )
+_INNER = re.compile(r"intermediate|ffn|mlp|d_ff")
 _HEADS = re.compile(r"(heads|n_?head|key_value_groups)$")
 _NO_WIDTH = re.compile(
     r"(?<!all_)head_?(dim|size)|key_dim|kernel|patch|window|image|img|grid|vocab|max_|batch|"
-    r"block_size|chunk|pool|group|stride|num_embeddings|reduction|len|cfg|yaml"
+    r"block_size|chunk|pool_|group|stride|num_embeddings|reduction|len|cfg|yaml"
 )
 
 
@@ -31,8 +32,13 @@ def _axes_of(removal: Removal, key: str, name: str) -> list[Axis]:
     if side and (call := analysis.calls.get(key)):
         values = values_in(call.input if side[1] == "in" else call.output)
         return [axis for value in values[:1] for axis in found.axes.get(value, ())]
-    parameters = analysis.modules[key].parameters()
-    return [axis for weight in parameters for axis in found.stored.get(id(weight), ())]
+    prefix = key.removeprefix("self.") + "."
+    layers = (x for x in found.layers if not key or f"{x.name}.".startswith(prefix))
+    widths = [axis for layer in layers for axis in (layer.made, layer.taken) if axis is not None]
+    if _INNER.search(name):
+        return [axis for axis in widths if Role.HEADS not in found.channels.role(axis)]
+    weights = analysis.modules[key].parameters()
+    return widths or [axis for weight in weights for axis in found.stored.get(id(weight), ())]
 
 
 def unused_sizes(removal: Removal) -> dict[str, int]:

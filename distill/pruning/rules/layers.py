@@ -39,7 +39,7 @@ def convolution(t: Tracking) -> None:
     t.tie(given[place], taken)
     positions = t.fixed(t.result.shape[place + 1 :])
     t.give([*given[:place], _with_bias(t, made, t.argument(2, "bias")), *positions])
-    if len(groups) < len(taken):  # or it is depthwise, and sums over nothing
+    if len(groups) == 1 or len(second) > 1:  # or it is depthwise, and sums over nothing
         t.sums_over(data, place)
         t.layer(weight, made, taken)
     t.cost(
