@@ -1,4 +1,4 @@
-"""A small high-resolution network, after Sun et al., "Deep High-Resolution Representation" (2019)."""
+"""A small HRNet, after Sun et al., "Deep High-Resolution Representation Learning" (2019)."""
 
 from collections.abc import Sequence
 

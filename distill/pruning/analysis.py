@@ -123,7 +123,7 @@ class Analysis:
         tracer = self._record(examples)
         for run in self.runs:
             self._follow(run)
-        self.found.equations += map(_equation, tracer.conditions)
+        self.found.equations += map(_equation, self._of_these_runs(tracer.conditions))
         self._know_dimensions()
         self._mind_what_did_not_run()
         self.found.equations[:0] = stock.equations(model, self.found.stored, self.sizes)
@@ -175,6 +175,15 @@ class Analysis:
                 for before in taken:
                     for after in (x for x in made if x.shape == before.shape):
                         tracking.broadcast(tracking.axes(before), tracking.axes(after))
+
+    def _of_these_runs(self, conditions: list[Condition]) -> Iterator[Condition]:
+        """A run that only filled a cache is dropped, as are a control-flow op's later trips."""
+        bodies = {None, *(run.program.body for run in self.runs)}
+        bodies.update(body for run in self.runs for op in run.ops for body in op.bodies)
+        for condition in conditions:
+            read = (x.value for x in leaves_of(condition.formula) if isinstance(x, Dimension))
+            if all(value.body in bodies for value in read):
+                yield condition
 
     def _know_dimensions(self) -> None:
         """Python may read the shape of a tensor that no op takes."""

@@ -211,6 +211,7 @@ def plan_depth(
     influence = _influence(model, stacks, batches)
     kept = {name: _positions(name, stacks[name], own, influence) for name, own in each.items()}
     plan = Plan(layers={x: own for x, own in kept.items() if len(own) < len(stacks[x].layers)})
+    plan.depths = {name: len(stacks[name].layers) for name in plan.layers}
     _renumber(plan, plan.shallower(model), stacks)
     _check(model, stacks, plan, example)
     return plan

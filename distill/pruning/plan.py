@@ -38,7 +38,9 @@ class Plan:
     sizes: dict[str, int] = field(default_factory=dict)
     # A container of repeated layers -> the positions of those that stay.
     layers: dict[str, list[int]] = field(default_factory=dict)
-    # The same, for a list with an entry for each layer.
+    # How many layers each of those has in the teacher.
+    depths: dict[str, int] = field(default_factory=dict)
+    # Like `layers`, for a list with an entry for each layer.
     lists: dict[str, list[int]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -57,8 +59,9 @@ class Plan:
     def _drop_layers(self, model: nn.Module) -> None:
         for name, positions in self.layers.items():
             stack = dict(model.named_modules()).get(name)
-            if stack is None or len(stack._modules) <= positions[-1]:
-                raise InputError(f"The plan does not fit: '{name}' lacks layer {positions[-1]}.")
+            if stack is None or len(stack._modules) != self.depths[name]:
+                depth = self.depths[name]
+                raise InputError(f"The plan does not fit: '{name}' should have {depth} layers.")
             layers = [list(stack._modules.items())[position] for position in positions]
             stack._modules.clear()
             for index, (key, layer) in enumerate(layers):
@@ -134,6 +137,7 @@ class Plan:
                 if axis < 0 or not _are_indices(own) or own[-1] >= self.shapes[name][axis]:
                     return f"'{name}' keeps indices that it does not have"
         wrong = [x for x, own in (self.layers | self.lists).items() if not _are_indices(own)]
+        wrong = wrong or [x for x, own in self.layers.items() if own[-1] >= self.depths[x]]
         wrong += [x for x, size in self.sizes.items() if type(size) is not int or size < 0]
         return f"'{wrong[0]}' has a value that it cannot have" if wrong else None
 

@@ -1,0 +1,184 @@
+"""Plans in files, and sensitivity. Pitfall 27."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch import nn
+
+import distill
+from distill.errors import InputError, WriteError
+from distill.models import ResNet, ViT, save_weights
+from distill.pruning import Plan
+from tests.by_hand import close
+from tests.pruning.by_hand import Wired
+from tests.pruning.test_choices import flops, mlp
+
+REBUILD = """
+import pickle, sys, torch
+from safetensors.torch import load_file, save_file
+from distill.models import ViT, load_weights
+from distill.pruning import Plan
+
+pickle.load = pickle.loads = pickle.Unpickler = torch.load = None
+student = Plan.load("plan.json").apply(ViT(32, 4, 4, side=8))
+load_weights(student, "student.safetensors")
+save_file({"y": student.eval()(load_file("x.safetensors")["x"])}, "y.safetensors")
+"""
+# As the first release wrote it.
+VERSION_1 = (
+    '{"format":"distill.plan","version":1,"kept":{"0.weight":{"0":[1,3]},"0.bias":{"0":[1,3]},'
+    '"2.weight":{"1":[1,3]}},"unsaved":{},"shapes":{"0.weight":[4,2],"0.bias":[4],'
+    '"2.weight":[3,4]},"sizes":{"0.out_features":2,"2.in_features":2},"layers":{},'
+    '"depths":{},"lists":{}}'
+)
+
+
+def test_a_new_process_rebuilds_the_student_without_pickle(tmp_path):
+    from safetensors.torch import load_file
+
+    x = torch.randn(2, 3, 8, 8)
+    pruned = distill.prune(ViT(32, 4, 4, side=8), x, 0.5, layers=0.5)
+    pruned.plan.save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json") == pruned.plan
+    save_weights(pruned.model, tmp_path / "student.safetensors")
+    save_weights({"x": x}, tmp_path / "x.safetensors")
+    subprocess.run([sys.executable, "-c", REBUILD], cwd=tmp_path, check=True)
+    close(load_file(tmp_path / "y.safetensors")["y"], pruned.model.eval()(x).detach())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_opens_however_an_editor_saved_it(tmp_path, encoding):
+    (tmp_path / "plan").write_text(
+        json.dumps(json.loads(VERSION_1), indent=2), encoding, newline="\r\n"
+    )
+    model = mlp(2, 4, 3)
+    student = Plan.load(tmp_path / "plan").apply(model)
+    assert student[2].in_features == 2 and torch.equal(student[0].weight, model[0].weight[1::2])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version":1', '"version":2', "format version 2"),
+        ("distill.plan", "other", "is no pruning plan"),
+        ('"lists":{}}', "", "Cannot read"),
+        ('"lists"', '"more"', "damaged"),
+        ("[1,3]", "[1,4]", "keeps indices that it does not have"),
+        ("[1,3]", "[3,1]", "keeps indices that it does not have"),
+        ('{"1":', '{"2":', "damaged"),
+        ('"2.in_features":2', '"2.in_features":"2"', "a value that it cannot have"),
+        ("2.in_features", "2.forward", "no size '2.forward'"),
+        ("[4,2]", "[4,5]", r"'0.weight' is \[4, 2\], not \[4, 5\]"),
+        (
+            '"layers":{},"depths":{}',
+            '"layers":{"b":[0]},"depths":{"b":2}',
+            "'b' should have 2 layers",
+        ),
+    ],
+)
+def test_a_damaged_or_foreign_plan_is_refused(tmp_path, old, new, message):
+    (tmp_path / "plan").write_text(VERSION_1.replace(old, new))
+    with pytest.raises(InputError, match=message):
+        Plan.load(tmp_path / "plan").apply(mlp(2, 4, 3))
+
+
+def test_a_plan_is_not_applied_twice():
+    pruned = distill.prune(mlp(2, 8, 3), torch.randn(1, 2))
+    with pytest.raises(InputError, match="does not fit"):
+        pruned.plan.apply(pruned.model)
+    pruned = distill.prune(ResNet(20), torch.randn(1, 3, 8, 8), layers={"stages.1": [0, 1]})
+    with pytest.raises(InputError, match="does not fit"):
+        pruned.plan.apply(pruned.model)
+
+
+class Problem:
+    """Two paths of one size. The second hardly matters."""
+
+    def __init__(self):
+        paths = nn.ModuleDict({"a": mlp(4, 32, 4), "<b$1$>": mlp(4, 32, 4)})
+        self.model = Wired(lambda m, x: m.paths["a"](x) + 0.01 * m.paths["<b$1$>"](x), paths=paths)
+        self.x, self.calls, self.stop = torch.randn(64, 4), 0, None
+        self.y = self.model(self.x).detach()
+
+    def error(self, model):
+        self.calls += 1
+        if self.calls == self.stop:
+            raise KeyboardInterrupt
+        return 1 + (model(self.x) - self.y).square().mean()
+
+    def measured(self, **options):
+        return distill.sensitivity(self.model, self.x, self.error, lower_is_better=True, **options)
+
+
+def test_sensitivity_scores_each_group_alone_and_spends_a_budget_where_it_harms_least(tmp_path):
+    problem = Problem()
+    found = problem.measured()
+    assert found.baseline == 1 and list(found.scores) == ["paths.a.0", "paths.<b$1$>.0"]
+    for name, curve in found.scores.items():
+        assert list(curve) == [0.25, 0.5, 0.75]
+        alone = distill.prune(problem.model, problem.x, {name: 0.5}).model
+        assert curve[0.5] == pytest.approx(problem.error(alone).item())
+    ratios = found.ratios(flops=0.5)
+    assert ratios == {"paths.a.0": 0.25, "paths.<b$1$>.0": 0.75}
+    pruned = distill.prune(problem.model, problem.x, ratios)
+    assert pruned.plan == found.prune(flops=0.5).plan
+    assert flops(pruned.model, problem.x) == flops(problem.model, problem.x) / 2
+    higher = distill.sensitivity(problem.model, problem.x, lambda x: -problem.error(x))
+    assert higher.ratios(flops=0.5) == ratios
+    with pytest.raises(InputError, match="cannot be met"):
+        found.ratios(flops=0.1)
+    assert "paths.a.0" in str(found) and "75%" in str(found)
+    figure = found.plot(tmp_path / "plot.svg")
+    assert [x.get_text() for x in figure.axes[0].get_yticklabels()] == list(found.scores)
+    assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+
+
+def test_a_stopped_analysis_goes_on_and_a_stale_one_is_refused(tmp_path):
+    problem, file = Problem(), tmp_path / "scores.json"
+    whole = problem.measured().scores
+    problem.calls, problem.stop = 0, 6
+    with pytest.raises(KeyboardInterrupt):
+        problem.measured(file=file)
+    problem.calls, problem.stop = 0, None
+    assert problem.measured(file=file).scores == whole and problem.calls == 1 + 2
+    saved = file.read_text()
+    problem.y += 1
+    with pytest.raises(InputError, match="scored 1 for"):
+        problem.measured(file=file)
+    with torch.no_grad():
+        problem.model.paths["a"][0].weight[0, 0] += 1
+    with pytest.raises(InputError, match="other weights"):
+        problem.measured(file=file)
+    assert file.read_text() == saved
+    with pytest.raises(WriteError):
+        problem.measured(file=tmp_path / "no folder" / "scores.json")
+
+
+def test_a_score_of_nan_counts_as_the_worst(tmp_path):
+    problem = Problem()
+
+    def score(model):
+        return float("nan") if model.paths["<b$1$>"][0].out_features < 24 else -problem.error(model)
+
+    for _ in range(2):
+        found = distill.sensitivity(problem.model, problem.x, score, file=tmp_path / "scores")
+        assert found.ratios(flops=0.5) == {"paths.a.0": 0.75, "paths.<b$1$>.0": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("evaluate", "options", "message"),
+    [
+        (3, {}, "evaluate is a function"),
+        (lambda model: {"accuracy": 1}, {}, "one number"),
+        (lambda model: 1, {"ratios": 0.5}, "a list of shares"),
+        (lambda model: 1, {"groups": "nothing"}, "No group"),
+        (lambda model: 1, {"importanse": "taylor"}, "Nearest: importance"),
+    ],
+)
+def test_mistakes_in_sensitivity_are_named(evaluate, options, message):
+    with pytest.raises(InputError, match=message):
+        distill.sensitivity(mlp(2, 8, 3), torch.randn(1, 2), evaluate, **options)
