@@ -196,5 +196,7 @@ class Program:
     last_effect: float
     # The real values that the recorder was asked to keep.
     kept: dict[tuple[Call, Side], Any]
+    # The attributes and variables that the model's own code names.
+    names_read: set[str]
     # The run filled a cache. This is the program of a second run, which changed nothing.
     settles: bool = False

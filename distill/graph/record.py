@@ -112,6 +112,7 @@ def _record_once(
         holds=lambda: state_holds() and tensors_hold(),
         obstacle=recorder.obstacle,
         kept=recorder.kept,
+        names_read=state.read,
         last_effect=recorder.effects.last,
     )
     return program, may_settle

@@ -3,7 +3,7 @@
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -139,17 +139,15 @@ class Analysis:
             return tracer.size(int(value), Attribute(path))
 
         attributes.rewrite(twin, traced)
+        switches = any(type(x).train is not nn.Module.train for x in twin.modules())
         for arguments in examples:
-            for training in (False, True):
-                try:
-                    with in_mode(twin, training):
-                        self.runs.append(
-                            Run(recorded(twin, arguments, tracer), arguments, training)
-                        )
-                except RecordingError:
-                    # A detector wants targets to train. Its layers for that count as not run.
-                    if not training:
-                        raise
+            with in_mode(twin, training=False):
+                self.runs.append(Run(recorded(twin, arguments, tracer), arguments, False))
+            # PyTorch's own layers have the same channels in both modes.
+            if switches or "training" in self.runs[-1].program.names_read:
+                # A detector wants targets to train. Its layers for that then count as not run.
+                with suppress(RecordingError), in_mode(twin, training=True):
+                    self.runs.append(Run(recorded(twin, arguments, tracer), arguments, True))
         return tracer
 
     def _follow(self, run: Run) -> None:

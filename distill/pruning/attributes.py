@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from enum import Enum
 from numbers import Integral
@@ -17,6 +18,7 @@ from distill.graph import trees
 Model = TypeVar("Model", bound=nn.Module)
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_TABLES = (dict, OrderedDict, set)
 _NAMESPACES = ("types", "argparse")
 _DEEPEST_OBJECT = 3
 # A longer list or dict is data, such as a vocabulary.
@@ -101,7 +103,9 @@ def like(tensor: Tensor, data: Tensor) -> Tensor:
 
 def copied(model: Model, replace: Callable[[str, Tensor], Tensor]) -> Model:
     """A deep copy in which each tensor is what `replace` makes of it. Ties survive."""
-    memo: dict[int, Any] = {}
+    # Each module has a dozen empty tables of hooks, which `deepcopy` is slow over.
+    tables = (x for module in model.modules() for x in vars(module).values())
+    memo: dict[int, Any] = {id(x): type(x)() for x in tables if type(x) in _TABLES and not x}
     for name, tensor in tensors_of(model).items():
         if id(tensor) not in memo:
             memo[id(tensor)] = replace(name, tensor)

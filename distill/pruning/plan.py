@@ -56,7 +56,8 @@ class Plan:
                 return f"{name.removesuffix(rest)}{positions[int(rest[:digits])]}{rest[digits:]}"
         return name
 
-    def _drop_layers(self, model: nn.Module) -> None:
+    def _without_layers(self, model: Model) -> Model:
+        model = attributes.sharing(model) if self.layers else model
         for name, positions in self.layers.items():
             stack = dict(model.named_modules()).get(name)
             if stack is None or len(stack._modules) != self.depths[name]:
@@ -66,11 +67,14 @@ class Plan:
             stack._modules.clear()
             for index, (key, layer) in enumerate(layers):
                 stack._modules[str(index) if key.isdecimal() else key] = layer
+        return model
 
     def shallower(self, model: Model) -> Model:
-        """With the layers dropped and the sizes set. Its tensors are still the model's own."""
-        made, waiting = attributes.sharing(model), {*self.sizes, *self.lists}
-        self._drop_layers(made)
+        """For a plan that only drops layers: the student, with the model's own tensors."""
+        return self._resized(self._without_layers(model)) if self.layers else model
+
+    def _resized(self, made: Model) -> Model:
+        waiting = {*self.sizes, *self.lists}
 
         def change(path: str, value: Any) -> Any:
             if path in self.sizes and (value is None or attributes.is_count(value)):
@@ -90,7 +94,7 @@ class Plan:
     def apply(self, model: Model) -> Model:
         """The student, as a new model with the kept weights of `model`, which stays as it is."""
         check_model(model)
-        made, cuts = self.shallower(model), self.kept | self.unsaved
+        made, cuts = self._without_layers(model), self.kept | self.unsaved
         tensors = attributes.tensors_of(made)
         for name in cuts:
             # A cache that the teacher had filled need not be there.
@@ -108,7 +112,7 @@ class Plan:
                 tensor, selected(data, cuts[name]) if name in cuts else data.clone()
             )
 
-        return attributes.copied(made, cut)
+        return self._resized(attributes.copied(made, cut))
 
     def to_json(self) -> str:
         entries = {"format": _FORMAT, "version": VERSION, **vars(self)}

@@ -4,10 +4,10 @@ import argparse
 
 import torch
 
-from experiments.benchmarks import losses, merging, step, trainer
+from experiments.benchmarks import losses, merging, pruning, step, trainer
 from experiments.benchmarks.workloads import WORKLOADS
 
-PARTS = ["merge", "losses", "trainer", *WORKLOADS]
+PARTS = ["merge", "losses", "trainer", "pruning", *WORKLOADS]
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--rounds", type=int, default=20)
@@ -41,6 +41,11 @@ if "trainer" in chosen:
         print(f"| {name} | {theirs * 1e3:.2f} ms | {ours * 1e3:.2f} ms | {ours / theirs:.2f} |")
     peaks = " and ".join(f"{trainer.peak_memory(rows):.0f} MB" for rows in (50_000, 500_000))
     print(f"\nPeak memory of a run on a table of 50,000 and 500,000 rows: {peaks}", flush=True)
+
+if "pruning" in chosen:
+    print()
+    for line in pruning.table(device):
+        print(line, flush=True)
 
 if workloads := [name for name in WORKLOADS if name in chosen]:
     print("\n| Workload | Lengths | torchdistill | distill | Ratio |\n|---|---|---|---|---|")

@@ -1,6 +1,7 @@
 """The unedited models that pruning is measured on, each with random weights and an example."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from functools import partial
 
@@ -21,7 +22,8 @@ def tokens() -> torch.Tensor:
 
 def yolo(name: str):
     """From its architecture alone. Offline, the package neither downloads nor reports."""
-    os.environ["YOLO_OFFLINE"] = "true"
+    os.environ.update(YOLO_OFFLINE="true", YOLO_VERBOSE="false", YOLO_AUTOINSTALL="false")
+    os.environ["YOLO_CONFIG_DIR"] = tempfile.gettempdir()  # not the user's own settings
     from ultralytics.nn.tasks import DetectionModel
 
     return DetectionModel(f"{name}.yaml", verbose=False), images(256)

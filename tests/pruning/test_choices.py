@@ -2,6 +2,8 @@
 
 import copy
 import math
+from itertools import pairwise
+from itertools import pairwise
 
 import pytest
 import torch
@@ -21,9 +23,7 @@ from tests.pruning.by_hand import Wired, count, exactly, noise, stirred, unit
 
 
 def mlp(*widths):
-    layers = [
-        x for a, b in zip(widths, widths[1:], strict=False) for x in (nn.Linear(a, b), nn.ReLU())
-    ]
+    layers = [x for a, b in pairwise(widths) for x in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
