@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu test-oldest test-install lint bench digits fashion
+.PHONY: run test test-gpu test-oldest test-install lint bench digits fashion pruning
 
 # Extra arguments for the command, e.g. make run ARGS="trainer.epochs=5"
 ARGS ?=
@@ -53,3 +53,6 @@ digits: $(VENV)/.core
 
 fashion: $(VENV)/.core
 	$(BIN)/python -m experiments.fashion.compare $(ARGS)
+
+pruning: $(VENV)/.core
+	$(BIN)/python -m experiments.pruning.compare $(ARGS)

@@ -1,24 +1,29 @@
-"""Checkpoints: one safetensors file each, whatever the number of ranks, with no pickled code.
+"""Checkpoints: one safetensors file each, with no pickled code, that loads on any number of ranks.
 
-Format 2 has the trained module's state dict under its own keys, the optimiser's tensors under
+Format 3 has the trained module's state dict under its own keys, the optimiser's tensors under
 `optimizer/`, and the moving average under `average/`. Its metadata has `step`, and `progress` as
-JSON. Format 1 has only the state dict and `step`.
+JSON. Under FSDP, the metadata's `shards` names a folder beside it, with the sharded tensors, and
+`shapes` lists them. Format 2 has no shards. Format 1 has only the state dict and `step`.
 """
 
 import json
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from distill.errors import InputError, NonFiniteLoss
 from distill.models.weights import check_fit, save_weights
-from distill.train.ranks import Ranks, laid_out_like, whole
+from distill.train import shards
+from distill.train.ranks import Ranks, is_sharded, laid_out_like
 
-VERSION = 2
+VERSION = 3
+_SHARDS = ".shards"
 _OPTIMIZER, _AVERAGE, _STUDENT = "optimizer/", "average/", "student."
 _MOST_POINTS = 400
 
@@ -59,39 +64,47 @@ class Checkpoint:
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     average: dict[str, Tensor] = field(default_factory=dict)
 
+    def _check_finite(self, ranks: Ranks) -> None:
+        def is_spoilt(tensor: Tensor) -> bool:
+            # A buffer, such as an attention mask, may well hold infinities.
+            own = getattr(tensor.detach(), "to_local", tensor.detach)()
+            return bool((~own.isfinite() if tensor.requires_grad else own.isnan()).any())
+
+        own = next((key for key, tensor in self.weights.items() if is_spoilt(tensor)), None)
+        for key in filter(None, ranks.gathered(own)):
+            raise NonFiniteLoss(
+                f"'{key}' is not finite at step {self.progress.step}, so no checkpoint was "
+                "written. Lower optimizer.lr, or use trainer.precision=fp32."
+            )
+
     def save(self, path: Path, ranks: Ranks) -> None:
-        """Every rank calls this, and the first writes."""
-        tensors = {}
-        for prefix, own in (
-            ("", self.weights),
-            (_OPTIMIZER, self.optimizer),
-            (_AVERAGE, self.average),
-        ):
-            for key, tensor in own.items():
-                gathered = whole(tensor)
-                tensors[prefix + key] = gathered.cpu() if ranks.leads else gathered.new_empty(0)
+        """Every rank calls this. The file is replaced last, so it always names whole shards."""
+        self._check_finite(ranks)
+        parts = ("", self.weights), (_OPTIMIZER, self.optimizer), (_AVERAGE, self.average)
+        tensors = {prefix + key: x for prefix, own in parts for key, x in own.items()}
+        sharded = {key: tensors.pop(key) for key in list(tensors) if is_sharded(tensors[key])}
+        metadata = {
+            "distill_checkpoint": str(VERSION),
+            "step": str(self.progress.step),
+            "progress": json.dumps(asdict(self.progress)),
+        }
+        if sharded:
+            metadata["shards"] = ranks.gathered(f"{path.stem}.{uuid4().hex[:8]}{_SHARDS}")[0]
+            metadata["shapes"] = json.dumps({key: x.shape for key, x in sharded.items()})
+            shards.write(sharded, path.with_name(metadata["shards"]))
 
         def write() -> None:
-            for key in (key for key in self.weights if tensors[key].is_floating_point()):
-                # A buffer, such as an attention mask, may well hold infinities.
-                values, trains = tensors[key], self.weights[key].requires_grad
-                if not values.isfinite().all() and (trains or values.isnan().any()):
-                    raise NonFiniteLoss(
-                        f"'{key}' is not finite at step {self.progress.step}, so no checkpoint "
-                        "was written. Lower optimizer.lr, or use trainer.precision=fp32."
-                    )
-            progress = json.dumps(asdict(self.progress))
-            step = str(self.progress.step)
-            save_weights(
-                tensors,
-                path,
-                {"distill_checkpoint": str(VERSION), "step": step, "progress": progress},
-            )
+            save_weights(tensors, path, metadata)
+            for folder in path.parent.glob(f"{path.stem}.*{_SHARDS}"):
+                if folder.name != metadata.get("shards"):
+                    shutil.rmtree(folder, ignore_errors=True)
 
         ranks.by_the_leader(write)
 
     @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
+    def load(cls, path: Path, trained: nn.Module | None = None) -> "Checkpoint":
+        """If `trained` is sharded, each rank reads only its own part of any shards."""
+        like = next(filter(is_sharded, trained.parameters()), None) if trained is not None else None
         try:
             with safe_open(path, "pt") as file:
                 metadata, keys = file.metadata() or {}, file.keys()
@@ -99,6 +112,9 @@ class Checkpoint:
             version, step = int(metadata["distill_checkpoint"]), int(metadata["step"])
             if version > VERSION:
                 raise ValueError(f"its format {version} is from a newer distill")
+            if "shards" in metadata:
+                folder = path.with_name(metadata["shards"])
+                tensors |= shards.read(folder, json.loads(metadata["shapes"]), like)
             progress = (
                 Progress(**json.loads(metadata["progress"]))
                 if version > 1

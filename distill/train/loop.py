@@ -108,7 +108,7 @@ class Loop:
         """Take up the last checkpoint, if there is one. Returns its optimiser's tensors."""
         trained, saved = self.program.trained, Checkpoint({}, Progress())
         if self.folder.holds(self._path("last")):
-            saved = Checkpoint.load(self._path("last"))
+            saved = Checkpoint.load(self._path("last"), trained)
             saved.load_into(trained)
         self._progress, self._average = saved.progress, Average(trained, self.setup.settings.ema)
         for key in self._average.values.keys() & saved.average.keys():
@@ -134,7 +134,7 @@ class Loop:
                     self._stage(name, steps)
         self._average.apply()
         if setup.settings.patience is not None and progress.best is not None:
-            Checkpoint.load(self._path("best")).load_into(program.trained)
+            Checkpoint.load(self._path("best"), program.trained).load_into(program.trained)
         return progress
 
     def _out_of_patience(self) -> bool:

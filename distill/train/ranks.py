@@ -54,14 +54,10 @@ class Ranks:
 
     def fractions(self, counts: Tensor) -> Tensor:
         """`[parts, terms]` over each term's total in all parts and ranks; 0 where that is 0."""
-        totals = self.summed(counts.sum(0))
-        return counts / torch.where(totals > 0, totals, 1)
-
-    def summed(self, tensor: Tensor) -> Tensor:
-        """In place. It does not make the host wait."""
+        totals = counts.sum(0)
         if self.count > 1:
-            distributed.all_reduce(tensor)
-        return tensor
+            distributed.all_reduce(totals)  # which does not make the host wait
+        return counts / torch.where(totals > 0, totals, 1)
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Every rank takes the first one's values, which are those that get saved."""
@@ -103,7 +99,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 def laid_out_like(tensor: Tensor, model: Any) -> Tensor:
     """A whole tensor as this rank's shard, if `model`, a tensor of its shape, is one."""
-    if not is_sharded(model) or tensor.shape != model.shape:
+    if is_sharded(tensor) or not is_sharded(model) or tensor.shape != model.shape:
         return tensor
     from torch.distributed.tensor import distribute_tensor
 

@@ -50,7 +50,7 @@ def test_a_run_writes_its_folder(distill, tmp_path, capsys):
     text = (folder / "config.yaml").read_text()
     assert "${" not in text and OmegaConf.create(text).seed == 3
     with safe_open(folder / "checkpoints" / "last.safetensors", "pt") as checkpoint:
-        assert checkpoint.metadata()["distill_checkpoint"] == "2"
+        assert checkpoint.metadata()["distill_checkpoint"] == "3"
         assert "terms.term_state.links.0.pairings.0.adapter.projection.weight" in set(
             checkpoint.keys()
         )

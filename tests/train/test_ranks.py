@@ -1,5 +1,6 @@
 """Two real processes under DDP and FSDP2 against one."""
 
+import shutil
 import signal
 import time
 from functools import partial
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 
 from distill import Stage
 from distill.cli.launch import launch
-from distill.errors import Interrupted
+from distill.errors import InputError, Interrupted
 from tests.by_hand import close
 from tests.train import problems
 from tests.train.test_resume import at_step
@@ -50,6 +51,9 @@ def on_each_rank(folder, device, strategy):
         pytest.raises(Interrupted),
     ):
         build(folder / ("broken" if trainer.leads else "elsewhere")).fit()
+    if trainer.leads:
+        shutil.copytree(folder / "broken", folder / "moved")
+    torch.distributed.barrier()
     build(folder / "broken").fit(resume=True)
     return scores
 
@@ -72,3 +76,16 @@ def test_ranks_equal_one_process(tmp_path, device, strategy):
         atol=0,
     )
     assert not (tmp_path / "elsewhere").exists()
+
+    # One process opens what the ranks wrote, and goes on from it.
+    alone = problems.trainer(tmp_path / "whole", device=device, rough=True)
+    alone.load("last")
+    close(alone.student.cpu().state_dict(), load_file(tmp_path / "whole/student.safetensors"))
+    assert problems.trainer(tmp_path / "moved", device=device, rough=True).fit(resume=True)
+    assert not list(tmp_path.glob("moved/checkpoints/last.*.shards"))
+    parts = sorted(tmp_path.glob("whole/checkpoints/last.*.shards/*"))
+    assert [x.suffix for x in parts] == [".safetensors"] * count * (strategy == "fsdp")
+    if parts:
+        parts[-1].unlink()
+        with pytest.raises(InputError, match="lacks a part of"):
+            alone.load("last")

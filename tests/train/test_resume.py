@@ -139,7 +139,7 @@ def test_a_live_run_cannot_be_resumed_beside_itself(tmp_path):
     assert (tmp_path / "tried").exists()
 
 
-def test_a_checkpoint_holds_no_teacher_and_format_one_still_opens(tmp_path):
+def test_a_checkpoint_holds_no_teacher_and_older_formats_still_open(tmp_path):
     first = problems.trainer(tmp_path / "new")
     first.fit()
     keys = load_file(tmp_path / "new/checkpoints/last.safetensors").keys()
@@ -154,7 +154,12 @@ def test_a_checkpoint_holds_no_teacher_and_format_one_still_opens(tmp_path):
     old.fit(resume=True)
     bit_equal(old.student.state_dict(), first.student.state_dict())
 
-    save_file(first.merged.state_dict(), path, {"distill_checkpoint": "3", "step": "9"})
+    second = {"distill_checkpoint": "2", "step": "9", "progress": '{"step": 9, "done": 9}'}
+    save_file(first.merged.state_dict(), path, second)
+    old.load("last")
+    bit_equal(old.student.state_dict(), first.student.state_dict())
+
+    save_file(first.merged.state_dict(), path, {"distill_checkpoint": "4", "step": "9"})
     with pytest.raises(DistillError, match="newer distill"):
         problems.trainer(tmp_path / "old").fit(resume=True)
     save_file({"module.head.bias": torch.zeros(3)}, path, {"distill_checkpoint": "1", "step": "2"})

@@ -1,0 +1,57 @@
+"""A checkpoint's sharded tensors, through `torch.distributed.checkpoint`.
+
+Each rank writes and reads its own parts. They are safetensors files, since the default storage
+keeps its index as a pickle.
+"""
+
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distill.errors import WriteError
+
+# Key -> the whole tensor's shape.
+Shapes = Mapping[str, list[int]]
+
+
+def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Every rank calls this."""
+    from torch.distributed import checkpoint  # it takes a second to load
+
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    try:
+        checkpoint.save({key: x.detach() for key, x in tensors.items()}, storage_writer=writer)
+    except checkpoint.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise WriteError(
+            f"Cannot write {folder}: {cause}. An earlier one is still whole."
+        ) from None
+
+
+def read(folder: Path, shapes: Shapes, like: Any) -> dict[str, Tensor]:
+    """Sharded as `like` is, however many ranks wrote them; or whole, if `like` is None."""
+    from torch.distributed import checkpoint, tensor
+
+    reader, found = checkpoint.HuggingFaceStorageReader(str(folder)), dict[str, Tensor]()
+    saved: Mapping[str, Any] = reader.read_metadata().state_dict_metadata
+    for key, shape in shapes.items():
+        # The reader would leave a missing part as it found it.
+        parts = saved[key].chunks if key in saved else ()
+        if sum(part.sizes.numel() for part in parts) != math.prod(shape):
+            raise ValueError(f"{folder} lacks a part of '{key}'")
+        dtype = saved[key].properties.dtype
+        found[key] = (
+            torch.empty(shape, dtype=dtype)
+            if like is None
+            else tensor.empty(
+                shape, dtype=dtype, device_mesh=like.device_mesh, placements=like.placements
+            )
+        )
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is one process
+        checkpoint.load(found, storage_reader=reader, no_dist=True)
+    return found

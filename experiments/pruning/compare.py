@@ -1,0 +1,72 @@
+"""A small HRNet on Fashion-MNIST: sensitivity analysis, pruning to half its FLOPs, distillation.
+
+Prints the table of docs/results.md. The data is as for experiments/fashion.
+"""
+
+import argparse
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from distill.data.fashion_mnist import FOLDER
+from experiments.shell import Metrics, run
+
+# The overrides of each run that starts from the plan, and the rows that it gives.
+RUNS = {
+    "distilled": ([], {"student": "Pruned and distilled", "baseline": "Pruned and fine-tuned"}),
+    "scratch": (
+        ["student.scratch=true", "optimizer.lr=0.01"],
+        {"student": "Its shape from scratch, distilled", "baseline": "Its shape from scratch"},
+    ),
+}
+
+
+def row(title: str, scores: list[dict[str, float]]) -> str:
+    test, validation = (
+        [100 * x[key] for x in scores] for key in ("accuracy", "validation_accuracy")
+    )
+    each = f" ({', '.join(f'{x:.1f}' for x in test)})" * (len(test) > 1)
+    sizes = f"{scores[0]['parameters']:,} | {scores[0]['flops'] / 1e6:.1f} M"
+    return f"| {title} | {statistics.mean(test):.2f}{each} | {statistics.mean(validation):.2f} | {sizes} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make pruning")
+    parser.add_argument("--data", default=FOLDER)
+    parser.add_argument("--teacher", help="the weights of a teacher that is trained already")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--workers", type=int, default=2)
+    options = parser.parse_args()
+    shared = [
+        "experiment=fashion_hrnet",
+        f"data.folder='{options.data}'",
+        "trainer.validate_every=99",
+    ]
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(options.workers) as pool:
+        cut = Path(root, "pruned")
+        given = [f"teacher.weights='{options.teacher}'"] if options.teacher else []
+        first = run(cut, *shared, *given, "command=prune")
+        shared += given or [f"teacher.weights='{cut}/teacher.safetensors'"]
+        shared += [
+            "student.flops=null",
+            "student.sensitivity=false",
+            f"student.plan='{cut}/plan.json'",
+        ]
+
+        def one(name: str, seed: int) -> Metrics:
+            return run(Path(root, f"{name}-{seed}"), *shared, *RUNS[name][0], f"seed={seed}")
+
+        jobs = {name: [pool.submit(one, name, x) for x in range(options.seeds)] for name in RUNS}
+        print(
+            "| Model | Test accuracy, % | Validation | Parameters | FLOPs |\n|---|---|---|---|---|"
+        )
+        print(row("Teacher", [first["teacher"]]), row("Pruned", [first["student"]]), sep="\n")
+        for name, (_, titles) in RUNS.items():
+            for model, title in titles.items():
+                print(row(title, [job.result()[model] for job in jobs[name]]), flush=True)
+    print("\nLatency, ms:", *(f"{name} {own['latency_ms']:.2f}" for name, own in first.items()))
+
+
+if __name__ == "__main__":
+    main()
