@@ -28,7 +28,8 @@ def row(title: str, scores: list[dict[str, float]]) -> str:
     )
     each = f" ({', '.join(f'{x:.1f}' for x in test)})" * (len(test) > 1)
     sizes = f"{scores[0]['parameters']:,} | {scores[0]['flops'] / 1e6:.1f} M"
-    return f"| {title} | {statistics.mean(test):.2f}{each} | {statistics.mean(validation):.2f} | {sizes} |"
+    means = statistics.mean(test), statistics.mean(validation)
+    return f"| {title} | {means[0]:.2f}{each} | {means[1]:.2f} | {sizes} |"
 
 
 def main() -> None:
