@@ -30,7 +30,7 @@ test-gpu:
 
 $(VENV)-oldest/.ready:
 	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/python -m pip install --quiet 'torch==2.11.*' numpy PyYAML safetensors tqdm hypothesis pytest pytest-xdist
+	$(VENV)-oldest/bin/python -m pip install --quiet 'torch==2.11.*' numpy PyYAML safetensors tqdm xxhash matplotlib hypothesis pytest pytest-xdist
 	@touch $@
 
 test-oldest: $(VENV)-oldest/.ready

@@ -11,6 +11,7 @@ _EXTRAS = {
     "timm": "vision",
     "transformers": "text",
     "datasets": "text",
+    "peft": "text",
     "pyarrow": "text",
     "onnx": "onnx",
     "onnxruntime": "onnx",

@@ -3,3 +3,5 @@ name: ???
 head: text_classification
 pretrained: true
 weights: null
+# The arguments of peft's LoraConfig, such as {r: 8}.
+lora: null

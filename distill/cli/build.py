@@ -11,13 +11,14 @@ from hydra.utils import get_object, instantiate
 from torch import nn
 from torch.optim import Optimizer
 
+from distill.adapters import shared_vocabulary
 from distill.cli.schema import AUTO, PRUNED, AutoConfig, Config, TermConfig, checked
-from distill.data import Augment, Splits
+from distill.data import Augment, Splits, Tokens
 from distill.data.batches import first_sample
 from distill.data.preprocess import Preprocess
 from distill.data.samples import INPUT
 from distill.data.seeds import seed_everything
-from distill.errors import ConfigError, DistillError
+from distill.errors import ConfigError, DistillError, InputError, VocabularyMismatch
 from distill.models import load_weights, named
 from distill.train.attaching import Losses
 from distill.train.settings import Pruning, Stage
@@ -109,6 +110,22 @@ def _preprocess(
     return _callable({"_target_": target, **arguments}, f"{where}.preprocess")
 
 
+def _check_tokenizers(used: Any, models: dict[str, Any]) -> None:
+    """Both models get the same ids, so only their names can tell that one was not meant to."""
+    for role, model in models.items():
+        name = isinstance(model, nn.Module) and (named.expected_input(model) or {}).get("tokenizer")
+        if name and name != used.name_or_path:
+            try:
+                shared_vocabulary(Tokens(name).tokenizer, used)
+            except VocabularyMismatch:
+                raise VocabularyMismatch(
+                    f"The {role}'s tokeniser, '{name}', is not the data's, '{used.name_or_path}': "
+                    "an id means other tokens in them. Use two models with one tokeniser."
+                ) from None
+            except InputError:
+                continue  # its folder has no tokeniser
+
+
 def _data(section: dict[str, Any]) -> Splits:
     built = _build({key: x for key, x in section.items() if key != "augment"}, "data", object)
     data = built if isinstance(built, Splits) else Splits(built)
@@ -170,6 +187,8 @@ def build_trainer(config: Config) -> Trainer:
             f"The teacher's pretrained weights do not cover {', '.join(missing[:3])}. Name a "
             "fine-tuned model, or give teacher.pretrain={epochs: N} to train it first."
         )
+    if data.tokenizer is not None:
+        _check_tokenizers(data.tokenizer, {"teacher": teacher, "student": student})
     raw = first_sample(data.train).get(INPUT)
     return Trainer(
         teacher,

@@ -15,7 +15,8 @@ from distill.errors import ConfigError
 _FREE = """trainer.device trainer.devices trainer.strategy trainer.accumulate trainer.workers
     trainer.precision trainer.teacher_device trainer.recompute trainer.progress trainer.log_every
     trainer.checkpoint_every trainer.checkpoint_seconds trainer.epochs trainer.max_steps
-    trainer.patience baseline working_dir""".split()
+    trainer.patience trainer.store trainer.store_gigabytes trainer.compile
+    trainer.memory_format trainer.optimize baseline working_dir""".split()
 
 
 def _from_here(key: str, value: Any) -> Any:

@@ -6,6 +6,7 @@ from distill.data.digits import digits
 from distill.data.fashion_mnist import fashion_mnist
 from distill.data.hub import huggingface_dataset
 from distill.data.images import image_folder, torchvision_dataset
+from distill.data.language import chat, packed_text
 from distill.data.preprocess import Images, Tokens
 from distill.data.splits import Splits
 from distill.data.tables import table, text_lines
@@ -16,10 +17,12 @@ __all__ = [
     "Splits",
     "Tokens",
     "arrays",
+    "chat",
     "digits",
     "fashion_mnist",
     "huggingface_dataset",
     "image_folder",
+    "packed_text",
     "table",
     "text_lines",
     "torchvision_dataset",

@@ -18,6 +18,7 @@ from distill.data.seeds import seed_everything
 from distill.data.splits import Splits, where
 from distill.data.views import Views, checked_sample
 from distill.errors import DataError, DistillError
+from distill.graph import trees
 from distill.graph.modes import preserved_random_state
 
 # Samples are sorted by length within this many batches, which keeps the order random enough.
@@ -108,21 +109,22 @@ class Batches:
         preprocess: tuple[Preprocess | None, Preprocess | None] = (None, None),
         workers: int = 0,
         pinned: bool = False,
+        views: int | None = None,
     ) -> None:
         """`preprocess` is the student's and the teacher's."""
         self.data, self._division, self._workers, self._pinned = data, division, workers, pinned
-        self._views = views = Views(data, *preprocess, seed, padded=bool(data.padded))
+        self._views = Views(data, *preprocess, seed, bool(data.padded), views)
         train = data.train
         if is_stream(train):
             first = next(self._pulled(train, None, _LOOKED_AT), (None, []))[1]
         else:
-            first = views.load(
+            first = self._views.load(
                 train, None, np.linspace(0, len(train) - 1, min(len(train), _LOOKED_AT), dtype=int)
             )
         if not first:
             raise DataError("The train data has no samples.")
         if data.padded is None:
-            self._views = replace(views, padded=are_ragged(first))
+            self._views = replace(self._views, padded=are_ragged(first))
         self.padded = self._views.padded
 
     @property
@@ -131,6 +133,17 @@ class Batches:
         return (
             math.ceil(len(train) / self._division.batch_size) if hasattr(train, "__len__") else None
         )
+
+    def repeat(self) -> bool:
+        """Whether a later epoch gives a sample as the first one did. A stream is taken not to."""
+        train, views = self.data.train, self._views
+        if is_stream(train):
+            return False
+        indices = np.linspace(0, len(train) - 1, min(len(train), _LOOKED_AT // 4), dtype=int)
+        first, later = (
+            trees.tensors_in(views.make(train, x, indices)) for x in (0, views.count or 1)
+        )
+        return all(map(torch.equal, first, later))
 
     def _epoch(self, epoch: int) -> list[Any]:
         train, size = self.data.train, self._division.batch_size

@@ -31,6 +31,8 @@ class Splits:
     task: str = "auto"
     # Whether samples differ in length, and so get a mask. By default the first few tell.
     padded: bool | None = None
+    # For samples that are token ids: the tokeniser that made them.
+    tokenizer: Any = None
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:

@@ -39,10 +39,13 @@ class Views:
     teacher: Preprocess | None
     seed: int
     padded: bool
+    # If set, each sample has only so many views, which the epochs take in turn.
+    count: int | None = None
 
     def keys(self, epoch: int | None, indices: Any) -> Any:
         """Evaluation has no epoch."""
-        return mixed(self.seed, 0 if epoch is None else epoch + 1, indices)
+        turn = 0 if epoch is None else epoch % (self.count or epoch + 1) + 1
+        return mixed(self.seed, turn, indices)
 
     def load(self, samples: Any, epoch: int | None, indices: Any) -> list[Batch]:
         """A data set's own randomness is seeded by sample and epoch too."""

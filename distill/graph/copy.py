@@ -69,6 +69,9 @@ class Builder:
             self._nodes[name, id(value)] = self.graph.create_node("get_attr", target)
         return self._nodes[name, id(value)]
 
+    def held(self, node: fx.Node) -> Any:
+        return self._attributes[str(node.target)]
+
     def constant(self, value: Any) -> Any:
         return value if type(value) in trees.LITERALS else self.attribute("constant", value)
 
@@ -180,13 +183,18 @@ class _Copier:
             args = [builder.constant(op.context), builder.constant(target), *args]
             target = modes.run_within
         node = self._emit(target, args, kwargs, f"{self._prefix}{op.scope}_{op.name}")
-        node.meta.update(prefix=self._prefix, scope=op.scope)
+        # It is called just as it was recorded; and it only computes results that nothing changes.
+        plain = target is op.target and not blocks
+        changes = op.writes or any(value.storage in self._plan.written for value in op.results)
+        pure = plain and not (changes or op.random or op.guard)
+        node.meta.update(prefix=self._prefix, scope=op.scope, name=op.name, plain=plain, pure=pure)
         results = {value: (0, *path) if by_layer else path for value, path in op.results.items()}
         for value, path in (results | {x: (1, i) for i, x in enumerate(op.layers)}).items():
             if value in self._plan.values:
                 self.nodes[value] = node
                 for index in path:
                     self.nodes[value] = builder.call(operator.getitem, self.nodes[value], index)
+                    self.nodes[value].meta["pure"] = pure
         marks = (step for body in blocks for step in body.walk() if isinstance(step, Mark))
         if inside := {index for mark in marks for index, _ in self._plan.tapped.get(mark, ())}:
             self.tapped.append(builder.call(operator.getitem, node, 1))

@@ -1,7 +1,7 @@
 """Module names, and hooks: ours, which never outlast a run, and the user's."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -82,6 +82,20 @@ def after_call(
         module, lambda _, __, output: hook(output), always_call=always
     )
     stack.callback(handle.remove)
+
+
+@contextmanager
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each module's hooks still run, around the stand-in."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, own in before.items():
+            del vars(module)["forward"]
+            vars(module).update({} if own is None else {"forward": own})
 
 
 def forward_hooks(model: nn.Module) -> list[Callable[..., Any]]:

@@ -1,19 +1,27 @@
 """A model inside a merged program: its names, and running it live."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distill.errors import DistillError, RecordingError
 from distill.graph import hooks, modes, trees
+from distill.graph.ahead import Ahead, looped_layers
 from distill.graph.arguments import Arguments
+from distill.graph.deferred import computed
 from distill.graph.live import Stop, run_live
+from distill.graph.logits import Logits
 from distill.graph.names import Names
+from distill.graph.passes.find_heads import Found, deferring
 from distill.graph.program import Op, Program
 from distill.graph.reach import reaches_control_flow
 from distill.graph.record import record
 from distill.graph.recorder import Options
+from distill.graph.regions import Regions
+from distill.graph.speedups import Speedups
 from distill.graph.taps import Tap
 
 
@@ -22,8 +30,11 @@ class Model:
 
     frozen = False
 
-    def __init__(self, module: nn.Module, role: str, example: Arguments, debug: bool) -> None:
+    def __init__(
+        self, module: nn.Module, role: str, example: Arguments, debug: bool, speedups: Speedups
+    ) -> None:
         self.module, self.role, self.example, self.debug = module, role, example, debug
+        self.speedups, self._ahead, self._regions = speedups, Ahead(), Regions()
         self.live = True
         self.why = "only its own Python is sure to give its gradients"
         self._control_flow = reaches_control_flow(module)
@@ -39,10 +50,11 @@ class Model:
                 f"{role} fails on the example inputs: {type(error).__name__}: {error}"
             ) from error
         self.names = Names(module, role, self.program)
+        self._looped = list(looped_layers(self.program).values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Programs refer to code objects and to the identity of tensors, so a copy records anew.
-        return type(self), (self.module, self.role, self.example, self.debug)
+        return type(self), (self.module, self.role, self.example, self.debug, self.speedups)
 
     def record(
         self, arguments: Arguments, for_graph: bool = False, keep: Sequence[Tap] = ()
@@ -91,9 +103,10 @@ class Model:
         stored = {name: x for name in untapped if (x := self.names.stored_at(name)) is not None}
         return [tap for tap in taps.values() if tap is not None], stored
 
-    def _run_live(
+    def run_plainly(
         self, arguments: Arguments, taps: Sequence[Tap], stop: Stop | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """The model's own Python, with no speed-up."""
         return run_live(
             self.module,
             self.names,
@@ -104,8 +117,38 @@ class Model:
             stop=stop,
         )
 
-    def run(self, arguments: Arguments, wanted: Sequence[str]) -> tuple[Any, dict[str, Any]]:
-        """The model's output, and the wanted variables by name."""
+    @property
+    def is_eager(self) -> bool:
+        """Whether neither the user's compiler nor a control-flow op has a say in its run."""
+        return not (self._compiled or self._control_flow or torch.compiler.is_compiling())
+
+    def _run_live(
+        self,
+        arguments: Arguments,
+        taps: Sequence[Tap],
+        stop: Stop | None = None,
+        heads: Sequence[Found] = (),
+    ) -> tuple[Any, dict[str, Any]]:
+        loops = self.speedups.loops and self._looped
+        if not (loops or heads or self.speedups.compile) or not self.is_eager:
+            return self.run_plainly(arguments, taps, stop)
+        with ExitStack() as stack:
+            if loops:
+                stack.enter_context(self._ahead.within(self._looped))
+            for head in heads:
+                stack.enter_context(deferring(self.module, head))
+            if self.speedups.compile:
+                spared = [head.op.scope for head in heads]
+                stack.enter_context(self._regions.compiled(self.names, taps, spared))
+            output, found = self.run_plainly(arguments, taps, stop)
+        if heads and any(isinstance(value, Logits) for value in found.values()):
+            return output, found
+        return computed((output, found))  # type: ignore[no-any-return]
+
+    def run(
+        self, arguments: Arguments, wanted: Sequence[str], heads: Sequence[Found] = ()
+    ) -> tuple[Any, dict[str, Any]]:
+        """The model's output, and the wanted variables by name. The `heads` give `Logits`."""
         taps, stored = self.resolve(wanted)
-        output, found = self._run_live(arguments, taps)
+        output, found = self._run_live(arguments, taps, None, heads)
         return output, found | stored

@@ -44,7 +44,7 @@ def is_library(code: CodeType) -> bool:
     return path.startswith(_STDLIB) and "-packages" not in path
 
 
-def frames(root: FrameType) -> Iterator[FrameType]:
+def frames(root: FrameType | None) -> Iterator[FrameType]:
     """The running frames above `root`, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not root:
@@ -100,7 +100,7 @@ def running_modules(root: FrameType) -> Iterator[nn.Module]:
     return (frame.f_locals["self"] for frame in frames(root) if frame.f_code is _MODULE_CALL)
 
 
-def is_checkpointed(root: FrameType) -> bool:
+def is_checkpointed(root: FrameType | None = None) -> bool:
     return any(frame.f_code.co_filename == _CHECKPOINT for frame in frames(root))
 
 

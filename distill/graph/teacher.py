@@ -1,22 +1,22 @@
 """A teacher: when its copied ops run, when it is recorded again, and when it runs live."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from distill.errors import DistillError, ReplayMismatch
 from distill.graph import guards, hooks, modes, trees
 from distill.graph.arguments import Arguments
-from distill.graph.copy import Builder, copy_program
 from distill.graph.live import Stop
 from distill.graph.model import Model
-from distill.graph.passes.drop_dead_ops import drop_dead_ops
 from distill.graph.passes.plan_stop import plan_stop
 from distill.graph.program import Call, Op, Program, Side
 from distill.graph.record import distinct_tensors
+from distill.graph.replay import Prepared, Replay, is_worth_folding
+from distill.graph.speedups import Speedups, Thresholds
 from distill.graph.taps import Tap, combine
 
 CHECK_EVERY = 100
@@ -30,11 +30,13 @@ MOST_RECORDINGS_IN_A_ROW = 4
 class _Copy:
     signature: guards.Signature
     program: Program
-    # One graph for each set of wanted names.
-    graphs: dict[tuple[str, ...], fx.GraphModule] = field(default_factory=dict)
+    # One graph for each set of wanted names, folded or not.
+    graphs: dict[tuple[tuple[str, ...], bool], Replay] = field(default_factory=dict)
+    worth_folding: bool | None = None
 
     def __post_init__(self) -> None:
-        self.random = any(isinstance(x, Op) and x.random for x in self.program.body.steps)
+        self.ops = [step for step in self.program.body.steps if isinstance(step, Op)]
+        self.random = any(op.random for op in self.ops)
 
 
 def _own_copy(arguments: Arguments) -> Arguments:
@@ -50,23 +52,32 @@ class Teacher(Model):
     # Whether a live run may end once it has given every wanted value.
     may_stop = True
 
-    def __init__(self, module: nn.Module, role: str, example: Arguments, debug: bool) -> None:
+    def __init__(
+        self, module: nn.Module, role: str, example: Arguments, debug: bool, speedups: Speedups
+    ) -> None:
+        # Why the same inputs might not give the same values twice, if they might not.
+        self.fickle: str | None = None
+        self._prepared = Prepared()
+        self.folds_after = Thresholds.replays
         self._copies: list[_Copy] = []
         self._credit = float(MOST_PROGRAMS)
         self._in_a_row = self._replays = 0
         self._for_good = False
         self._stops: dict[tuple[str, ...], Stop | None] = {}
-        super().__init__(module, role, example, debug)
+        super().__init__(module, role, example, debug, speedups)
         if not self._set_live(self._temporary_obstacle(example)):
             with modes.frozen(module):
                 self._adopt(self.program, guards.signature(_own_copy(example)))
+        if speedups.compile and self.is_eager and not self._for_good:
+            self._stay_live("compile=True compiles its own blocks")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy records anew, but must not go back to ops that were found or said to be unsafe.
-        return *super().__reduce__(), self.why if self._for_good else None
+        return *super().__reduce__(), (self.why, self.fickle) if self._for_good else None
 
-    def __setstate__(self, reason: str) -> None:
-        self.keep_live(reason)
+    def __setstate__(self, state: tuple[str, str | None]) -> None:
+        self._stay_live(state[0])
+        self.fickle = state[1]
 
     def _record_example(self) -> Program:
         with modes.frozen(self.module):
@@ -78,8 +89,13 @@ class Teacher(Model):
         return self.live
 
     def keep_live(self, reason: str) -> None:
+        self.fickle = reason
+        self._stay_live(reason)
+
+    def _stay_live(self, reason: str) -> None:
         self._for_good = True
         self._copies.clear()
+        self._prepared.clear()
         self._set_live(reason)
 
     def _temporary_obstacle(self, arguments: Arguments) -> str | None:
@@ -96,12 +112,15 @@ class Teacher(Model):
         self._copies = [_Copy(signature, program), *self._copies][:MOST_PROGRAMS]
         return self._copies[0]
 
-    def run(self, arguments: Arguments, wanted: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+    def run(
+        self, arguments: Arguments, wanted: Sequence[str], heads: Any = (), once: bool = False
+    ) -> tuple[Any, dict[str, Any]]:
+        """With `once`, inputs like these are not expected again, and so are not recorded."""
         taps, stored = self.resolve(wanted)
         found = {name: tensor.detach().clone() for name, tensor in stored.items()}
         if taps:
             with modes.frozen(self.module):
-                copied = None if self._for_good else self._run_copied(arguments, taps)
+                copied = None if self._for_good or once else self._run_copied(arguments, taps)
                 if copied is None:
                     taps = self.resolve(wanted)[0]
                     copied = self._run_live(_own_copy(arguments), taps, self._stop(taps))[1]
@@ -131,7 +150,7 @@ class Teacher(Model):
         if self._set_live(self._temporary_obstacle(arguments)):
             return None
         if self._credit < 1 or self._in_a_row >= MOST_RECORDINGS_IN_A_ROW:
-            self.keep_live(change)
+            self._stay_live(change)
             return None
         program = self.record(arguments, keep=taps)  # a refused input costs no credit
         kept = dict(program.kept)
@@ -145,37 +164,49 @@ class Teacher(Model):
         # The recording's own values will do, unless it drew numbers that were then put back,
         # or never made the value: an RNN's inner layer, or a part of fused attention.
         calls = (call for tap in taps for call in tap.select(program.calls))
-        if not fresh.random and not any(call.fused or call.derived for call in calls):
-            return {tap.name: _from_recording(tap, kept) for tap in taps}
+        whole = not fresh.random and not any(call.fused or call.derived for call in calls)
+        recorded = {tap.name: _from_recording(tap, kept) for tap in taps} if whole else None
+        # Or unless a speed-up gives other last digits: a resumed run must not tell the difference.
+        if recorded is not None and not (
+            self._folds(fresh) or (self.speedups.loops and self._looped)
+        ):
+            return recorded
         found = self._replay(fresh, own, arguments, taps)
         if found is None:
             self.keep_live("its copied ops do not hold even for the input that they came from")
         return found
 
-    def _graph(self, copy: _Copy, wanted: tuple[str, ...]) -> fx.GraphModule:
-        if wanted not in copy.graphs:
+    def _folds(self, copy: _Copy) -> bool:
+        if copy.worth_folding is None:
+            copy.worth_folding = self.speedups.fold and is_worth_folding(copy.ops)
+        return copy.worth_folding and self._replays >= self.folds_after
+
+    def _graph(self, copy: _Copy, wanted: tuple[str, ...], inputs: Sequence[Tensor]) -> Replay:
+        key = wanted, self._folds(copy)
+        if key not in copy.graphs:
             if len(copy.graphs) >= MOST_PROGRAMS:
                 del copy.graphs[next(iter(copy.graphs))]
-            builder, program = Builder(), copy.program
-            inputs = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
-            plan = drop_dead_ops(program, self.resolve(wanted)[0])
-            found = copy_program(builder, program, plan, inputs, "teacher_")
-            copy.graphs[wanted] = builder.finish([found[name] for name in wanted], "Teacher")
-        return copy.graphs[wanted]
+            speedups = replace(self.speedups, fold=key[1])
+            copy.graphs[key] = Replay(copy.program, self.resolve(wanted)[0], speedups, inputs)
+        return copy.graphs[key]
 
     def _replay(
         self, copy: _Copy, own: Arguments, arguments: Arguments, taps: Sequence[Tap]
     ) -> dict[str, Any] | None:
         wanted = tuple(tap.name for tap in taps)
-        graph = self._graph(copy, wanted)
+        graph = self._graph(copy, wanted, distinct_tensors(own))
         check = (self._replays + 1) % CHECK_EVERY == 0
         before = modes.RandomState() if copy.random or check else None
         try:
-            found = dict(zip(wanted, graph.forward(*distinct_tensors(own)), strict=True))
-        except (DistillError, RuntimeError, IndexError, ValueError):
+            found = dict(zip(wanted, graph(distinct_tensors(own), self._prepared), strict=True))
+        except (DistillError, RuntimeError, IndexError, ValueError) as error:
             # A failed guard, or an input that the model's own Python will refuse more clearly.
             if before is not None:
                 before.restore()
+            if graph.lays_out and "stride" in str(error):  # its code takes a view of a map
+                del copy.graphs[wanted, True]
+                self._graph(copy, wanted, ())
+                return self._replay(copy, _own_copy(arguments), arguments, taps)
             return None
         self._replays += 1
         self._copies.remove(copy)
@@ -186,7 +217,7 @@ class Teacher(Model):
         return found
 
     def _check(self, found: dict[str, Any], arguments: Arguments) -> None:
-        own = self._run_live(_own_copy(arguments), self.resolve(list(found))[0])[1]
+        own = self.run_plainly(_own_copy(arguments), self.resolve(list(found))[0])[1]
         for name, value in found.items():
             if not guards.agree(value, own[name]):
                 self.keep_live(f"its copied ops gave another '{name}' than its own Python")

@@ -52,6 +52,15 @@ class CrossEntropy(Loss):
             )
         return fitting[0]
 
+    def by_position(self, target: Tensor, keep: Tensor | None) -> Tensor:
+        """The class that each position is to predict, or `ignore_index`."""
+        wanted = target.long() if keep is None else target.long().where(keep, self.ignore_index)
+        if self.shift:
+            wanted = functional.pad(
+                wanted[:, self.shift :], (0, self.shift), value=self.ignore_index
+            )
+        return wanted if keep is None else wanted.where(keep, self.ignore_index)
+
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: int | None = None, **_: Any
     ) -> Tally:

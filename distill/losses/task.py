@@ -66,6 +66,10 @@ class Task(Loss):
         else:
             self.kind = "binary" if bool(((rows == 0) | (rows == 1)).all()) else "regression"
 
+    def chosen(self, output: Tensor, target: Tensor, mask: Any, axis: int) -> Loss:
+        self.settle(output, target, mask, axis)
+        return self._losses.get(self.kind, self._losses["regression"])
+
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: int | None = None, **_: Any
     ) -> Tally:
@@ -74,8 +78,7 @@ class Task(Loss):
         told, axis = axis if self.axis is None else self.axis, self.feature_axis(student, axis)
         if student.shape[axis] == 1 and teacher.ndim < student.ndim:
             teacher = teacher.unsqueeze(axis)
-        self.settle(student, teacher, mask, axis)
-        loss = self._losses.get(self.kind, self._losses["regression"])
+        loss = self.chosen(student, teacher, mask, axis)
         return loss.tally(
             student, teacher, mask, axis=told if isinstance(loss, CrossEntropy) else axis
         )
@@ -103,8 +106,11 @@ class ModelLoss(Loss):
         return self.tally(student, target).mean
 
     @staticmethod
-    def _value(output: Any) -> Tensor | None:
-        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    def own_number(output: Any) -> Any:
+        return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+
+    def _value(self, output: Any) -> Tensor | None:
+        own = self.own_number(output)
         if own is not None:
             parts = [own]
         elif isinstance(output, Mapping):

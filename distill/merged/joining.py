@@ -1,7 +1,7 @@
 """Join a teacher and a student into one program."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from distill.graph import trees
 from distill.graph.arguments import Arguments, as_arguments
 from distill.graph.model import Model
 from distill.graph.modes import preserved_random_state
+from distill.graph.speedups import Speedups
 from distill.graph.teacher import Teacher
 from distill.merged.inputs import (
     Declared,
@@ -37,6 +38,8 @@ def merge(
     name_prefix: str | Mapping[str, str] = "teacher_",
     debug: bool = False,
     plan: Plan | None = None,
+    optimize: bool | Sequence[str] = True,
+    compile: bool = False,
 ) -> Merged:
     """Record both models on the example, and return one module that runs them together.
 
@@ -51,7 +54,11 @@ def merge(
         debug: Log each module and op, with its shapes, as it is recorded.
         plan: If the student was pruned from the teacher, its plan. Each layer is then matched with
             its origin, and compared with the channels that it kept.
+        optimize: Whether to take the speed-ups that change only the last digits; or which of
+            "store", "loops", "heads", "fold" and "share".
+        compile: Run both models' blocks through `torch.compile`.
     """
+    speedups = Speedups.of(optimize, compile)
     teachers = dict(teacher) if isinstance(teacher, Mapping) else {"": teacher}
     for role, module in (("student", student), *(("teacher", x) for x in teachers.values())):
         if not isinstance(module, nn.Module):
@@ -71,8 +78,10 @@ def merge(
     inputs = name_inputs(declared, args, keywords, teachers_own(feeds.values()))
     own = student_arguments(declared, inputs)
     fed = {key: _fed(feed, inputs) for key, feed in feeds.items()}
-    model = Model(student, "the student", own, debug)
-    models: list[Model] = [Teacher(teachers[key], roles[key], fed[key], debug) for key in teachers]
+    model = Model(student, "the student", own, debug, speedups)
+    models: list[Model] = [
+        Teacher(teachers[key], roles[key], fed[key], debug, speedups) for key in teachers
+    ]
     each = zip(teachers, models, origins_for(plan, models, model), strict=True)
     members = Members(
         Member(model),

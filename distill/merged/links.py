@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from distill.adapters import Adapter, Aligned, Heads
 from distill.errors import InputError
-from distill.losses import Loss, ModelLoss, Tally, masks
+from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
 from distill.losses.base import widened
 from distill.merged.inputs import Declared
 from distill.merged.pairing import Pairing
 
 # After a mask's name: a whole sample counts if any of its positions does.
 ANY = ":any"
+# After the name of a language model's labels: a position counts if the next one has a label.
+NEXT = ":next"
+_NO_LABEL = -100
+_BY_ROW = (KD, JSD, SoftLabel, CrossEntropy, Task)
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,8 @@ class Ends:
     mask: str | None
     # The loss takes lists, even of one variable.
     listed: bool = False
-    # For a mask that counts whole samples: the axis on which the inputs have their batch.
+    # `ANY`, `NEXT` or nothing; and for the first, the axis on which the inputs have their batch.
+    modifier: str = ""
     by_sample: int | None = None
     # Keyword of the loss -> a teacher's parameter.
     weights: dict[str, str] = field(default_factory=dict)
@@ -36,6 +44,14 @@ class Ends:
     @property
     def variables(self) -> tuple[str, ...]:
         return *self.student, *self.teacher, *self.weights.values()
+
+    def mask_from(self, given: Any) -> Any:
+        if self.modifier != NEXT or given is None:
+            return given
+        if not isinstance(given, Tensor) or given.ndim != 2 or given.is_floating_point():
+            raise InputError(f"'{self.mask}{NEXT}' needs labels of shape [batch, tokens].")
+        counts = given if given.dtype is torch.bool else given != _NO_LABEL
+        return functional.pad(counts[:, 1:], (0, 1))
 
     @property
     def sources(self) -> list[str]:
@@ -89,6 +105,23 @@ class Link(nn.Module):
         self._pairings = list(pairings)
         self._built_in = is_built_in(loss)
         self._takes_mask = "mask" in Declared.of(loss).names
+
+    @property
+    def classes(self) -> int | None:
+        """How many leading classes of each side its adapter keeps, if it cuts any."""
+        adapter = self._pairings[0].adapter
+        return adapter.plan.needs.classes if isinstance(adapter, Adapter) else None
+
+    @cached_property
+    def takes_rows(self) -> bool:
+        """Whether its loss is a sum over positions, of logits that no adapter moves."""
+        loss = self.loss
+        if type(loss) not in _BY_ROW or getattr(loss, "axis", None) not in (None, -1):
+            return False
+        pairing, adapter = self._pairings[0], self._pairings[0].adapter
+        only_cuts = isinstance(adapter, Adapter) and len(adapter.notes()) == bool(self.classes)
+        is_plain = (adapter is None or only_cuts) and pairing.selection is None and not pairing.pads
+        return is_plain and self.ends.modifier != ANY
 
     @property
     def adapters(self) -> list[nn.Module | None]:

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -15,15 +16,17 @@ from distill.matching.patterns import is_pattern
 from distill.merged import attach, optimizers
 from distill.merged.adapting import Wishes
 from distill.merged.inputs import Declared, Inputs, name_inputs, student_arguments, teachers_own
-from distill.merged.links import ANY, Ends
+from distill.merged.links import ANY, NEXT, Ends
 from distill.merged.listing import Pairs
 from distill.merged.members import BlockInfo, Members
 from distill.merged.recipe import Recipe
 from distill.merged.result import Result
+from distill.merged.running import Runner
 from distill.merged.show import describe
 from distill.merged.terms import Term, Terms
 from distill.merged.to_fx import build_graph
 from distill.schedules import Setting, is_number, value_at
+from distill.store import Form, Store
 
 _WARN_AFTER_SKIPS = 100
 
@@ -41,7 +44,8 @@ class Merged(nn.Module):
         self.training = self.terms.training = self.student.training
         # How many calls skipped each term, because a variable of its did not run.
         self.skipped: Counter[str] = Counter()
-        self._members = members
+        self._members, self._runner = members, Runner(members)
+        self._fuses = members.student.model.speedups.heads
         self._declared = declared
         self._calls: Counter[str] = Counter()
         self._example_names = example_names
@@ -89,6 +93,32 @@ class Merged(nn.Module):
             member.model.example = member.feed.placed(member.model.example)
         return self
 
+    def store_teachers(
+        self,
+        path: str | Path | None = None,
+        *,
+        gigabytes: float | None = None,
+        top_k: int | None = None,
+        int8: bool = False,
+        always: bool = True,
+    ) -> Self:
+        """Keep the teachers' values from now on, and not only once inputs are seen to repeat.
+
+        Args:
+            path: A file that later runs and other ranks share. By default, a temporary one.
+            gigabytes: Its limit. By default 8, or half of the free disk.
+            top_k: Of logits keep only this many, and the others' probability as a whole.
+            int8: Keep features as bytes.
+            always: False leaves out a teacher that is about as quick as the store.
+        """
+        self._runner.keep(path, gigabytes, Form(top_k, int8), told=True, worth_it=always)
+        return self
+
+    @property
+    def stores(self) -> dict[str, Store]:
+        """By each teacher's prefix. A store has `hits` and `misses`, and prints its state."""
+        return {member.prefix: store for member, store in self._runner.stores.items()}
+
     def allow_keywords(self, *names: str) -> None:
         """Accept these keywords in a call even while no model and no loss takes them."""
         self._keywords.update(names)
@@ -110,6 +140,7 @@ class Merged(nn.Module):
     @total_steps.setter
     def total_steps(self, total: int) -> None:
         self.terms.clock.total = _count("total_steps", total, 1)
+        self._members.fold_at_once()
 
     def add_loss(
         self,
@@ -138,7 +169,8 @@ class Merged(nn.Module):
                 teachers have means their mean. A dict gives each name a weight.
             target: A keyword of the call, or a merged name.
             mask: The same. It is nonzero at the positions that count. With `:any` after its name,
-                a whole sample counts if any of its positions does.
+                a whole sample counts if any of its positions does. `labels:next` counts the
+                positions whose next token has a label.
             weight: The term's factor in `result.loss`: a number, a schedule, or a function of the
                 step.
             balance: Also divide the term by its influence, so that its scale does not matter.
@@ -154,9 +186,9 @@ class Merged(nn.Module):
         if not callable(weight) and not is_number(weight):
             raise InputError(f"A loss's weight is a finite number or a schedule, not {weight!r}.")
         value_at(weight, 0, 1)
-        by_sample = None
-        if isinstance(mask, str) and mask.endswith(ANY):
-            mask, by_sample = mask.removesuffix(ANY), self._members.student.model.names.batch_axis
+        modifier = next((x for x in (ANY, NEXT) if isinstance(mask, str) and mask.endswith(x)), "")
+        mask = mask.removesuffix(modifier) if mask and modifier else mask
+        by_sample = self._members.student.model.names.batch_axis if modifier == ANY else None
         for source in (target, mask):
             if source is not None and not (isinstance(source, str) and source.isidentifier()):
                 member, own = self._members.find(source)
@@ -169,7 +201,7 @@ class Merged(nn.Module):
         with torch.inference_mode(False):
             for title, (own_names, sources) in zip(names, spelled, strict=True):
                 wishes = Wishes.for_each(len(own_names), adapter, axes, vocabulary)
-                ends = Ends(tuple(own_names), (), target, mask, listed, by_sample=by_sample)
+                ends = Ends(tuple(own_names), (), target, mask, listed, modifier, by_sample)
                 own_loss = attach.own_copy(loss) if spread else loss
                 links = attach.build_links(self._members, own_loss, ends, sources, wishes)
                 terms.append(Term(title, links, weight, balance))
@@ -281,25 +313,19 @@ class Merged(nn.Module):
                     )
         return names, given
 
-    def _run(
-        self, inputs: Inputs, names: Sequence[str], with_student: bool
-    ) -> tuple[Any, dict[str, Any]]:
-        own = student_arguments(self._declared, inputs)
-        output = None
-        found: dict[str, Any] = {}
-        for member, wanted in self._members.wanted(names).items():
-            if wanted or (with_student and member.feed is None):
-                arguments = own if member.feed is None else member.feed(inputs)
-                output, values = member.model.run(arguments, list(wanted.values()))
-                if member.feed is not None and member.feed.placement is not None:
-                    values = _brought(values, self.student)
-                found |= {name: values[own_name] for name, own_name in wanted.items()}
-        return output, found
-
     def forward(self, *args: Any, **keywords: Any) -> Result:
         inputs = self._inputs(args, keywords)
-        names, given = self._needed(inputs)
-        output, found = self._run(inputs, names, with_student=True)
+        (names, given), terms = self._needed(inputs), self.terms.active()
+        links = [link for term in terms for link in term.all_links()]
+        fusable = {
+            x
+            for term in terms
+            if self._fuses
+            for x in term.all_links()
+            if term.is_fusable and x.takes_rows
+        }
+        own = student_arguments(self._declared, inputs)
+        output, found = self._runner.step(inputs, own, names, links, fusable)
         result: Result = self.terms(found, given, output)
         self._calls.update(result.terms.keys())
         for name in result.skipped:
@@ -314,7 +340,8 @@ class Merged(nn.Module):
         if not isinstance(names, Iterable) or isinstance(names, Tensor):
             raise InputError("fetch takes the names first, then the inputs.")
         names = [names] if isinstance(names, str) else list(names)
-        found = self._run(self._inputs(args, keywords), names, with_student=False)[1]
+        inputs = self._inputs(args, keywords)
+        found = self._runner.plainly(inputs, student_arguments(self._declared, inputs), names)
         return {name: found[name] for name in names}
 
     def to_fx(self, /, *args: Any, **keywords: Any) -> fx.GraphModule:
@@ -334,17 +361,9 @@ class Merged(nn.Module):
         return self
 
     def __repr__(self) -> str:
-        return describe(self._members, self.terms.all(), self.skipped)
-
-
-def _brought(values: Any, student: nn.Module) -> Any:
-    """A teacher's values on the student's device."""
-    like = next(student.parameters(), None)
-    return (
-        values
-        if like is None
-        else trees.map_tensors(lambda x: x.to(like.device, non_blocking=like.is_cuda), values)
-    )
+        notes = [f"the store of {x.model.role} {own}" for x, own in self._runner.stores.items()]
+        notes += [f"'{name}' is computed with its losses" for name in self._runner.fused]
+        return "\n".join([describe(self._members, self.terms.all(), self.skipped), *notes])
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -60,6 +60,10 @@ class Pairing(nn.Module):
         self._aligns = two_sided and isinstance(adapter, Adapter | Heads)
         self._equal, self._stretch, self._packed = equal, stretch, packed
 
+    @property
+    def pads(self) -> bool:
+        return self._packed or self._stretch is not None
+
     def _padded(self, student: Any, other: Any, mask: Any) -> tuple[Any, Any, Any]:
         both = unpacked(student), unpacked(other)
         sides, lengths = [side for side, _ in both], [own for _, own in both]
@@ -86,7 +90,7 @@ class Pairing(nn.Module):
     def forward(self, student: Any, other: Any, mask: Any) -> tuple[Aligned, Any]:
         """Also returns the mask before any adapter, with the lengths of a packed side in it."""
         ragged = isinstance(student, PackedSequence) or isinstance(other, PackedSequence)
-        if ragged or self._packed or self._stretch is not None:
+        if ragged or self.pads:
             student, other, mask = self._padded(student, other, mask)
         if self.selection is not None:
             other = self.selection(other)

@@ -18,7 +18,7 @@ from distill.matching import tokens
 from distill.matching.pairs import Proposal
 from distill.matching.survey import Survey, family
 from distill.merged.inputs import Declared, name_inputs
-from distill.merged.links import ANY
+from distill.merged.links import ANY, NEXT
 from distill.merged.listing import Entry, Pairs
 from distill.merged.members import Member, Members
 from distill.merged.proposing import Match, fits, propose
@@ -145,7 +145,9 @@ def _distillation_entries(
     labelled: bool,
     teacher_weights: Any,
     fades: bool,
+    answers: str | None,
 ) -> Iterator[Entry]:
+    """`answers` is a language model's labels: its logits count only where they predict one."""
     several = len(members.teachers) > 1
     for match, share in zip(matches, _shares(members, matches, teacher_weights), strict=True):
         roles = [proposal.role for proposal in match.proposals]
@@ -164,6 +166,8 @@ def _distillation_entries(
                     "weight": Cosine(2 * weight, 0.0) if fades and inner else weight,
                     "balance": True,
                 }
+                if answers is not None and pair.role == "output":
+                    more["mask"] = answers + NEXT
                 origins = match.teacher.origins
                 is_cut = origins and origins.between(pair.student, pair.teacher) is not None
                 if pair.role != "output" and len(pair.student.shape) > 1 and not is_cut:
@@ -229,6 +233,12 @@ class Recipe:
         """`fades` says that the run's length is known, so that weights can follow it."""
         entries = [] if target is None else [_task_entry(self._survey, self._masks, target, task)]
         entries += _distillation_entries(
-            self._members, self._matches, self._masks, target is not None, teacher_weights, fades
+            self._members,
+            self._matches,
+            self._masks,
+            target is not None,
+            teacher_weights,
+            fades,
+            target if task == "language_model" else None,
         )
         return Pairs(entries)

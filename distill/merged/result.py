@@ -3,12 +3,33 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distill.errors import InputError, NonFiniteLoss
+from distill.graph.deferred import computed
+
+
+class Waiting(NamedTuple):
+    """An output with logits in it that are not computed yet."""
+
+    output: Any
+
+
+class _Output:
+    """A field that computes a `Waiting` output when it is first read."""
+
+    def __get__(self, result: Any, owner: Any = None) -> Any:
+        if result is None:
+            raise AttributeError("it has no default")
+        if isinstance(own := vars(result)["output"], Waiting):
+            own = vars(result)["output"] = computed(own.output)
+        return own
+
+    def __set__(self, result: Any, output: Any) -> None:
+        vars(result)["output"] = output
 
 
 @dataclass
@@ -18,7 +39,7 @@ class Result:
     # Each term's value before weighting.
     terms: dict[str, Tensor]
     # What the student returned.
-    output: Any
+    output: Any = _Output()
     # The terms that are not in `terms`, because a variable of theirs did not run.
     skipped: tuple[str, ...] = ()
     # Each term is its sum over its count: the positions, or samples, that counted.

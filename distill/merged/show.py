@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from distill.graph.names import Variable
-from distill.merged.links import ANY, Link
+from distill.merged.links import Link
 from distill.merged.members import BlockInfo, Member, Members
 from distill.merged.terms import Term
 
@@ -70,7 +70,7 @@ def _term(term: Term, skipped: int) -> str:
     head = f"  {term.name}: {weight} x {kind}{_one_line(term.loss)} on {', '.join(ends.student)} "
     notes = [
         head + " and ".join(_link(link, len(links) > 1) for link in links),
-        f"mask {ends.mask}{ANY * (ends.by_sample is not None)}" if ends.mask else "",
+        f"mask {ends.mask}{ends.modifier}" if ends.mask else "",
         f"skipped {skipped} times" if skipped else "",
     ]
     return ", ".join(filter(None, notes)).rstrip()

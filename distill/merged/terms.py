@@ -10,12 +10,18 @@ from torch import Tensor, nn
 
 from distill.errors import DistillError, InputError
 from distill.graph import trees
+from distill.graph.deferred import computed
+from distill.graph.logits import Logits
 from distill.losses import Loss, Tally
-from distill.merged.balance import Balance
+from distill.merged.balance import Balance, squares
+from distill.merged.fusing import Request, fuse
 from distill.merged.links import Link
 from distill.merged.optimizers import Clock
-from distill.merged.result import Result
+from distill.merged.result import Result, Waiting
 from distill.schedules import Setting, value_at
+
+# The tally and the measure of each link that was computed with its head.
+Fused = Mapping[Link, tuple[Tally, Any]]
 
 
 class Term(nn.Module):
@@ -47,11 +53,11 @@ class Term(nn.Module):
         return callable(self.weight) or bool(isinstance(self.loss, Loss) and self.loss.schedules)
 
     def forward(
-        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock, fused: Fused
     ) -> tuple[Tally, float | Tensor] | None:
         """Its tally and its factor; None if a variable did not run."""
         try:
-            return self._compute(variables, inputs, clock)
+            return self._compute(variables, inputs, clock, fused)
         except DistillError as error:
             raise type(error)(f"In the loss '{self.name}': {error}") from None
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
@@ -62,34 +68,68 @@ class Term(nn.Module):
             shapes = [list(x.shape) for x in given if isinstance(x, Tensor)]
             raise InputError(f"The loss '{self.name}' fails on shapes {shapes}: {error}") from error
 
-    def _compute(
+    def _weight(self, clock: Clock) -> float:
+        return (
+            value_at(self.weight, clock.step, clock.total) if callable(self.weight) else self.weight
+        )
+
+    def _ready(
         self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock
-    ) -> tuple[Tally, float | Tensor] | None:
+    ) -> tuple[list[Link], Any, Any]:
+        """The links whose variables ran, with their schedules set; the target; and the mask."""
         ends = self._links[0].ends
         if any(name not in inputs and variables[name] is None for name in ends.sources):
-            return None
+            return [], None, None
         target, mask = (x and inputs.get(x, variables.get(x)) for x in (ends.target, ends.mask))
         if ends.target is not None and target is None:
             raise InputError(f"it needs '{ends.target}', but it is None.")
-        tallies = []
-        for link in self._links:
-            if link.share and all(variables[name] is not None for name in link.ends.variables):
-                if isinstance(link.loss, Loss) and link.loss.schedules:
-                    link.loss.follow_schedules(clock.step, clock.total)
-                tallies.append((link.share, link(variables, target, mask)))
-        if not tallies:
+        links = [
+            x
+            for x in self._links
+            if x.share and all(variables[n] is not None for n in x.ends.variables)
+        ]
+        for link in links:
+            if isinstance(link.loss, Loss) and link.loss.schedules:
+                link.loss.follow_schedules(clock.step, clock.total)
+        return links, target, ends.mask_from(mask)
+
+    @property
+    def is_fusable(self) -> bool:
+        """Several teachers' influences on one variable do not add up."""
+        return self.balance is None or len(self._links) == 1
+
+    def requests(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock
+    ) -> list[Request]:
+        try:
+            links, target, mask = self._ready(variables, inputs, clock)
+            weight = self._weight(clock)
+        except DistillError:
+            return []  # `forward` says so, with the term's name
+        balance, total = self.balance, sum(link.share for link in links)
+        factor = weight * (1 if balance is None else balance.factor)
+        measure = squares if balance is not None and balance.is_due else None
+        return [Request(x, target, mask, factor * x.share / total, measure) for x in links]
+
+    def _compute(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock, fused: Fused
+    ) -> tuple[Tally, float | Tensor] | None:
+        links, target, mask = self._ready(variables, inputs, clock)
+        if not links:
             return None
-        tally = tallies[0][1]
-        if len(tallies) > 1:
-            mean = sum(share * each.mean for share, each in tallies)
-            tally = Tally(mean * tally.size / sum(share for share, _ in tallies), tally.size)
-        weight = (
-            value_at(self.weight, clock.step, clock.total) if callable(self.weight) else self.weight
-        )
+        tallies = [fused[x][0] if x in fused else x(variables, target, mask) for x in links]
+        tally = tallies[0]
+        if len(links) > 1:
+            mean: Any = sum(x.share * each.mean for x, each in zip(links, tallies, strict=True))
+            tally = Tally(mean * tally.size / sum(link.share for link in links), tally.size)
         if self.balance is None:
-            return tally, weight
-        own = trees.tensors_in([variables[name] for name in ends.student])
-        return tally, self.balance(tally, [x for x in own if x.requires_grad]) * weight
+            return tally, self._weight(clock)
+        own = trees.tensors_in([variables[name] for name in links[0].ends.student])
+        measured = fused[links[0]][1] if links[0] in fused else None
+        own = [x for x in own if x.requires_grad]
+        return tally, self.balance(
+            tally, own if links[0] in fused else computed(own), measured
+        ) * self._weight(clock)
 
 
 class Terms(nn.Module):
@@ -119,8 +159,14 @@ class Terms(nn.Module):
         """`variables` holds None for one that did not run; `inputs`, for one that is absent."""
         values, sums, counts, weights, skipped = {}, {}, {}, {}, []
         total: Tensor | None = None
+        fused: Fused = {}
+        if waiting := any(isinstance(value, Logits) for value in variables.values()):
+            own = (x for x in self.active() if x.is_fusable)
+            fused = fuse(
+                [x for term in own for x in term.requests(variables, inputs, self.clock)], variables
+            )
         for term in self.active():
-            name, outcome = term.name, term(variables, inputs, self.clock)
+            name, outcome = term.name, term(variables, inputs, self.clock, fused)
             if outcome is None:
                 skipped.append(name)
                 continue
@@ -133,7 +179,15 @@ class Terms(nn.Module):
             total = value if total is None else total + value
         if total is None:
             total = torch.zeros((), requires_grad=bool(skipped) and torch.is_grad_enabled())
-        result = Result(total, values, output, tuple(skipped), sums, counts, weights)
+        result = Result(
+            total,
+            values,
+            Waiting(output) if waiting else output,
+            tuple(skipped),
+            sums,
+            counts,
+            weights,
+        )
         if not torch.compiler.is_compiling():
             self._watch(result)
         return result

@@ -1,5 +1,6 @@
 """Models from torchvision, timm and Hugging Face by name, and the input that each expects."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,11 @@ _HEADS = {
     "language_model": "AutoModelForCausalLM",
     "image_classification": "AutoModelForImageClassification",
     "features": "AutoModel",
+}
+_TASKS = {
+    "text_classification": "SEQ_CLS",
+    "token_classification": "TOKEN_CLS",
+    "language_model": "CAUSAL_LM",
 }
 
 
@@ -34,9 +40,23 @@ def timm(name: str, pretrained: bool = False, **options: Any) -> nn.Module:
 
 
 def huggingface(
-    name: str, head: str = "text_classification", pretrained: bool = False, **options: Any
+    name: str,
+    head: str = "text_classification",
+    pretrained: bool = False,
+    lora: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> nn.Module:
-    """`options` override its config, such as `num_hidden_layers=4`. No remote code is run."""
+    """`options` override its config, such as `num_hidden_layers=4`. No remote code is run.
+
+    With `lora`, the arguments of peft's `LoraConfig`, only low-rank updates and any new head train.
+    """
+    if lora is not None:
+        peft = require("peft")
+        settings = peft.LoraConfig(**{"task_type": _TASKS.get(head), **lora})
+        adapted: nn.Module = peft.get_peft_model(
+            huggingface(name, head, pretrained, **options), settings
+        )
+        return adapted
     if head not in _HEADS:
         raise InputError(f"head is one of {', '.join(_HEADS)}, not {head!r}.")
     library = require("transformers")

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distill.graph import trees
+from distill.graph import attributes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.intercept import Interception
 from distill.graph.program import Op, Value, values_in
 from distill.graph.sizes import Size
-from distill.pruning import attributes
 from distill.pruning.analysis import Run, in_mode, results_in
 from distill.pruning.removal import Kept, Removal
 

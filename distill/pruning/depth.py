@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from distill.errors import InputError, Unsupported, nearest
-from distill.graph import hooks, modes, trees
+from distill.graph import attributes, hooks, modes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.intercept import Interception
 from distill.graph.program import Call, Program, values_in
-from distill.pruning import attributes
 from distill.pruning.amounts import check_ratio
 from distill.pruning.analysis import in_mode, recorded, results_in
 from distill.pruning.check import MISFITS, TOLERANCE, first_difference, sample

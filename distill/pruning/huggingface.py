@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from distill.graph import attributes
 from distill.graph.modes import preserved_random_state
-from distill.pruning import attributes
 from distill.pruning.groups import Group
 
 _MLP = re.compile(r"intermediate_size|ffn_|n_inner|hidden_dim|d_ff")

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from distill.errors import InputError
-from distill.graph import modes, trees
+from distill.graph import attributes, modes, trees
 from distill.graph.arguments import like_example
 from distill.graph.intercept import Interception
 from distill.graph.program import Op
-from distill.pruning import attributes
 from distill.pruning.analysis import Analysis, results_in
 from distill.pruning.channels import Axis
 from distill.pruning.check import paired

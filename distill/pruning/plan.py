@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from distill.errors import InputError
+from distill.graph import attributes
+from distill.graph.attributes import Model
 from distill.models.weights import write_whole
-from distill.pruning import attributes
 from distill.pruning.analysis import check_model
-from distill.pruning.attributes import Model
 from distill.pruning.check import selected
 from distill.pruning.removal import Kept
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import nn
 
@@ -13,6 +14,7 @@ from distill.graph.modes import frozen, preserved_random_state
 from distill.merged import Merged
 from distill.models import costs
 from distill.pruning import Plan
+from distill.train import sampling
 from distill.train.attaching import Losses, attach
 from distill.train.hardware import DTYPES, usable
 from distill.train.loop import Setup
@@ -20,7 +22,7 @@ from distill.train.metrics import Metric, Scores, Tallies
 from distill.train.programs import Distilled, Supervised
 from distill.train.routing import Route
 from distill.train.scoring import Scorer
-from distill.train.settings import Stage
+from distill.train.settings import AUTO, NONE, Stage
 from distill.train.stages import in_stage, recomputing
 
 
@@ -56,7 +58,12 @@ class Cast:
         setup.ranks.share(student.parameters())
         with preserved_random_state():
             seed_everything(setup.seed)  # the same adapters on every rank, and on a resume
-            self.program = Distilled(teacher, student, script.example, setup.batches.padded, plan)
+            # The run itself knows whether inputs repeat. Copies for some lengths and not for others
+            # would round a resumed run's steps otherwise than an unbroken one's.
+            padded = setup.batches.padded
+            wanted = ["loops", "heads", "share", *["fold"] * (not padded)] * setup.settings.optimize
+            options = {"plan": plan, "optimize": wanted, "compile": setup.hardware.compiles}
+            self.program = Distilled(teacher, student, script.example, padded, options)
             self.program.merged.total_steps = script.steps
             # The automatic recipe, as YAML.
             self.recipe = None if losses is None else attach(self.program, losses, setup.batches)
@@ -78,6 +85,14 @@ class Cast:
             raise ConfigError("The teacher cannot be trained first: the data has no labels.")
         if data.validation is None and (settings.patience or settings.monitor):
             raise ConfigError("trainer.patience and trainer.monitor need validation data.")
+        if settings.on_policy:
+            is_sharded = settings.strategy == "fsdp" and setup.ranks.grouped
+            sampling.check(self.student, example, data.task, is_sharded)
+        if (
+            settings.store not in (AUTO, NONE)
+            and not Path(settings.store).expanduser().parent.is_dir()
+        ):
+            raise ConfigError(f"trainer.store={settings.store} is in no folder that exists.")
         if settings.teacher_device is not None:
             usable(settings.teacher_device, "teacher_device")
         with (

@@ -51,7 +51,7 @@ def planned(merged: Merged, term: Term, part: Part, padded: bool) -> Tensor | in
     ends, loss = link.ends, link.loss
     if not is_built_in(loss) or any(name not in batch for name in ends.sources):
         return None
-    mask: Tensor | None = batch.get(ends.mask or "")
+    mask: Tensor | None = ends.mask_from(batch.get(ends.mask or ""))
     if mask is not None and ends.by_sample is not None:
         mask = mask.reshape(len(mask), -1).any(1)
     if isinstance(loss, losses.CrossEntropy | losses.Task | losses.ModelLoss):

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distill.data.preprocess import Tokens
 from distill.data.samples import Batch
 from distill.errors import DistillError, ExportError, MissingPackage
 from distill.graph.recurrent import exportable_at_any_length
@@ -60,6 +59,8 @@ def _huggingface(flat: _Flat, path: Path, *_: Any) -> Run:
     student: Any = flat.student
     if not hasattr(student, "save_pretrained"):
         raise ExportError(f"{type(student).__name__} is no Hugging Face model. Use safetensors.")
+    if hasattr(student, "merge_and_unload"):  # LoRA's updates go into the weights
+        student = copy.deepcopy(student).merge_and_unload()
     student.save_pretrained(path)
     again = copy.copy(flat)
     again._modules = {"student": type(student).from_pretrained(path).eval()}
@@ -130,7 +131,7 @@ def _check(run: Run, flat: _Flat, batches: Sequence[Batch]) -> None:
 
 
 def export(
-    student: nn.Module, batches: Sequence[Batch], kind: str, folder: Path, preprocess: Any = None
+    student: nn.Module, batches: Sequence[Batch], kind: str, folder: Path, tokenizer: Any = None
 ) -> Path:
     """Write a copy of `student` for the CPU. It is kept only if it gives the student's outputs.
 
@@ -169,8 +170,8 @@ def export(
             raise ExportError(
                 f"The export as {kind} failed, and nothing was kept. {reason}"
             ) from error
-        if isinstance(preprocess, Tokens):
-            preprocess.tokenizer.save_pretrained(
+        if tokenizer is not None:
+            tokenizer.save_pretrained(
                 Path(trial, "student" if kind == "huggingface" else "tokenizer")
             )
         for made in Path(trial).iterdir():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distill.errors import ConfigError
 from distill.graph import trees
+from distill.graph.passes.fold_weights import channels_last
 from distill.train.settings import TrainerSettings
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,6 +49,8 @@ class Hardware:
     device: torch.device
     # What autocast lowers to, if it is on.
     dtype: torch.dtype | None
+    channels_last: bool = False
+    compiles: bool = False
 
     @classmethod
     def choose(cls, settings: TrainerSettings) -> "Hardware":
@@ -57,7 +60,12 @@ class Hardware:
             name = "cuda" if torch.cuda.is_available() else "cpu"
         if name == "cuda" and "LOCAL_RANK" in os.environ:
             name = f"cuda:{os.environ['LOCAL_RANK']}"
-        return cls(usable(name, "device"), DTYPES[settings.precision])
+        return cls(usable(name, "device"), DTYPES.get(settings.precision))
+
+    def __str__(self) -> str:
+        precision = next(name for name, dtype in DTYPES.items() if dtype is self.dtype)
+        notes = ", channels last" * self.channels_last + ", compiled" * self.compiles
+        return f"{self.device} in {precision}{notes}"
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype is None else torch.autocast(self.device.type, self.dtype)
@@ -71,11 +79,13 @@ class Hardware:
         return torch.amp.GradScaler(self.device.type, enabled=enabled)
 
     def _moved(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=True)
+        moved = tensor.to(self.device, non_blocking=True)
+        is_map = self.channels_last and moved.ndim == 4 and moved.is_floating_point()
+        return channels_last(moved) if is_map else moved
 
     def moved(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Without waiting: on CUDA the batches are pinned."""
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and not self.channels_last:
             return batch
         return {key: trees.map_tensors(self._moved, value, 0) for key, value in batch.items()}
 

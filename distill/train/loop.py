@@ -10,7 +10,7 @@ from time import monotonic
 
 from torch import Tensor
 
-from distill.data.batches import Batches
+from distill.data.batches import Batches, Part
 from distill.data.seeds import mixed, seed_everything
 from distill.errors import ConfigError, Interrupted, NonFiniteLoss
 from distill.merged import Merged
@@ -22,6 +22,7 @@ from distill.train.metrics import LOWER_IS_BETTER, Scores, main_score
 from distill.train.optimisation import Average, Makers, Optimisation
 from distill.train.programs import Program
 from distill.train.ranks import Ranks, laid_out_like
+from distill.train.sampling import sampled
 from distill.train.settings import Stage, TrainerSettings
 from distill.train.signals import Received
 from distill.train.stages import in_stage
@@ -161,6 +162,8 @@ class Loop:
                 seed_everything(int(mixed(setup.seed, ranks.rank, progress.step)[0]), device)
                 if merged is not None:
                     merged.step = progress.step
+                if merged is not None and settings.on_policy:
+                    parts = self._on_policy(parts)
                 rate = optimisation.rate
                 stepper.backward(progress.step + 1, parts, optimisation.scaler)
                 progress.step, progress.done = progress.step + 1, progress.done + 1
@@ -187,6 +190,18 @@ class Loop:
                     raise interrupted(int(signal), self.folder)
                 if self._out_of_patience():
                     return
+
+    def _on_policy(self, parts: list[Part]) -> list[Part]:
+        """The steps that sample are evenly spaced, and the same on every rank."""
+        share, step, hardware = (
+            self.setup.settings.on_policy,
+            self._progress.step,
+            self.setup.hardware,
+        )
+        if int((step + 1) * share) == int(step * share):
+            return parts
+        with hardware.autocast():
+            return [Part(sampled(self.program.model, hardware.moved(x)), size) for x, size in parts]
 
     def _log(self, reading: Reading, stepper: Stepper, rate: float) -> float:
         """Write the scalars, and stop at a term that is not finite. Returns the loss."""

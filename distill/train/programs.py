@@ -1,6 +1,7 @@
 """What a loop trains: a student with its teacher, or one model on its labels alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from distill.graph.arguments import Call
 from distill.graph.modes import frozen
 from distill.losses import Task
 from distill.merged import Merged, Result, merge
-from distill.pruning import Plan
 from distill.train import counts
 from distill.train.ranks import Ranks
 from distill.train.routing import Route, main_output
+from distill.train.sampling import SAMPLED
 
 
 class Program(nn.Module):
@@ -99,7 +100,7 @@ class Distilled(Program):
         student: nn.Module,
         example: Batch,
         padded: bool,
-        plan: Plan | None = None,
+        options: Mapping[str, Any],
     ) -> None:
         route, theirs = (
             Route(student, example, "student"),
@@ -109,7 +110,7 @@ class Distilled(Program):
         args, keywords = route(example)
         keywords |= {name: example[key] for name, key in fed.items()}
         sources = {name: TEACHER + name for name in theirs}
-        merged = merge(teacher, student, Call(args, keywords), data_name_map=sources, plan=plan)
+        merged = merge(teacher, student, Call(args, keywords), data_name_map=sources, **options)
         super().__init__(merged, route)
         self._fed, self._padded = fed, padded
         # Whatever else the batch has is there for the losses to name.
@@ -135,7 +136,12 @@ class Distilled(Program):
 
     def result(self, batch: Batch) -> Result:
         args, keywords = self.call(batch)
-        result: Result = self.trained(*args, **keywords)
+        with ExitStack() as undo:
+            for term in self.merged.terms.all() if SAMPLED in batch else ():
+                if term.all_links()[0].ends.target == LABELS:
+                    undo.callback(setattr, term, "weight", term.weight)
+                    term.weight = 0.0
+            result: Result = self.trained(*args, **keywords)
         return result
 
     def fetch(self, names: Sequence[str], batch: Batch) -> dict[str, Any]:

@@ -6,15 +6,17 @@ from typing import Any
 
 from distill.errors import ConfigError
 
+AUTO, NONE = "auto", "none"
 PRECISIONS = ("fp32", "bf16", "fp16")
 _CHOICES = {
-    "precision": PRECISIONS,
+    "precision": (AUTO, *PRECISIONS),
+    "memory_format": (AUTO, "contiguous", "channels_last"),
     "teacher_precision": PRECISIONS,
     "strategy": ("ddp", "fsdp"),
     "schedule_every": ("step", "epoch"),
 }
 _POSITIVE = """epochs max_steps batch_size accumulate devices clip log_every validate_every patience
-    checkpoint_every checkpoint_seconds""".split()
+    checkpoint_every checkpoint_seconds views store_gigabytes store_top_k""".split()
 
 
 def require_positive(owner: Any, prefix: str, *names: str) -> None:
@@ -38,12 +40,27 @@ class TrainerSettings:
     device: str = "auto"
     devices: int = 1
     strategy: str = "ddp"
-    precision: str = "fp32"
+    precision: str = AUTO
+    memory_format: str = AUTO
+    # By default, on a GPU for a long run.
+    compile: bool | None = None
+    # Take the speed-ups that change only the last digits.
+    optimize: bool = True
     # The dtype of the teacher's weights, and its device if that is not the student's.
     teacher_precision: str = "fp32"
     teacher_device: str | None = None
     # Patterns of the student's modules whose activations are recomputed, not kept.
     recompute: list[str] = field(default_factory=list)
+
+    # `auto` keeps the teacher's values in the run's folder if inputs repeat. Or `none`, or a file.
+    store: str = AUTO
+    store_gigabytes: float | None = None
+    store_top_k: int | None = None
+    store_int8: bool = False
+    # Under random augmentation: how many views each sample has, so that inputs repeat.
+    views: int | None = None
+    # The share of a language model's steps that train on the student's own samples.
+    on_policy: float = 0.0
 
     # Without a scheduler: the share of the steps in which the rate rises, before a cosine.
     warmup: float = 0.1
@@ -76,6 +93,10 @@ class TrainerSettings:
         for name in ("warmup", "ema"):
             if (value := getattr(self, name)) is not None and not 0 <= value < 1:
                 raise ConfigError(f"trainer.{name} is a share from 0 up to 1, not {value}.")
+        if not 0 <= self.on_policy <= 1:
+            raise ConfigError(f"trainer.on_policy is a share from 0 to 1, not {self.on_policy}.")
+        if str(self.store).lower() in ("true", "false", "on", "off", "yes", "no", ""):
+            raise ConfigError(f"trainer.store is auto, none or a file, not '{self.store}'.")
         if self.workers < 0:
             raise ConfigError(f"trainer.workers is 0 or more, not {self.workers}.")
         if not all(isinstance(group.get("match"), str) for group in self.groups):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ from distill.train.pruned import Cutter
 from distill.train.ranks import Ranks, is_sharded, shard
 from distill.train.settings import Pruning, Stage, TrainerSettings
 from distill.train.stages import recomputing
+from distill.train.storing import storing
+from distill.train.tuning import tuned
 
 Metrics = dict[str, Scores]
 # Makes the loop for one model.
@@ -116,22 +118,25 @@ class Trainer:
         self._preprocess = student_preprocess or teacher_preprocess, teacher_preprocess
         division = Division(chosen.batch_size, chosen.accumulate, ranks.rank, ranks.count)
         batches = Batches(
-            data, division, seed, self._preprocess, chosen.workers, hardware.device.type == "cuda"
+            data,
+            division,
+            seed,
+            self._preprocess,
+            chosen.workers,
+            hardware.device.type == "cuda",
+            chosen.views,
         )
-        self._setup = setup = Setup(
-            chosen, batches, hardware, ranks, Makers(optimizer, scheduler), seed
-        )
+        setup = Setup(chosen, batches, hardware, ranks, Makers(optimizer, scheduler), seed)
+        timed = {name: (x, setup.steps(x)) for name, x in (stages or {"student": Stage()}).items()}
+        self.teacher, example = teacher.to(hardware.device), batches.examples()[0]
+        models = teacher, teacher if isinstance(student, Pruning) else student.to(hardware.device)
+        hardware = tuned(chosen, hardware, models, example, sum(n for _, n in timed.values()))
+        self._setup = setup = replace(setup, hardware=hardware)
+        given = Losses(auto={}) if isinstance(losses, str) else losses
         self._script = Script(
-            setup,
-            hardware.moved(batches.examples()[0]),
-            Losses(auto={}) if isinstance(losses, str) else losses,
-            {name: (x, setup.steps(x)) for name, x in (stages or {"student": Stage()}).items()},
-            metrics or {},
-            pretrain,
-            baseline,
+            setup, hardware.moved(example), given, timed, metrics or {}, pretrain, baseline
         )
         self._sharded = chosen.strategy == "fsdp" and ranks.grouped
-        self.teacher = teacher.to(hardware.device)
         path = Path(output_dir or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S.%f}").expanduser()
         self._folder, self._cutter = RunFolder(path, ranks), None
         if isinstance(student, Pruning):
@@ -198,6 +203,7 @@ class Trainer:
             journal = stack.enter_context(
                 closing(Journal(folder.path, setup.ranks.leads, self.settings.progress))
             )
+            journal.say(f"Running on {setup.hardware}.")
             stack.enter_context(threads_for(size, inputs))
             stack.enter_context(preserved_random_state())
 
@@ -264,8 +270,13 @@ class Trainer:
             shard(self.teacher.requires_grad_(False), self.teacher, device, trains=False)
             shard(program, self.student, device, trains=True)
         self._score(journal, metrics, "teacher", None, sizes)
-        with recomputing(self.student, self.settings.recompute):
+        with (
+            recomputing(self.student, self.settings.recompute),
+            storing(self.merged, self.teacher, self._setup, self.path, self._script.steps),
+        ):
             progress = loop("student", program, self._script.stages, self._sharded).run()
+            for store in self.merged.stores.values():
+                journal.say(f"The teacher's store {store}.")
         curves = {"student": progress.curves}
         folder.save_model("student", self.student.eval())
         self._score(journal, metrics, "student", program, sizes)
@@ -296,7 +307,13 @@ class Trainer:
             if key in optimizer.defaults
         }
         weights = {f"weights/{term.name}": term.weight for term in self.merged.terms.all()}
-        return asdict(self.settings) | {"optimizer": type(optimizer).__name__} | options | weights
+        return (
+            asdict(self.settings)
+            | {"hardware": str(self._setup.hardware)}
+            | {"optimizer": type(optimizer).__name__}
+            | options
+            | weights
+        )
 
     def load(self, checkpoint: str | Path | None = None) -> None:
         """Load the run's weights. The student's are its final ones, "last", "best" or a file's."""
@@ -328,4 +345,5 @@ class Trainer:
             raise InputError("The student is sharded. Export it from a new, single process.")
         where = self.path / "export" if folder is None else Path(folder).expanduser()
         examples = self._setup.batches.examples(2)
-        return export.export(self.student, examples, format, where, self._preprocess[0])
+        tokenizer = getattr(self._preprocess[0], "tokenizer", self._setup.batches.data.tokenizer)
+        return export.export(self.student, examples, format, where, tokenizer)

@@ -28,7 +28,9 @@ def merged():
 
 def outcome(merged, program, x, keywords):
     result = program(x, **keywords)
-    return [*vars(result).values()][:3], torch.autograd.grad(result.loss, merged.parameters())
+    return [result.loss, result.terms, result.output], torch.autograd.grad(
+        result.loss, merged.parameters()
+    )
 
 
 def test_same_result_without_any_python_of_the_models(merged):

@@ -230,6 +230,15 @@ def scheduled_sampling():
     return AttentionDecoder(8), AttentionDecoder(5), batches, [("output",) * 2, ("cell*",) * 2]
 
 
+@pytest.fixture(autouse=True)
+def wide_where_folded(request):
+    """Folding rounds otherwise, and an untrained HRNet magnifies that beyond float32's slack."""
+    if request.config.getoption("speedups") and "hrnet" in request.node.name:
+        torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 GRAPHS = [resnet, swin, vit, hrnet, bert, bert_with_hidden_states, gpt2, llama, t5, transducer]
 
 

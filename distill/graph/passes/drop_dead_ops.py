@@ -23,6 +23,8 @@ class Plan:
     tapped: Mapping[Mark, list[tuple[int, Any]]]
     ops: set[Op] = field(default_factory=set)
     values: set[Value] = field(default_factory=set)
+    # The storages that its ops write to.
+    written: set[int] = field(default_factory=set)
     # Tapped values that change later, and so must be copied at their mark.
     overwritten: set[tuple[Mark, Value]] = field(default_factory=set)
 
@@ -86,6 +88,7 @@ class _Liveness:
                 self._plan.ops.add(step)
                 self._every_guard = True
                 self._written |= step.writes
+                self._plan.written |= step.writes
                 self._need(step.reads)
                 for inner in step.bodies:
                     self.sweep(inner)

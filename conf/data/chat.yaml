@@ -1,0 +1,6 @@
+_target_: distill.data.chat
+train: ???
+tokenizer: ${teacher.name}
+validation: 0.05
+test: null
+length: 1024

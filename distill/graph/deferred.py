@@ -1,0 +1,78 @@
+"""A tensor that is only computed if something reads it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from distill.errors import Unsupported
+from distill.graph import operators, trees
+
+_DESCRIBING = (operators.METADATA | {"shape", "size", "numel", "requires_grad"}) - {"type"}
+
+
+def _refuse(*_: Any) -> Any:
+    raise Unsupported(
+        "A custom autograd function or an extension was given logits or a cell's memory, which the "
+        "example did not show. Merge with an example that takes this path, or with optimize=False."
+    )
+
+
+class Deferred(Tensor):
+    """It tells its shape and type. Any other use computes it, once, and goes to the result."""
+
+    _make: Callable[[], Tensor]
+    _real: Tensor | None = None
+
+    @classmethod
+    def like(
+        cls, shape: Sequence[int], dtype: torch.dtype, source: Tensor, gradient: bool, make: Any
+    ) -> Self:
+        made = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=source.device, requires_grad=gradient
+        )
+        made._make = make
+        if gradient:  # only code that goes round `__torch_function__` could send it one
+            with torch._C.DisableTorchFunctionSubclass():
+                made.register_hook(_refuse)
+        return made
+
+    @property
+    def is_pending(self) -> bool:
+        return self._real is None
+
+    def computed(self) -> Tensor:
+        if self._real is None:
+            with torch.set_grad_enabled(self.requires_grad):
+                self._real = self._make()
+        return self._real
+
+    def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Any) -> "Deferred | None":
+        """The result of an op on this tensor, if that can wait too."""
+        return None
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        raw, kwargs, first = operators.raw_name(func), kwargs or {}, args[0] if args else None
+        if isinstance(first, Deferred) and first._real is None:
+            if raw in _DESCRIBING:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if (later := first.follow(raw, func, args, kwargs)) is not None:
+                return later
+        args, kwargs = computed((tuple(args), kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        _refuse()
+
+
+def computed(value: Any) -> Any:
+    """`value` with plain tensors in place of deferred ones."""
+    if not any(isinstance(tensor, Deferred) for tensor in trees.tensors_in(value, 0)):
+        return value
+    return trees.map_tensors(lambda x: x.computed() if isinstance(x, Deferred) else x, value, 0)

@@ -1,0 +1,75 @@
+"""A teacher's copied ops for one set of taps, with the passes that make them faster."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from distill.graph.ahead import Ahead
+from distill.graph.contents import contents_of
+from distill.graph.copy import Builder, copy_program
+from distill.graph.deferred import computed
+from distill.graph.modes import autocast_state
+from distill.graph.passes.drop_dead_ops import drop_dead_ops
+from distill.graph.passes.fold_weights import fold_weights
+from distill.graph.passes.run_loops_ahead import run_loops_ahead
+from distill.graph.program import Op, Program
+from distill.graph.speedups import Speedups, Thresholds, microseconds
+from distill.graph.taps import Tap
+
+# The weights that were last prepared: what from, and what came of it. Graphs for other shapes
+# mostly prepare the same, so a teacher keeps only one set.
+Prepared = dict[tuple[str, bytes], Sequence[Tensor]]
+
+
+def is_worth_folding(ops: Collection[Op]) -> bool:
+    gains = bool(autocast_state()) or any(op.name.startswith("conv") for op in ops)
+    return gains and microseconds(ops) >= Thresholds.folding
+
+
+def _minds_layout(op: Op, written: set[int]) -> bool:
+    """Random numbers follow the layout, as does whether a write to a reshaped map reaches it."""
+    may_copy = op.name in ("reshape", "reshape_as", "flatten", "contiguous")
+    is_written = any(value.storage in written for value in (*op.reads, *op.results))
+    return op.random or op.name == "as_strided" or (may_copy and is_written)
+
+
+class Replay:
+    def __init__(
+        self, program: Program, taps: Sequence[Tap], speedups: Speedups, inputs: Sequence[Tensor]
+    ) -> None:
+        """Without `inputs`, maps keep the layout that they were recorded with."""
+        builder, plan, self._ahead = Builder(), drop_dead_ops(program, taps), Ahead()
+        nodes = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
+        found = copy_program(builder, program, plan, nodes, "teacher_")
+        results, self._prepare = [found[tap.name] for tap in taps], None
+        self.lays_out = False
+        device = next(
+            (x.stored.device.type for x in program.stored if x.stored is not None), "meta"
+        )
+        if speedups.fold and device != "meta" and is_worth_folding(plan.ops):
+            # A GPU only gains from the layout in half precision.
+            self.lays_out = (
+                device == "cpu" and bool(inputs) and all(x.is_contiguous() for x in inputs)
+            )
+            self.lays_out &= not any(_minds_layout(op, plan.written) for op in plan.ops)
+            listed = builder.call(list, results)
+            results, self._prepare = fold_weights(builder, listed, device, self.lays_out)
+        if speedups.loops:
+            run_loops_ahead(builder, program, self._ahead)
+        self.graph = builder.finish(results, "Teacher")
+        if self._prepare is not None:
+            self._sources = [x.stored for x in program.stored if x.stored is not None]
+
+    def __call__(self, inputs: Sequence[Tensor], prepared: Prepared) -> Sequence[Any]:
+        if self._prepare is not None:
+            key = f"{self._prepare.code} {autocast_state()}", contents_of(self._sources)
+            if key not in prepared:
+                prepared.clear()
+                prepared[key] = self._prepare.forward()
+            inputs = [*inputs, *prepared[key]]
+        try:
+            results: Sequence[Any] = computed(self.graph.forward(*inputs))
+        finally:
+            self._ahead.clear()
+        return results

@@ -1,0 +1,70 @@
+"""Which of the ways to go faster a merged program may take, and when they are worth taking."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from distill.errors import InputError
+from distill.graph.program import Op
+
+
+@dataclass(frozen=True)
+class Speedups:
+    # Serve a teacher's values from a store once its inputs repeat.
+    store: bool = True
+    # Run a loop over a stock cell, or over a layer that needs no state, as one kernel.
+    loops: bool = True
+    # Compute a large head together with the losses on it.
+    heads: bool = True
+    # Fold a teacher's BatchNorm and constants, and pick its convolutions' layout.
+    fold: bool = True
+    # Run once what is frozen, and in both models.
+    share: bool = True
+    compile: bool = False
+
+    @classmethod
+    def of(cls, optimize: Any, compile: Any) -> "Speedups":
+        known = [each.name for each in fields(cls) if each.name != "compile"]
+        names = known * optimize if isinstance(optimize, bool) else optimize
+        names = [names] if isinstance(names, str) else names
+        if not isinstance(names, list | tuple | set) or any(x not in known for x in names):
+            raise InputError(f"optimize is True, False or a list of some of {known}: {optimize!r}.")
+        if not isinstance(compile, bool):
+            raise InputError(f"compile is True or False, not {compile!r}.")
+        return cls(**{name: name in names for name in known}, compile=compile)
+
+
+class Thresholds:
+    """Below these, a speed-up costs about as much as it saves."""
+
+    # A teacher's estimated microseconds, for folding; and over the store's own, for storing.
+    folding = 3000.0
+    storing = 4.0
+    # How often a teacher runs before it is folded, unless the run is known to be long.
+    replays = 4
+    # The steps that a loop has left.
+    steps = 8
+    # The classes, and all the logits, of a head.
+    classes = 1024
+    logits = 2**22
+
+
+# Rough rates, so that no choice depends on a clock and a run can be repeated to the bit.
+_MICROSECONDS_AN_OP = 8
+_PRODUCTS = ("conv", "linear", "mm", "matmul", "lstm", "gru", "attention")
+_PRODUCTS_A_MICROSECOND = {"cpu": 5e4, "cuda": 5e7}
+
+
+def microseconds(ops: Iterable[Op]) -> float:
+    """An estimate, from the ops' number and their weights' sizes."""
+    total = 0.0
+    for op in ops:
+        total += _MICROSECONDS_AN_OP
+        weights = [x.stored for x in op.reads if x.stored is not None and len(x.shape) > 1]
+        shape = next((result.shape for result in op.results), ())
+        if weights and len(shape) > 1 and any(word in op.name for word in _PRODUCTS):
+            positions = math.prod(shape) / max(shape[1 if "conv" in op.name else -1], 1)
+            rate = _PRODUCTS_A_MICROSECOND.get(weights[0].device.type, 5e6)
+            total += positions * sum(weight.numel() for weight in weights) / rate
+    return total

@@ -1,0 +1,122 @@
+"""The store's file: an SQLite database, which any number of processes may share or be killed over.
+
+Format 1 has one table, `entries`: a `key`, the `teacher` and the `writer` that it came from, and
+the `data`, a safetensors blob, with its `checksum`. The version is SQLite's `user_version`.
+"""
+
+import shutil
+import sqlite3
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from distill.errors import InputError
+from distill.schedules import is_number
+
+VERSION = 1
+GIGABYTES = 8.0
+_APPLICATION = int.from_bytes(b"dstl")
+# Seconds to wait for another process's write.
+_PATIENCE = 60
+
+
+class Shelf:
+    """Without a path, the file has no name, and goes when its process does."""
+
+    def __init__(self, path: str | Path | None = None, gigabytes: float | None = None) -> None:
+        if gigabytes is not None and not (is_number(gigabytes) and gigabytes > 0):
+            raise InputError(
+                f"A store's limit is a positive number of gigabytes, not {gigabytes!r}."
+            )
+        self.path = None if path is None else Path(path).expanduser().absolute()
+        self._gigabytes, self.writer = gigabytes, uuid.uuid4().bytes
+        self._connection: sqlite3.Connection | None = None
+        self._teachers: set[bytes] = set()
+        self.is_full = False
+        if self.path is not None:
+            self._open()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shelf, (self.path, self._gigabytes)
+
+    def _open(self) -> sqlite3.Connection:
+        if self._connection is None:
+            try:
+                connection = sqlite3.connect(self.path or "", _PATIENCE, check_same_thread=False)
+                weakref.finalize(self, connection.close)
+                self._prepare(connection)
+            except (sqlite3.Error, OSError) as error:
+                raise InputError(
+                    f"Cannot use '{self.path}' as a teacher store: {error}."
+                ) from error
+            self._connection = connection
+        return self._connection
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        self._connection = None
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        def read(name: str) -> int:
+            return int(connection.execute(f"PRAGMA {name}").fetchone()[0])
+
+        # Without waiting for the disk, a kill loses nothing, and a power cut spoils checksums.
+        connection.executescript("PRAGMA page_size = 16384; PRAGMA synchronous = OFF;")
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            if not read("schema_version") and not read("application_id"):
+                columns = (
+                    "key BLOB PRIMARY KEY, teacher BLOB, writer BLOB, checksum BLOB, data BLOB"
+                )
+                connection.execute(f"CREATE TABLE entries ({columns})")
+                connection.execute(f"PRAGMA application_id = {_APPLICATION}")
+                connection.execute(f"PRAGMA user_version = {VERSION}")
+        if read("application_id") != _APPLICATION:
+            raise sqlite3.DatabaseError("it is another program's database")
+        if read("user_version") != VERSION:
+            raise sqlite3.DatabaseError(
+                f"its format {read('user_version')} is from a newer distill"
+            )
+        page = read("page_size")
+        free = shutil.disk_usage(self.path.parent if self.path else tempfile.gettempdir()).free
+        # Checkpoints need room too.
+        usual = min(GIGABYTES * 1e9, read("page_count") * page + free / 2)
+        limit = int(usual if self._gigabytes is None else self._gigabytes * 1e9)
+        connection.execute(f"PRAGMA max_page_count = {max(limit // page, 1)}")
+        connection.execute(f"PRAGMA mmap_size = {limit}")
+
+    def get(self, key: bytes) -> tuple[bytes, bytes] | None:
+        """An entry's writer and data."""
+        query = "SELECT writer, checksum, data FROM entries WHERE key = ?"
+        found = self._open().execute(query, (key,)).fetchall()
+        return next(((x[0], x[2]) for x in found if x[1] == xxhash.xxh3_64_digest(x[2])), None)
+
+    def put(self, teacher: bytes, entries: Mapping[bytes, bytes]) -> None:
+        """All or none. Once the limit is met, other teachers' entries go, and then no more come."""
+        self._teachers.add(teacher)
+        rows = [(x, teacher, self.writer, xxhash.xxh3_64_digest(y), y) for x, y in entries.items()]
+        while not self.is_full:
+            try:
+                with self._open() as connection:
+                    connection.executemany("REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", rows)
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                    raise
+                self.is_full = not self._delete("NOT IN", self._teachers)
+
+    def _delete(self, relation: str, teachers: Iterable[bytes]) -> int:
+        own = list(teachers)
+        query = f"DELETE FROM entries WHERE teacher {relation} ({', '.join('?' * len(own))})"
+        with self._open() as connection:
+            return connection.execute(query, own).rowcount
+
+    def forget(self, teacher: bytes) -> None:
+        self._delete("IN", [teacher])
+        self.is_full = False

@@ -1,0 +1,50 @@
+"""Whether a run keeps its teacher's values, and where."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import nn
+
+from distill.graph.tracker import is_ordinary
+from distill.merged import Merged
+from distill.train.loop import Setup
+from distill.train.settings import AUTO, NONE
+
+_FILE = "teacher_store.sqlite"
+
+
+def _in_own_memory(teacher: nn.Module) -> None:
+    """Weights that are mapped from a file would have to be hashed at every step."""
+    for weight in filter(is_ordinary, teacher.parameters()):
+        if not weight.untyped_storage().resizable():
+            weight.data = weight.data.clone()
+
+
+@contextmanager
+def storing(
+    merged: Merged, teacher: nn.Module, setup: Setup, folder: Path, steps: int
+) -> Iterator[None]:
+    """A file in the run's folder stays until the training is over, for a resumed run to use."""
+    settings, own = setup.settings, folder / _FILE
+    repeats = steps > setup.epoch * (settings.views or 1) and not settings.on_policy
+    if settings.store == NONE or (
+        settings.store == AUTO and not (repeats and setup.batches.repeat())
+    ):
+        yield
+        return
+    _in_own_memory(teacher)
+    merged.store_teachers(
+        own if settings.store == AUTO else settings.store,
+        gigabytes=settings.store_gigabytes,
+        top_k=settings.store_top_k,
+        int8=settings.store_int8,
+        always=settings.store != AUTO or settings.store_int8 or settings.store_top_k is not None,
+    )
+    try:
+        yield
+    finally:
+        for store in merged.stores.values():
+            store.close()
+    setup.ranks.gathered(None)  # every rank is done with it
+    setup.ranks.by_the_leader(lambda: own.unlink(missing_ok=True))
