@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu test-oldest test-install lint bench digits fashion pruning
+.PHONY: run test test-speedups test-gpu test-oldest test-install lint bench digits fashion pruning
 
 # Extra arguments for the command, e.g. make run ARGS="trainer.epochs=5"
 ARGS ?=
@@ -23,6 +23,9 @@ run: $(VENV)/.core
 
 test: $(VENV)/.extra-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -q $(ARGS)
+
+test-speedups: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -q --speedups tests/graph tests/merged $(ARGS)
 
 # Installs nothing. A test that needs a missing package is skipped, and listed.
 test-gpu:

@@ -8,7 +8,7 @@ from distill.errors import DistillError
 if TYPE_CHECKING:
     from distill import data, losses, models, pruning, schedules
     from distill.layout import Layout
-    from distill.merged import Merged, Result, merge
+    from distill.merged import Merged, Result, merge, training_graph
     from distill.pruning import prune, sensitivity
     from distill.train.settings import Pruning, Stage
     from distill.train.trainer import Trainer
@@ -30,6 +30,7 @@ __all__ = [
     "pruning",
     "schedules",
     "sensitivity",
+    "training_graph",
 ]
 _HOMES = {
     "Layout": "layout",

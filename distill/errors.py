@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
+
+# How an error says where to look. The command line puts its own words in its place.
+ALL_VARIABLES = "print(merged.describe('all')) lists them all."
 
 
 class DistillError(Exception):
@@ -42,6 +46,28 @@ class VocabularyMismatch(ShapeMismatch):
 
 class RecordingError(DistillError):
     """A model failed while it was recorded. Its own exception is the cause."""
+
+
+class ModelError(DistillError):
+    """A model failed while it ran. Its own exception is the cause."""
+
+    @classmethod
+    def like(cls, cause: Exception, message: str) -> "ModelError":
+        """One that is also of the cause's class, if that allows it."""
+        try:
+            kind: Any = type(type(cause).__name__, (cls, type(cause)), {"__module__": __name__})
+            error: ModelError = kind.__new__(kind)
+        except TypeError:
+            return cls(message)
+        vars(error).update(vars(cause))
+        error.args = (message,)
+        return error
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return ModelError, self.args
 
 
 class Unsupported(DistillError):

@@ -194,7 +194,7 @@ def build_trainer(config: Config) -> Trainer:
         teacher,
         student,
         data,
-        losses if config.command == "train" else None,
+        losses if config.command in ("train", "inspect") else None,
         output_dir=config.output_dir,
         optimizer=partial(_optimizer, config.optimizer),
         scheduler=partial(_scheduler, config.scheduler) if config.scheduler else None,

@@ -44,6 +44,10 @@ def _for_scoring(config: Config) -> Config:
 
 def run(config: Config) -> float:
     """Returns the student's main score, on the validation data if there is any, for sweepers."""
+    if config.command == "inspect":
+        teacher = config.teacher | {"allow_untrained": True}
+        print(build_trainer(replace(config, teacher=teacher, baseline=False)).inspect(), flush=True)
+        return math.nan
     is_run = config.command in RUNS
     config = config if is_run else _for_scoring(config)
     trainer = build_trainer(config)

@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from distill.cli import schema
 from distill.cli.launch import launch
 from distill.cli.resume import resumed
-from distill.errors import DistillError, Interrupted
+from distill.errors import ALL_VARIABLES, DistillError, Interrupted
 
 _MISTAKES = (DistillError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError)
 _FULL_ERROR = "HYDRA_FULL_ERROR"
@@ -60,6 +60,8 @@ def _run(composed: DictConfig) -> float:
         sys.path.append(os.getcwd())  # so that `_target_` finds the user's own files
     if config.command == "export":
         config.trainer.devices, config.trainer.device = 1, "cpu"
+    if config.command == "inspect":
+        config.trainer.devices = 1
     if config.trainer.devices > 1 and "RANK" not in os.environ:
         return float(launch(partial(_command, config), config.trainer.devices))
     return _command(config)
@@ -68,6 +70,7 @@ def _run(composed: DictConfig) -> float:
 def _message(error: BaseException) -> str:
     """An error's text, less Hydra's and OmegaConf's notes on their own internals."""
     text = str(error).partition("Config search path:")[0]
+    text = text.replace(ALL_VARIABLES, "command=inspect losses=kd lists them all.")
     if isinstance(error, OverrideParseException):
         text = f"Cannot parse '{error.override}': {text}"
     if not isinstance(error, DistillError) and isinstance(error.__cause__, _MISTAKES):

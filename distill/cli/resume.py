@@ -16,7 +16,7 @@ _FREE = """trainer.device trainer.devices trainer.strategy trainer.accumulate tr
     trainer.precision trainer.teacher_device trainer.recompute trainer.progress trainer.log_every
     trainer.checkpoint_every trainer.checkpoint_seconds trainer.epochs trainer.max_steps
     trainer.patience trainer.store trainer.store_gigabytes trainer.compile
-    trainer.memory_format trainer.optimize baseline working_dir""".split()
+    trainer.memory_format trainer.optimize trainer.check_finite baseline working_dir""".split()
 
 
 def _from_here(key: str, value: Any) -> Any:

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from distill.errors import ConfigError, nearest
 from distill.train.settings import TrainerSettings
 
-COMMANDS = ("train", "prune", "evaluate", "export")
+COMMANDS = ("train", "inspect", "prune", "evaluate", "export")
 # These make a run's folder. The others read one.
 RUNS = ("train", "prune")
 AUTO = "auto"
@@ -93,7 +93,7 @@ class Config:
         if self.command not in COMMANDS:
             raise ConfigError(f"command is one of {', '.join(COMMANDS)}, not '{self.command}'.")
         has_student = self.resume is not None or self.student.get("weights") is not None
-        if self.command not in RUNS and not has_student:
+        if self.command in ("evaluate", "export") and not has_student:
             raise ConfigError(f"command={self.command} needs resume=RUN_DIR, or student.weights.")
         if self.checkpoint is not None and (self.command in RUNS or self.resume is None):
             raise ConfigError("checkpoint= picks what to evaluate or export, with resume=RUN_DIR.")

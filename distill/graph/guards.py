@@ -52,13 +52,13 @@ def signature(arguments: Any, strides: bool = True) -> Signature:
 
 
 @has_side_effect
-def check_inputs(arguments: Any, expected: Signature) -> list[Tensor]:
+def check_inputs(arguments: Any, expected: Signature, maker: str = "to_fx") -> list[Tensor]:
     """The tensors of a call, if the graph holds for it."""
     for (where, given), (_, wanted) in zip(signature(arguments, False), expected, strict=False):
         if given != wanted:
             raise GuardFailed(
                 f"This graph holds where {where or 'the inputs'} is {wanted}, but it is {given}. "
-                "Call to_fx again with such an input."
+                f"Call {maker} again with such an input."
             )
     return distinct_tensors(arguments)
 

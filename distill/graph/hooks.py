@@ -65,13 +65,18 @@ def first_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return kwargs[next((name for name in declared if name in kwargs), next(iter(kwargs)))]
 
 
-def before_call(stack: ExitStack, module: nn.Module, hook: Callable[[Any], None]) -> None:
-    """Give `hook` the module's first input at each call, until `stack` closes."""
+def on_call(stack: ExitStack, module: nn.Module, hook: Callable[[Any, Any], None]) -> None:
+    """Give `hook` the module's arguments and keywords at each call, until `stack` closes."""
     # Unbound, because a scripted module disables the method, though hooks work on it.
     handle = nn.Module.register_forward_pre_hook(
-        module, lambda _, args, kwargs: hook(first_input(module, args, kwargs)), with_kwargs=True
+        module, lambda _, args, kwargs: hook(args, kwargs), with_kwargs=True
     )
     stack.callback(handle.remove)
+
+
+def before_call(stack: ExitStack, module: nn.Module, hook: Callable[[Any], None]) -> None:
+    """Like `on_call`, with only the first input."""
+    on_call(stack, module, lambda args, kwargs: hook(first_input(module, args, kwargs)))
 
 
 def after_call(

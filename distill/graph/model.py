@@ -12,6 +12,8 @@ from distill.graph import hooks, modes, trees
 from distill.graph.ahead import Ahead, looped_layers
 from distill.graph.arguments import Arguments
 from distill.graph.deferred import computed
+from distill.graph.describe import arguments_described
+from distill.graph.failures import explained, explanation
 from distill.graph.live import Stop, run_live
 from distill.graph.logits import Logits
 from distill.graph.names import Names
@@ -19,7 +21,7 @@ from distill.graph.passes.find_heads import Found, deferring
 from distill.graph.program import Op, Program
 from distill.graph.reach import reaches_control_flow
 from distill.graph.record import record
-from distill.graph.recorder import Options
+from distill.graph.recorder import Options, log
 from distill.graph.regions import Regions
 from distill.graph.speedups import Speedups
 from distill.graph.taps import Tap
@@ -47,7 +49,7 @@ class Model:
             raise
         except Exception as error:
             raise RecordingError(
-                f"{role} fails on the example inputs: {type(error).__name__}: {error}"
+                f"{role} fails on the example inputs: {explanation(error, module)}"
             ) from error
         self.names = Names(module, role, self.program)
         self._looped = list(looped_layers(self.program).values())
@@ -57,10 +59,14 @@ class Model:
         return type(self), (self.module, self.role, self.example, self.debug, self.speedups)
 
     def record(
-        self, arguments: Arguments, for_graph: bool = False, keep: Sequence[Tap] = ()
+        self, arguments: Arguments, for_graph: bool = False, keep: Sequence[Tap] = (), **more: Any
     ) -> Program:
+        """`more` are further `Options`."""
         sides = {(tap.key, tap.side) for tap in keep}
-        options = Options(self.frozen, self._control_flow, for_graph, self.debug, sides)
+        more["describes"] = arguments is self.example and not hasattr(self, "names")
+        options = Options(self.frozen, self._control_flow, for_graph, self.debug, sides, **more)
+        if self.debug:
+            log.info("Recording %s on %s", self.role, arguments_described(*arguments))
         program = record(self.module, arguments, options)
         self._control_flow |= any(isinstance(x, Op) and x.bodies for x in program.body.steps)
         return program
@@ -150,5 +156,6 @@ class Model:
     ) -> tuple[Any, dict[str, Any]]:
         """The model's output, and the wanted variables by name. The `heads` give `Logits`."""
         taps, stored = self.resolve(wanted)
-        output, found = self._run_live(arguments, taps, None, heads)
+        with explained(self.role, self.module):
+            output, found = self._run_live(arguments, taps, None, heads)
         return output, found | stored

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distill.errors import AmbiguousVariable, InputError, UnknownVariable, nearest
+from distill.errors import ALL_VARIABLES, AmbiguousVariable, InputError, UnknownVariable, nearest
 from distill.graph import hooks, trees
 from distill.graph.passes.infer_layouts import infer_layouts, layout_of
 from distill.graph.program import Block, Call, Program, Side, Value
@@ -127,6 +127,9 @@ class Names:
     def __len__(self) -> int:
         """How many modules and ops have been seen to run."""
         return len(self._slots)
+
+    def has_run(self, key: str) -> bool:
+        return key in self._slots
 
     def stored(self) -> dict[str, Tensor]:
         """The model's parameters and buffers as they are now."""
@@ -251,7 +254,7 @@ class Names:
         listed = ", ".join(str(known[near]) for near in names) or "none"
         return UnknownVariable(
             f"{self.role} has no variable '{name}'{because and ': ' + because}.\n"
-            f"Nearest: {listed}. print(merged) lists them all."
+            f"Nearest: {listed}. {ALL_VARIABLES}"
         )
 
     def _describe(self, tap: Tap) -> Iterator[Variable]:

@@ -134,6 +134,8 @@ class Call:
     module: torch.nn.Module | None = None
     input: Any = None
     output: Any = None
+    # All its arguments, in words. Only the example's recording has them.
+    takes: str = ""
     # Readings of the recorder's clock.
     start: int = 0
     end: int = 0

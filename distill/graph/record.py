@@ -68,7 +68,7 @@ def _record_once(
 
     with ExitStack() as stack:
         for module, key in hooks.first_keys(hooks.module_keys(model)).items():
-            hooks.before_call(stack, module, partial(recorder.enter_module, key, module))
+            hooks.on_call(stack, module, partial(recorder.enter_module, key, module))
             hooks.after_call(stack, module, recorder.leave_module, always=True)
         _watch_fused_encoders(stack, model, recorder, options.frozen)
         with recorder, recorder.watcher.installed():

@@ -1,7 +1,8 @@
 """The function mode that turns one run of a model into ops and calls."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from distill.graph import attention, control, operators, recurrent, sites, trees
+from distill.graph.describe import arguments_described, described
 from distill.graph.effects import Effects
-from distill.graph.hooks import OUTPUT
+from distill.graph.hooks import OUTPUT, first_input
 from distill.graph.modes import Context, RandomState, autocast_state
 from distill.graph.program import Body, Call, Guard, Mark, Op, Side, Value, values_in
 from distill.graph.sizes import SizeTracer
@@ -46,6 +48,10 @@ class Options:
     keep: Collection[tuple[str, Side]]
     # Traces the sizes that Python reads from tensors.
     sizes: SizeTracer | None = None
+    # Put each call's arguments into words.
+    describes: bool = False
+    # Is shown each op and its arguments before it runs. What it returns is shown the result.
+    inspector: Callable[[Op, Sequence[Any]], Callable[[Any], None]] | None = None
 
 
 class Recorder(TorchFunctionMode):
@@ -71,7 +77,11 @@ class Recorder(TorchFunctionMode):
         self._random = RandomState()
         self._speculating = False
         self._function: tuple[Op, dict[int, Tensor]] | None = None
-        self._sizes = options.sizes
+        self._sizes, self._describes, self._inspector = (
+            options.sizes,
+            options.describes,
+            options.inspector,
+        )
         if self._sizes is not None:
             self._sizes.locate = self._running_site
 
@@ -98,15 +108,23 @@ class Recorder(TorchFunctionMode):
     def _scope(self) -> str:
         return self._open[-1].key if len(self._open) > 1 else ""
 
+    def _in_words(self, name: str, args: Any, kwargs: Any) -> str:
+        """Logged before the call, so that a failure leaves a trail."""
+        text = arguments_described(args, kwargs) if self._debug or self._describes else ""
+        if self._debug:
+            log.info("%s%s takes %s", "  " * len(self._open), name, text)
+        return text
+
     # Modules
 
-    def enter_module(self, key: str, module: nn.Module, first: Any) -> None:
+    def enter_module(self, key: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self.watcher.paused:  # inside an op, which is replayed whole
             return
         with self.watcher.pausing():
             call = Call(key, self.loops.locate(self._root), self._open[-1], module)
             call.start, call.speculative = self._tick(), self._speculating
-            call.input = self._abstract(first)
+            first = first_input(module, args, kwargs)
+            call.input, call.takes = self._abstract(first), self._in_words(key, args, kwargs)
             self._mark(call, "input", first)
             self._open.append(call)
             self._tick()
@@ -136,8 +154,13 @@ class Recorder(TorchFunctionMode):
         call.output, call.end = output, self._tick()
         self._mark(call, "output", real)
         self.calls.append(call)
-        if self._debug:
-            log.info("%s %s", call.key, [list(value.shape) for value in values_in(output)])
+        if self._debug and not (real is None and sys.exception()):
+            log.info(
+                "%s%s gives %s",
+                "  " * len(self._open),
+                call.key,
+                described(output if real is None else real),
+            )
 
     # Ops
 
@@ -174,12 +197,16 @@ class Recorder(TorchFunctionMode):
         written = operators.written(func, raw, args, kwargs)
         self._note_writes(op, [self.tracker.value(tensor) for tensor in written])
         versions = list(map(version_of, tensors))
+        takes = self._in_words(f"{op.scope}/{op.name}", args, kwargs)
+        inspect = self._inspector(op, given) if self._inspector else None
         try:
             result = func(*args, **kwargs)
         except Exception:
             if not self._speculating:  # it only matters if the model catches the error
                 self.obstruct(f"goes on after an error in {op.name}")
             raise
+        if inspect is not None:
+            inspect(result)
         bumped = zip(reads, tensors, versions, strict=True)
         self._note_writes(op, [value for value, x, was in bumped if version_of(x) != was])
         self._note_randomness(op)
@@ -191,7 +218,7 @@ class Recorder(TorchFunctionMode):
         if self._bind_results(op, result, dynamic):
             if dynamic and isinstance(result, (tuple, list)) and op.name not in recurrent.KERNELS:
                 op.guard = Guard(len(result), of_length=True)
-            self._add(op, result)
+            self._add(op, result, takes)
             if op.name in recurrent.KERNELS:
                 self._add_layers(op, args, result[0])
             elif op.name in attention.KERNELS and self._function is None:
@@ -261,7 +288,7 @@ class Recorder(TorchFunctionMode):
             op.results[value] = path
         return bool(op.results)
 
-    def _add(self, op: Op, result: Any) -> None:
+    def _add(self, op: Op, result: Any, takes: str = "") -> None:
         """Append an op that has results, and make it a variable."""
         self.tracker.body.steps.append(op)
         owner = self._open[-1]
@@ -271,7 +298,9 @@ class Recorder(TorchFunctionMode):
             output = trees.abstract(
                 lambda x: next(values) if isinstance(x, Tensor) else x, result, 0
             )
-            self._close(self._call(f"{op.scope}/{op.name}", op), output, result)
+            call = self._call(f"{op.scope}/{op.name}", op)
+            call.takes = takes
+            self._close(call, output, result)
 
     def _call(self, key: str, op: Op) -> Call:
         return Call(key, op.site, self._open[-1], start=self._tick(), speculative=self._speculating)

@@ -44,6 +44,18 @@ def is_library(code: CodeType) -> bool:
     return path.startswith(_STDLIB) and "-packages" not in path
 
 
+def is_ours(code: CodeType) -> bool:
+    """Whether `code` is this package's, other than the models that it ships."""
+    package = os.path.dirname(_GRAPH) + os.sep
+    return code.co_filename.startswith(package) and not code.co_filename.startswith(
+        package + "models"
+    )
+
+
+def is_module_call(frame: FrameType) -> bool:
+    return frame.f_code is _MODULE_CALL
+
+
 def frames(root: FrameType | None) -> Iterator[FrameType]:
     """The running frames above `root`, innermost first."""
     frame: FrameType | None = sys._getframe(1)
@@ -52,7 +64,7 @@ def frames(root: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def current_site(root: FrameType) -> Site:
+def current_site(root: FrameType | None) -> Site:
     steps = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not root:
@@ -97,7 +109,7 @@ class Repeat:
 
 def running_modules(root: FrameType) -> Iterator[nn.Module]:
     """The modules being called, innermost first."""
-    return (frame.f_locals["self"] for frame in frames(root) if frame.f_code is _MODULE_CALL)
+    return (frame.f_locals["self"] for frame in frames(root) if is_module_call(frame))
 
 
 def is_checkpointed(root: FrameType | None = None) -> bool:
@@ -149,6 +161,13 @@ def _picks_layers(loop: Loop, frame: FrameType) -> bool:
         if not isinstance(value, nn.Parameter) and _holds_layers(value):
             return True
     return False
+
+
+def step_loops_in(frame: FrameType, offset: int) -> list[str]:
+    """Where the loops over steps start that lie around an instruction of a frame."""
+    flow = Flow(frame.f_code)
+    loops = flow.loops_at(flow.place(offset))
+    return [flow.where(loop.start) for loop in loops if not _picks_layers(loop, frame)]
 
 
 class LoopKinds:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from distill.errors import DistillError, ReplayMismatch
 from distill.graph import guards, hooks, modes, trees
 from distill.graph.arguments import Arguments
+from distill.graph.failures import explained
 from distill.graph.live import Stop
 from distill.graph.model import Model
 from distill.graph.passes.plan_stop import plan_stop
@@ -119,13 +120,22 @@ class Teacher(Model):
         taps, stored = self.resolve(wanted)
         found = {name: tensor.detach().clone() for name, tensor in stored.items()}
         if taps:
-            with modes.frozen(self.module):
+            with modes.frozen(self.module), explained(self.role, self.module):
                 copied = None if self._for_good or once else self._run_copied(arguments, taps)
                 if copied is None:
                     taps = self.resolve(wanted)[0]
                     copied = self._run_live(_own_copy(arguments), taps, self._stop(taps))[1]
             found |= trees.map_tensors(_usable, copied)
         return None, found
+
+    def run_as_written(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
+        """Its own Python as far as it is needed, with no speed-up."""
+        taps, stored = self.resolve(wanted)
+        with modes.frozen(self.module):
+            found = (
+                self.run_plainly(_own_copy(arguments), taps, self._stop(taps))[1] if taps else {}
+            )
+        return found | {name: tensor.detach() for name, tensor in stored.items()}
 
     def _run_copied(self, arguments: Arguments, taps: Sequence[Tap]) -> dict[str, Any] | None:
         """The taps' values from copied ops, or None if this run must be live."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from distill.errors import UnknownVariable, nearest
+from distill.errors import ALL_VARIABLES, UnknownVariable, nearest
 from distill.graph.hooks import OUTPUT
 from distill.graph.names import Names
 
@@ -47,7 +47,7 @@ def expand(name: str, names: Names) -> list[str]:
     known = {x.name: x for x in names.variables().values() if x.kind in ("module", "op")}
     listed = ", ".join(str(known[near]) for near in nearest(name, known))
     raise UnknownVariable(
-        f"{names.role} has no variable '{name}'.\nNearest: {listed}. print(merged) lists them all."
+        f"{names.role} has no variable '{name}'.\nNearest: {listed}. {ALL_VARIABLES}"
     )
 
 

@@ -23,6 +23,7 @@ from distill.merged.inputs import (
     student_arguments,
     teachers_own,
 )
+from distill.merged.intake import Intake
 from distill.merged.members import Member, Members
 from distill.merged.module import Merged
 from distill.pruning.origins import origins_for
@@ -37,6 +38,7 @@ def merge(
     data_name_map: Mapping[str, Any] | None = None,
     name_prefix: str | Mapping[str, str] = "teacher_",
     debug: bool = False,
+    check_finite: bool = False,
     plan: Plan | None = None,
     optimize: bool | Sequence[str] = True,
     compile: bool = False,
@@ -51,7 +53,8 @@ def merge(
             several teachers, a teacher's name may lead to a map of its own.
         name_prefix: What the teacher's variables start with. One of several teachers gets its
             name after it (`teacher_big_`), or a prefix of its own from a dict.
-        debug: Log each module and op, with its shapes, as it is recorded.
+        debug: Log each module and op, with its tensors' shapes and types, as it is recorded.
+        check_finite: When a loss is NaN or infinite, raise with the first variable that was.
         plan: If the student was pruned from the teacher, its plan. Each layer is then matched with
             its origin, and compared with the channels that it kept.
         optimize: Whether to take the speed-ups that change only the last digits; or which of
@@ -88,7 +91,7 @@ def merge(
         [Member(x, prefixes[key], feeds[key], key, source) for key, x, source in each],
     )
     members.check_names()
-    return Merged(members, declared, set(inputs.values))
+    return Merged(members, Intake(members, declared, set(inputs.values)), check_finite)
 
 
 def _kept(tensor: Tensor) -> Tensor:

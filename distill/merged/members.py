@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from distill.errors import InputError, NameClash, UnknownVariable, nearest
+from distill.errors import ALL_VARIABLES, InputError, NameClash, UnknownVariable, nearest
 from distill.graph.model import Model
 from distill.graph.names import Variable
 from distill.graph.program import BlockKind
@@ -25,6 +25,11 @@ class BlockInfo:
     parent: str | None = None
     # The `file:line` of a loop or branch, or the class of a stock RNN.
     origin: str = ""
+
+    def __repr__(self) -> str:
+        place = f" in {self.parent}" * bool(self.parent) + f", at {self.origin}" * bool(self.origin)
+        state = "live" if self.live else "copied"
+        return f"{self.name}: {self.kind} block{place}, {state} ({self.why})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,8 +164,7 @@ class Members:
         known = {x.name: x for m in members for x in m.variables() if x.kind in ("module", "op")}
         listed = ", ".join(str(known[near]) for near in nearest(name, known))
         return UnknownVariable(
-            f"There is no variable '{name}' in {where}.\n"
-            f"Nearest: {listed}. print(merged) lists them all."
+            f"There is no variable '{name}' in {where}.\nNearest: {listed}. {ALL_VARIABLES}"
         )
 
     def wanted(self, names: Iterable[str]) -> dict[Member, dict[str, str]]:

@@ -4,29 +4,34 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor, fx, nn
 
-from distill.errors import InputError, NameClash, nearest
+from distill.errors import InputError, NameClash
 from distill.graph import trees
+from distill.graph.modes import RandomState, frozen, preserved_random_state
 from distill.graph.names import Variable
+from distill.graph.training import TrainingGraph
 from distill.matching.patterns import is_pattern
-from distill.merged import attach, optimizers
+from distill.merged import attach, optimizers, pictures, show, steps
 from distill.merged.adapting import Wishes
-from distill.merged.inputs import Declared, Inputs, name_inputs, student_arguments, teachers_own
+from distill.merged.diagram import Diagram
+from distill.merged.intake import Intake
 from distill.merged.links import ANY, NEXT, Ends
 from distill.merged.listing import Pairs
 from distill.merged.members import BlockInfo, Members
 from distill.merged.recipe import Recipe
 from distill.merged.result import Result
 from distill.merged.running import Runner
-from distill.merged.show import describe
 from distill.merged.terms import Term, Terms
 from distill.merged.to_fx import build_graph
 from distill.schedules import Setting, is_number, value_at
 from distill.store import Form, Store
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _WARN_AFTER_SKIPS = 100
 
@@ -37,7 +42,7 @@ class Merged(nn.Module):
     Its parameters and state dict hold the student, adapters and losses, never a teacher.
     """
 
-    def __init__(self, members: Members, declared: Declared, example_names: set[str]) -> None:
+    def __init__(self, members: Members, intake: Intake, check_finite: bool) -> None:
         super().__init__()
         self.student = members.student.model.module
         self.terms = Terms(self.student)
@@ -46,15 +51,9 @@ class Merged(nn.Module):
         self.skipped: Counter[str] = Counter()
         self._members, self._runner = members, Runner(members)
         self._fuses = members.student.model.speedups.heads
-        self._declared = declared
-        self._calls: Counter[str] = Counter()
-        self._example_names = example_names
-        self._teachers_own = teachers_own(member.feed for member in members)
-        self._asked_for = example_names.union(
-            declared.names, *(member.feed.asks_for for member in members if member.feed)
-        )
-        # The names in `target=` and `mask=` that a keyword of the call may supply.
-        self._keywords: set[str] = set()
+        self._intake, self._calls = intake, Counter[str]()
+        # Whether a loss that is not finite raises, naming the first variable that was not.
+        self.check_finite = check_finite
 
     @property
     def variables(self) -> dict[str, Variable]:
@@ -121,7 +120,7 @@ class Merged(nn.Module):
 
     def allow_keywords(self, *names: str) -> None:
         """Accept these keywords in a call even while no model and no loss takes them."""
-        self._keywords.update(names)
+        self._intake.keywords.update(names)
 
     @property
     def step(self) -> int:
@@ -285,37 +284,9 @@ class Merged(nn.Module):
             self.add_loss(entry.loss, entry.student, name=entry.name, **entry.more)
         return pairs
 
-    def _inputs(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Inputs:
-        if not self._declared.more_keywords:
-            for name in keywords.keys() - self._asked_for - self._keywords:
-                near = ", ".join(nearest(name, self._asked_for | self._keywords))
-                raise InputError(
-                    f"No model and no loss takes the keyword '{name}'. Nearest: {near}."
-                )
-        reserved = (self._keywords - self._example_names) | self._teachers_own
-        return name_inputs(self._declared, args, keywords, reserved)
-
-    def _needed(self, inputs: Inputs) -> tuple[list[str], dict[str, Any]]:
-        """The variables that the terms need, and their targets and masks among the inputs."""
-        names, given = [], {}
-        for term in self.terms.active():
-            links = term.all_links()
-            names += [name for link in links if link.share for name in link.ends.variables]
-            for source in links[0].ends.sources:
-                if source in inputs.values or source in self._declared.names:
-                    given[source] = inputs.values.get(source)
-                elif self._members.owner(source):
-                    names.append(source)
-                else:
-                    raise InputError(
-                        f"The loss '{term.name}' needs '{source}', which is neither a variable "
-                        f"nor among the inputs {list(inputs.values)}. Pass {source}=... to merged."
-                    )
-        return names, given
-
     def forward(self, *args: Any, **keywords: Any) -> Result:
-        inputs = self._inputs(args, keywords)
-        (names, given), terms = self._needed(inputs), self.terms.active()
+        inputs, terms = self._intake.inputs(args, keywords), self.terms.active()
+        names, given = self._intake.needed(terms, inputs)
         links = [link for term in terms for link in term.all_links()]
         fusable = {
             x
@@ -324,9 +295,12 @@ class Merged(nn.Module):
             for x in term.all_links()
             if term.is_fusable and x.takes_rows
         }
-        own = student_arguments(self._declared, inputs)
+        own, draws = self._intake.students(inputs), RandomState() if self.check_finite else None
         output, found = self._runner.step(inputs, own, names, links, fusable)
         result: Result = self.terms(found, given, output)
+        if draws is not None and result.non_finite():
+            draws.restore()
+            self._runner.blame(inputs, own, names, result)
         self._calls.update(result.terms.keys())
         for name in result.skipped:
             self.skipped[name] += 1
@@ -340,15 +314,48 @@ class Merged(nn.Module):
         if not isinstance(names, Iterable) or isinstance(names, Tensor):
             raise InputError("fetch takes the names first, then the inputs.")
         names = [names] if isinstance(names, str) else list(names)
-        inputs = self._inputs(args, keywords)
-        found = self._runner.plainly(inputs, student_arguments(self._declared, inputs), names)
+        inputs = self._intake.inputs(args, keywords)
+        found = self._runner.plainly(inputs, self._intake.students(inputs), names)
         return {name: found[name] for name in names}
 
     def to_fx(self, /, *args: Any, **keywords: Any) -> fx.GraphModule:
         """The whole program as one graph, for inputs like these. It raises for any other."""
-        inputs = self._inputs(args, keywords)
-        names, given = self._needed(inputs)
-        return build_graph(self._members, self._declared, self.terms, inputs, names, given)
+        inputs, declared = self._intake.inputs(args, keywords), self._intake.declared
+        names, given = self._intake.needed(self.terms.active(), inputs)
+        return build_graph(self._members, declared, self.terms, inputs, names, given)
+
+    def training_graph(
+        self, /, *args: Any, optimizer: Any = "sgd", **keywords: Any
+    ) -> TrainingGraph:
+        """One whole step as ops. `optimizer` is "sgd", "adamw", or your own SGD, Adam or AdamW."""
+        return steps.of_merged(self._members, self._intake, self.terms, (args, keywords), optimizer)
+
+    def describe(self, depth: int | str | None = None, pattern: str | None = None) -> str:
+        """What `print` shows: by default as much as fits a screen, with repeats folded.
+
+        Args:
+            depth: How many modules deep to go; or "all", with every op and weight.
+            pattern: Show only the names that it matches, such as `layer2.*`, and all inside them.
+        """
+        terms = self.terms.all()
+        models = show.describe(self._members, terms, depth, pattern)
+        losses = show.describe_losses(terms, self.skipped)
+        return "\n".join([models, *self._runner.notes(), losses])
+
+    def diagram(self, boxes: int = 26) -> Diagram:
+        """The models side by side, each folded to about so many boxes, and the losses between."""
+        return Diagram(self._members, self.terms.all(), boxes)
+
+    def similarity(self, batches: Any, *, mask: str | None = None) -> pictures.Similarity:
+        """The CKA of each of the student's layers with each teacher's. `.plot()` draws it."""
+        return Recipe(self._members, self.fetch, mask, None).similarity(batches)
+
+    def feature_maps(self, /, *args: Any, **keywords: Any) -> "Figure":
+        """The maps that each loss compares, for the first samples of these inputs."""
+        pairs = pictures.paired_maps(self.terms.all(), self.variables)
+        with frozen(self.student), preserved_random_state():
+            values = self.fetch([x for own in pairs.values() for x in own], *args, **keywords)
+        return pictures.feature_maps(pairs, values, self.variables)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to()`, `.double()` and the like move the teachers too."""
@@ -361,9 +368,10 @@ class Merged(nn.Module):
         return self
 
     def __repr__(self) -> str:
-        notes = [f"the store of {x.model.role} {own}" for x, own in self._runner.stores.items()]
-        notes += [f"'{name}' is computed with its losses" for name in self._runner.fused]
-        return "\n".join([describe(self._members, self.terms.all(), self.skipped), *notes])
+        return self.describe()
+
+    def _repr_html_(self) -> str:
+        return self.diagram()._repr_html_()
 
 
 def _count(name: str, value: Any, least: int) -> int:

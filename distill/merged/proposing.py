@@ -18,6 +18,7 @@ from distill.matching.survey import Survey
 from distill.merged.adapting import Wishes, choose
 from distill.merged.members import Member, Members
 from distill.merged.pairing import unpacked
+from distill.merged.pictures import Similarity
 
 MOST_BATCHES = 16
 # Runs both models on one batch. Gives the named variables, and the batch's mask if it has one.
@@ -86,27 +87,37 @@ def _samples(value: Any, variable: Variable, mask: Tensor | None) -> Tensor:
     return features
 
 
-def _by_similarity(
-    runs: list[Run], teacher: Member, fit: pairs.Fits, batches: list[Any], fetch: Fetch
-) -> Iterator[Run]:
-    sides = [([x.student for x in run.proposals], run.candidates) for run in runs]
-    tallies = [cka.Similarity(len(ours), len(theirs)) for ours, theirs in sides]
-    named = [
-        [*((x.name, x) for x in ours), *((teacher.prefix + x.name, x) for x in theirs)]
-        for ours, theirs in sides
+def _tallied(
+    named: list[list[tuple[str, Variable]]], ours: list[int], batches: list[Any], fetch: Fetch
+) -> list[cka.Similarity]:
+    """For each list of variables, whose first so many are the student's."""
+    tallies = [
+        cka.Similarity(count, len(own) - count) for count, own in zip(ours, named, strict=True)
     ]
     enough = False
-    for batch in batches if runs else ():
+    for batch in batches:
         values, mask = fetch([name for own in named for name, _ in own], batch)
         for tally, own in zip(tallies, named, strict=True):
             samples = [_samples(values[name], variable, mask) for name, variable in own]
             if len(samples[0]) >= cka.LEAST_SAMPLES:
                 tally.add(samples)
                 enough = True
-    if runs and not enough:
+    if not enough:
         raise InputError(
             f"To measure similarity, a batch needs {cka.LEAST_SAMPLES} samples or more."
         )
+    return tallies
+
+
+def _by_similarity(
+    runs: list[Run], teacher: Member, fit: pairs.Fits, batches: list[Any], fetch: Fetch
+) -> Iterator[Run]:
+    sides = [([x.student for x in run.proposals], run.candidates) for run in runs]
+    named = [
+        [*((x.name, x) for x in ours), *((teacher.prefix + x.name, x) for x in theirs)]
+        for ours, theirs in sides
+    ]
+    tallies = _tallied(named, [len(ours) for ours, _ in sides], batches, fetch) if runs else []
     for run, (ours, theirs), tally in zip(runs, sides, tallies, strict=True):
         scores = tally.matrix().tolist()
         allowed = [
@@ -123,6 +134,21 @@ def _by_similarity(
                 for x, column, row in chosen
             ],
         )
+
+
+def similarity(own: Survey, matches: list[Match], batches: Any, fetch: Fetch) -> Similarity:
+    def layers(survey: Survey, prefix: str) -> list[tuple[str, Variable]]:
+        found = (x for group in survey.groups for x in survey.candidates(group))
+        return [(prefix + variable.name, variable) for variable in found]
+
+    ours, theirs = (
+        layers(own, ""),
+        [x for m in matches for x in layers(m.surveys[1], m.teacher.prefix)],
+    )
+    if not (ours and theirs):
+        raise InputError("To measure similarity, each model needs a layer before its head.")
+    (tally,) = _tallied([ours + theirs], [len(ours)], _as_batches(batches), fetch)
+    return Similarity([name for name, _ in ours], [name for name, _ in theirs], tally.matrix())
 
 
 def _as_batches(batches: Any) -> list[Any]:

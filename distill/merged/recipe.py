@@ -21,7 +21,8 @@ from distill.merged.inputs import Declared, name_inputs
 from distill.merged.links import ANY, NEXT
 from distill.merged.listing import Entry, Pairs
 from distill.merged.members import Member, Members
-from distill.merged.proposing import Match, fits, propose
+from distill.merged.pictures import Similarity
+from distill.merged.proposing import Match, fits, propose, similarity
 from distill.schedules import Cosine, is_number
 
 # The influence of each role's terms together, chosen on validation data. Under Adam only their
@@ -222,6 +223,9 @@ class Recipe:
             keywords = dict(list(parts.items())[self._example.count :])
         with frozen(model.module), preserved_random_state():
             return self._fetch(names, *args, **keywords), mask
+
+    def similarity(self, batches: Any) -> Similarity:
+        return similarity(self._survey, self._matches, batches, self._run)
 
     def pairs(
         self,

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill.errors import NonFiniteLoss
 from distill.graph import hooks, trees
 from distill.graph.arguments import Arguments
+from distill.graph.non_finite import first_non_finite
 from distill.graph.teacher import Teacher
 from distill.merged import fusing, sharing
 from distill.merged.inputs import Inputs
 from distill.merged.links import Link, is_built_in
 from distill.merged.members import Member, Members
+from distill.merged.result import Result
 from distill.store import Form, Shelf, Store, Use
 
 
@@ -59,6 +62,22 @@ class Runner:
         shelf, teachers = Shelf(path, gigabytes), self._members.teachers
         models = {member: member.model for member in teachers if isinstance(member.model, Teacher)}
         self.stores = {x: Store(model, shelf, form, told, worth_it) for x, model in models.items()}
+
+    def notes(self) -> list[str]:
+        """The speed-ups that have come into play."""
+        stores = ((x, own) for x, own in self.stores.items() if own.hits + own.misses)
+        notes = [f"the store of {member.model.role} {store}" for member, store in stores]
+        return notes + [f"'{name}' is computed in chunks, with its losses" for name in self.fused]
+
+    def blame(self, inputs: Inputs, own: Arguments, names: Sequence[str], result: Result) -> None:
+        """Raise for a term that is not finite, with the first variable that was not."""
+        members = (member for member, wanted in self._members.wanted(names).items() if wanted)
+        found = (
+            first_non_finite(x.model, x.feed(inputs) if x.feed else own, x.prefix) for x in members
+        )
+        cause = next(filter(None, found), "Every variable of the models is finite")
+        for name, value in result.non_finite().items():
+            raise NonFiniteLoss(f"The loss '{name}' is {value}. {cause}.")
 
     def plainly(self, inputs: Inputs, own: Arguments, names: Sequence[str]) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -156,6 +156,14 @@ class Terms(nn.Module):
     def forward(
         self, variables: Mapping[str, Any], inputs: Mapping[str, Any], output: Any
     ) -> Result:
+        result = self.weighted(variables, inputs, output)
+        if not torch.compiler.is_compiling():
+            self._watch(result)
+        return result
+
+    def weighted(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], output: Any
+    ) -> Result:
         """`variables` holds None for one that did not run; `inputs`, for one that is absent."""
         values, sums, counts, weights, skipped = {}, {}, {}, {}, []
         total: Tensor | None = None
@@ -179,18 +187,8 @@ class Terms(nn.Module):
             total = value if total is None else total + value
         if total is None:
             total = torch.zeros((), requires_grad=bool(skipped) and torch.is_grad_enabled())
-        result = Result(
-            total,
-            values,
-            Waiting(output) if waiting else output,
-            tuple(skipped),
-            sums,
-            counts,
-            weights,
-        )
-        if not torch.compiler.is_compiling():
-            self._watch(result)
-        return result
+        output = Waiting(output) if waiting else output
+        return Result(total, values, output, tuple(skipped), sums, counts, weights)
 
     def _watch(self, result: Result) -> None:
         if self.training and result.loss.requires_grad:

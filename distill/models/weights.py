@@ -1,8 +1,7 @@
 """State dicts in files that hold no code."""
 
-import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -10,24 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from distill.errors import InputError, WriteError
+from distill.errors import InputError
+from distill.files import write_whole
 
 _MOST_SHOWN = 3
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-
-
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Have `write` make the file. A full disk, a kill or a power cut leaves an older one whole."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        write(partial)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise WriteError(f"Cannot write {path}: {error}. An earlier one is still whole.") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save_weights(

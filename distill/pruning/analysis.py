@@ -14,6 +14,7 @@ from torch import nn
 from distill.errors import DistillError, InputError, RecordingError, Unsupported
 from distill.graph import attributes, hooks, modes, sites, trees
 from distill.graph.arguments import Arguments
+from distill.graph.failures import explanation
 from distill.graph.program import Call, Op, Program, Value, values_in
 from distill.graph.reach import reaches_control_flow
 from distill.graph.record import record
@@ -78,7 +79,7 @@ def recorded(model: nn.Module, arguments: Arguments, sizes: SizeTracer | None = 
         raise
     except Exception as error:
         raise RecordingError(
-            f"The model fails on the example inputs: {type(error).__name__}: {error}"
+            f"The model fails on the example inputs: {explanation(error, model)}"
         ) from error
 
 

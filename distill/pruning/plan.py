@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from distill.errors import InputError
+from distill.files import write_text
 from distill.graph import attributes
 from distill.graph.attributes import Model
-from distill.models.weights import write_whole
 from distill.pruning.analysis import check_model
 from distill.pruning.check import selected
 from distill.pruning.removal import Kept
@@ -119,7 +119,7 @@ class Plan:
         return json.dumps(entries, separators=(",", ":"))
 
     def save(self, path: str | Path) -> None:
-        write_whole(Path(path).expanduser(), lambda file: file.write_text(self.to_json(), "utf-8"))
+        write_text(path, self.to_json())
 
     @classmethod
     def load(cls, path: str | Path) -> "Plan":

@@ -1,6 +1,5 @@
 """What pruning each group alone costs in the user's own score, and the ratios that follow."""
 
-import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,12 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import xxhash
 from torch import nn
 from tqdm.auto import tqdm
 
 from distill.errors import InputError
+from distill.files import save_figure, write_text
+from distill.graph.contents import contents_of
 from distill.graph.modes import preserved_random_state
-from distill.models.weights import write_whole
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget
 from distill.pruning.groups import Group
@@ -142,27 +143,16 @@ class Sensitivity:
             pad=0.01,
             aspect=50,
         )
-        if path is not None:
-            path = Path(path).expanduser()
-            kind = path.suffix.lstrip(".").lower()
-            if kind not in figure.canvas.get_supported_filetypes():
-                raise InputError(f"A plot's file ends in .svg, .png or .pdf, unlike '{path}'.")
-            write_whole(path, lambda file: figure.savefig(file, format=kind))
-        return figure
+        return save_figure(figure, path)
 
 
 def _fingerprint(pruner: Pruner) -> str:
     """Of the weights, the groups and the order in which their channels would go."""
-    digest, method = hashlib.sha256(), pruner.method
-    for name, tensor in pruner.model.state_dict().items():
-        if isinstance(tensor, torch.Tensor):
-            digest.update(name.encode())
-            digest.update(
-                tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data
-            )
+    model, method = pruner.model, pruner.method
+    weights = [x.to_dense() for x in (*model.parameters(), *model.buffers())]
     groups = [(group.name, group.parts) for group in pruner.grouping.groups]
-    digest.update(repr((groups, method.scored_by, method.recalibrate)).encode())
-    return digest.hexdigest()
+    settings = repr((groups, method.scored_by, method.recalibrate)).encode()
+    return xxhash.xxh3_128_hexdigest(contents_of(weights) + settings)
 
 
 class _Ledger:
@@ -199,7 +189,7 @@ class _Ledger:
             text = json.dumps(
                 {"format": _FORMAT, "version": VERSION, **self._head, "scores": scores}
             )
-            write_whole(self._path, lambda file: file.write_text(text, "utf-8"))
+            write_text(self._path, text)
 
 
 def _scored(evaluate: Callable[[Any], Any], model: nn.Module) -> float:

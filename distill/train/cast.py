@@ -64,6 +64,7 @@ class Cast:
             wanted = ["loops", "heads", "share", *["fold"] * (not padded)] * setup.settings.optimize
             options = {"plan": plan, "optimize": wanted, "compile": setup.hardware.compiles}
             self.program = Distilled(teacher, student, script.example, padded, options)
+            self.program.merged.check_finite = setup.settings.check_finite
             self.program.merged.total_steps = script.steps
             # The automatic recipe, as YAML.
             self.recipe = None if losses is None else attach(self.program, losses, setup.batches)

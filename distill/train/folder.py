@@ -10,7 +10,8 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 from distill.errors import ConfigError
-from distill.models.weights import save_weights, write_whole
+from distill.files import write_text
+from distill.models.weights import save_weights
 from distill.train.ranks import Ranks, whole
 
 _OF_A_RUN = ("config.yaml", "metrics.json", "plan.json", "checkpoints", "*.safetensors")
@@ -53,10 +54,8 @@ class RunFolder:
         return self._ranks.by_the_leader(path.exists)
 
     def save_text(self, name: str, text: str) -> None:
-        def write(file: Path) -> None:
-            file.write_text(text.rstrip("\n") + "\n", encoding="utf-8")
-
-        self._ranks.by_the_leader(lambda: write_whole(self.path / name, write))
+        ended = text.rstrip("\n") + "\n"
+        self._ranks.by_the_leader(lambda: write_text(self.path / name, ended))
 
     def save_model(self, name: str, model: nn.Module) -> None:
         weights = {key: whole(tensor) for key, tensor in model.state_dict().items()}

@@ -8,36 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 from tqdm.auto import tqdm
 
 from distill.graph.names import Variable
+from distill.merged import pictures
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-_SAMPLES_SHOWN, _SIDE = 4, 64
-
-
-def _energy(features: Tensor, variable: Variable) -> Tensor | None:
-    """`[samples, side, side]` from 0 to 1: where in a map or a sequence features are large."""
-    layout = variable.layout
-    if layout.features is None or layout.axes[0] != "b":
-        return None
-    energy = features[:_SAMPLES_SHOWN].float().square().mean(layout.features).cpu()
-    if (
-        layout.grid is not None
-        and energy.shape[1] == layout.before + layout.after + layout.grid[0] * layout.grid[1]
-    ):
-        energy = energy[:, layout.before : energy.shape[1] - layout.after].unflatten(1, layout.grid)
-    if energy.ndim not in (2, 3):
-        return None
-    energy = functional.interpolate(energy.reshape(len(energy), 1, -1, energy.shape[-1]), _SIDE)[
-        :, 0
-    ]
-    low, high = energy.amin((1, 2), True), energy.amax((1, 2), True)
-    return ((energy - low) / (high - low)).nan_to_num()
+_SIDE = 64
 
 
 class Journal:
@@ -75,8 +55,9 @@ class Journal:
 
     def pair(self, name: str, sides: list[tuple[Any, Variable]], step: int) -> None:
         """The student's maps in a row, above the teacher's."""
-        rows = [_energy(x, variable) if isinstance(x, Tensor) else None for x, variable in sides]
-        known = [torch.cat(list(row), 1) for row in rows if row is not None]
+        rows = (pictures.energy(*side) for side in sides)
+        sized = (functional.interpolate(x[:, None], _SIDE)[:, 0] for x in rows if x is not None)
+        known = [torch.cat(list(row), 1) for row in sized]
         if len(known) == 2:
             image = torch.cat(known)[None]
             self._write(lambda log: log.add_image(f"student/maps/{name}", image, step))

@@ -19,7 +19,8 @@ th:first-child, td:first-child { text-align: left }
 figure { display: inline-block; margin: .5rem 1rem .5rem 0; width: 19rem }
 figcaption { overflow-wrap: anywhere }
 polyline { stroke-width: 2; stroke-linecap: round }
-svg text { font-size: 11px; fill: #4b5563 }
+figure svg text { font-size: 11px; fill: #4b5563 }
+div > svg { max-width: 100%; height: auto }
 pre { background: #f3f4f6; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere }
 """
 
@@ -107,6 +108,7 @@ def render(
     curves: Mapping[str, Mapping[str, Points]],
     losses: str,
     device: str,
+    diagram: str,
 ) -> str:
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -118,6 +120,7 @@ def render(
 are for one sample; latency is the median on {escape(device)}.</p>
 <h2>Curves</h2>
 {"".join(_charts(metrics, curves))}
-<h2>Losses and their pairs</h2>
+<h2>The models and their losses</h2>
+{diagram}
 <pre>{escape(losses)}</pre>
 </html>"""

@@ -7,6 +7,7 @@ from typing import Any
 
 from distill.data.samples import LABELS, Batch
 from distill.graph.modes import frozen, preserved_random_state
+from distill.merged.pictures import paired_maps
 from distill.train.journal import Journal
 from distill.train.loop import Setup
 from distill.train.metrics import Metric, Scores, Tallies
@@ -72,13 +73,7 @@ class Scorer:
     def show_pairs(self, journal: Journal, example: Batch, step: int) -> None:
         program = self.distilled
         known = program.merged.variables
-        ends = {term.name: term.all_links()[0].ends for term in program.merged.terms.active()}
-        pairs = {name: [*x.student[:1], *x.teacher[:1]] for name, x in ends.items() if x.teacher}
-        pairs = {
-            x: own
-            for x, own in pairs.items()
-            if all(n in known and len(known[n].shape) > 2 for n in own)
-        }
+        pairs = paired_maps(program.merged.terms.active(), known)
         if pairs:
             with frozen(program), preserved_random_state(), self.setup.hardware.autocast():
                 found = program(

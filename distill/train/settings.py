@@ -84,6 +84,8 @@ class TrainerSettings:
     checkpoint_seconds: float = 300.0
     log_every: int = 10
     progress: bool = True
+    # When a loss is not finite, stop at once and name the first variable that was not.
+    check_finite: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self, "trainer.", *_POSITIVE)

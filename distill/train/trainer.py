@@ -21,7 +21,7 @@ from distill.merged.show import describe_losses
 from distill.models import costs
 from distill.models.weights import load_weights
 from distill.pruning import Plan
-from distill.train import export, report, signals
+from distill.train import export, inspecting, report, signals
 from distill.train.attaching import Losses
 from distill.train.cast import Cast, Script
 from distill.train.checkpoints import Checkpoint
@@ -297,7 +297,9 @@ class Trainer:
         on_cuda = device.type == "cuda"
         where = torch.cuda.get_device_name(device) if on_cuda else f"the {device.type.upper()}"
         losses = describe_losses(self.merged.terms.all(), self.merged.skipped)
-        self._folder.save_text("report.html", report.render(metrics, curves, losses, where))
+        self._folder.save_text(
+            "report.html", report.render(metrics, curves, losses, where, self.merged._repr_html_())
+        )
 
     def _hyperparameters(self) -> dict[str, Any]:
         optimizer = self._setup.makers.optimizer([nn.Parameter(torch.zeros(1, 1))])
@@ -338,6 +340,10 @@ class Trainer:
             name: cast.scorer.final(x) | {"parameters": costs.parameter_count(cast.models[name])}
             for name, x in (("teacher", None), ("student", cast.program))
         }
+
+    def inspect(self) -> str:
+        """The dry run: variables, pairs, adapters and costs as text; the pictures in the folder."""
+        return inspecting.inspect(self._cast, self._script, self.path)
 
     def export(self, format: str = "safetensors", folder: str | Path | None = None) -> Path:
         """Write the student as it is, in one of `export.FORMATS`, and check what was written."""

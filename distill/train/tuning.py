@@ -24,7 +24,7 @@ _CONVOLUTIONAL = 100_000
 _LONG = 5_000
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
@@ -73,7 +73,7 @@ def tuned(
         and size >= _LARGE
         and is_plain
         and not is_recurrent
-        and _has_bfloat16(device)
+        and has_bfloat16(device)
     ):
         hardware = tried(dtype=torch.bfloat16)
     kernels = sum(parameter_count(x) for x in layers if isinstance(x, nn.Conv2d))

@@ -4,17 +4,18 @@ import argparse
 
 import torch
 
-from experiments.benchmarks import losses, merging, pruning, step, trainer
+from experiments.benchmarks import language, losses, merging, pruning, step, trainer
 from experiments.benchmarks.workloads import WORKLOADS
 
-PARTS = ["merge", "losses", "trainer", "pruning", *WORKLOADS]
+PARTS = ["merge", "losses", "trainer", "pruning", *WORKLOADS, "language"]
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-parser.add_argument("--rounds", type=int, default=20)
+parser.add_argument("--rounds", type=int, default=8)
+parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
 parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 options = parser.parse_args()
 device, chosen = torch.device(options.device), options.only
-print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, fp32\n")
+print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads\n")
 
 if "merge" in chosen:
     times = ", ".join(f"{seconds:.2f} s" for seconds in merging.resnets(device))
@@ -47,11 +48,14 @@ if "pruning" in chosen:
     for line in pruning.table(device):
         print(line, flush=True)
 
-if workloads := [name for name in WORKLOADS if name in chosen]:
-    print("\n| Workload | Lengths | torchdistill | distill | Ratio |\n|---|---|---|---|---|")
-for name in workloads:
-    for varying in (False, True):
-        torch.manual_seed(0)
-        theirs, ours = step.compare(WORKLOADS[name](), varying, options.rounds, device)
-        times = f"{theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {ours / theirs:.2f}"
-        print(f"| {name} | {'new each batch' if varying else 'fixed'} | {times} |", flush=True)
+for name in (name for name in WORKLOADS if name in chosen):
+    torch.manual_seed(0)
+    print(f"\n{name}\n")
+    for line in step.table(WORKLOADS[name](), options.rounds, device, options.compile):
+        print(line, flush=True)
+
+if "language" in chosen:
+    print("\n| Work | Time | Speed over eager | Peak |\n|---|---|---|---|")
+    for part in (language.heads, language.whole_step):
+        for line in part(device, 2):
+            print(line, flush=True)

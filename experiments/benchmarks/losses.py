@@ -12,6 +12,7 @@ from torchdistill.losses import mid_level as peer
 from torchdistill.models.wrapper import AttentionBasedFusion, Regressor4VID
 
 from distill import losses
+from experiments.benchmarks.measuring import peak_bytes
 
 Loss = Callable[..., Tensor]
 LOGITS, VECTOR, MAP = (100,), (256,), (128, 8, 8)
@@ -136,9 +137,4 @@ def rkd_memory(batch: int, device: torch.device) -> float:
     """The most bytes that tensors hold at once during RKD's forward and backward."""
     student, teacher = torch.randn(2, batch, 2048, device=device)
     student.requires_grad_()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        losses.RKD()(student, teacher).backward()
-    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
-    own = (x for x in events if x.device_type().name.lower() == device.type)
-    changes = [x.nbytes() for x in sorted(own, key=lambda event: event.start_ns())]
-    return float(torch.tensor(changes).cumsum(0).max())
+    return peak_bytes(lambda: losses.RKD()(student, teacher).backward(), device)

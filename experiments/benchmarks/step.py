@@ -1,107 +1,112 @@
-"""One training step: `merge()` beside torchdistill's hooks."""
+"""One training step: `merge()` beside its peers, taking turns on the same batches."""
 
-import copy
 import itertools
-import time
-from collections.abc import Callable
-from typing import Any
+import statistics
+from collections.abc import Iterator
+from functools import partial
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
-from torchdistill.core.forward_hook import ForwardHookManager
-from torchdistill.losses.mid_level import KDLoss
+from torch import Tensor
 
-from distill import losses, merge
+from distill.train.tuning import has_bfloat16
+from experiments.benchmarks import sides
+from experiments.benchmarks.measuring import peak_bytes, seconds
+from experiments.benchmarks.sides import Inputs, Side
 from experiments.benchmarks.workloads import Workload
 
-Step = Callable[[dict[str, Tensor], Tensor], Tensor]
+Batch = tuple[Inputs, Tensor]
+EPOCHS, BATCHES = 10, 3
+A, OURS, TUNED, FLOOR = "A: torchdistill", "distill", "distill, tuned", "floor"
 
 
-def _training(loss: Step, parameters: Any) -> Step:
-    optimizer = torch.optim.SGD(parameters, lr=1e-4, momentum=0.9)
-
-    def step(inputs: dict[str, Tensor], labels: Tensor) -> Tensor:
-        optimizer.zero_grad()
-        value = loss(inputs, labels)
-        value.backward()
-        optimizer.step()
-        return value.detach()
-
-    return step
+def _batch(work: Workload, device: torch.device, length: int | None = None) -> Batch:
+    inputs, labels = work.batch(length or work.length)
+    return {name: x.to(device) for name, x in inputs.items()}, labels.to(device)
 
 
-def _merged(work: Workload, example: dict[str, Tensor]) -> tuple[Step, nn.Module]:
-    merged = merge(work.teacher, work.student, example)
-    logits = "output" if work.logits is None else f"output[{work.logits}]"
-    part = "" if work.part is None else f"[{work.part}]"
-    merged.add_loss(losses.KD(4.0), logits, logits, weight=0.9)
-    merged.add_loss(losses.CrossEntropy(), logits, target="classes", weight=0.1)
-    hint = merged.add_loss(losses.MSE(), work.student_module + part, work.teacher_module + part)
-    step = _training(lambda inputs, y: merged(**inputs, classes=y).loss, merged.parameters())
-    if hint.adapter is None:
-        return step, nn.Identity()
-    projection = hint.adapter.projection
-    layer = nn.Linear(projection.in_features, projection.out_features).to(projection.weight.device)
-    layer.load_state_dict(projection.state_dict())
-    return step, layer
+def _steps(side: Side, batches: list[Batch]) -> None:
+    for batch in batches:
+        side.step(*batch)
 
 
-def _hooked(work: Workload, adapter: nn.Module, device: torch.device) -> Step:
-    sides = (work.teacher.eval(), work.teacher_module), (work.student, work.student_module)
-    managers = {model: ForwardHookManager(device) for model, _ in sides}
-    for model, path in sides:
-        managers[model].add_hook(model, path, requires_input=False, accumulates=work.looped)
-    criterion = KDLoss("logits", "output", "logits", "output", temperature=4.0, alpha=0.1)
-
-    def run(model: nn.Module, path: str, inputs: dict[str, Tensor]) -> tuple[Any, Tensor]:
-        output = model(**inputs)
-        tapped = managers[model].pop_io_dict()[path]["output"]
-        if work.looped:
-            tapped = torch.stack([step[work.part] for step in tapped], 1)
-        return {"logits": {"output": output[work.logits] if work.logits else output}}, tapped
-
-    def loss(inputs: dict[str, Tensor], labels: Tensor) -> Tensor:
-        with torch.no_grad():
-            theirs, wanted = run(*sides[0], inputs)
-        ours, tapped = run(*sides[1], inputs)
-        return criterion(ours, theirs, labels) + functional.mse_loss(adapter(tapped), wanted)
-
-    return _training(loss, [*work.student.parameters(), *adapter.parameters()])
+def _in_turns(made: dict[str, Side], rounds: list[list[Batch]]) -> dict[str, list[float]]:
+    """Each side's seconds for a step, in each round."""
+    times, device = {name: [] for name in made}, rounds[0][0][1].device
+    for turn, batches in enumerate(rounds):
+        for name in list(made)[:: 1 if turn % 2 else -1]:
+            times[name].append(seconds(partial(_steps, made[name], batches), device) / len(batches))
+    return times
 
 
-def compare(work: Workload, varying: bool, rounds: int, device: torch.device) -> list[float]:
-    """Mean seconds for a step of torchdistill's and of ours, taking turns on the same batches.
+def _epochs(work: Workload, device: torch.device) -> list[list[Batch]]:
+    """The same samples, shuffled anew in each."""
+    every = [_batch(work, device) for _ in range(BATCHES)]
+    inputs = {name: torch.cat([x[name] for x, _ in every]) for name in every[0][0]}
+    labels = torch.cat([y for _, y in every])
+    return [
+        [
+            ({name: x[rows] for name, x in inputs.items()}, labels[rows])
+            for rows in order.chunk(BATCHES)
+        ]
+        for order in (torch.randperm(len(labels)) for _ in range(EPOCHS))
+    ]
 
-    Only the first step is left out, so the cost of recording new lengths is counted.
-    """
 
-    def batch(length: int) -> tuple[dict[str, Tensor], Tensor]:
-        inputs, labels = work.batch(length)
-        return {name: x.to(device) for name, x in inputs.items()}, labels.to(device)
+def _started(makers: dict, example: Batch) -> tuple[dict[str, Side], dict[str, float]]:
+    """Each side after its first step, whose loss must be A's; and the seconds to get there."""
+    made, starts, device, first = {}, {}, example[1].device, {}
 
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+    def start(name: str) -> None:
+        made[name] = makers[name]()
+        first[name] = made[name].step(*example)
 
-    work.teacher.to(device), work.student.to(device)
-    theirs, example = copy.deepcopy(work), batch(work.length)
-    ours, adapter = _merged(work, example[0])
-    sides = [_hooked(theirs, adapter, device), ours]
-    first = []
-    for step in sides:
-        torch.manual_seed(0)
-        first.append(step(*example))
-    torch.testing.assert_close(*first, rtol=1e-3, atol=1e-4)
+    for name in makers:
+        starts[name] = seconds(partial(start, name), device)
+        slack = 0.05 if made[name].tuned and has_bfloat16(device) else 1e-3
+        torch.testing.assert_close(first[name], first[A], rtol=slack, atol=0, check_dtype=False)
+    return made, starts
 
-    lengths = itertools.cycle(work.lengths if varying else [work.length])
-    totals = [0.0, 0.0]
-    for turn in range(rounds):
-        batches = [batch(length) for length in itertools.islice(lengths, work.repeats)]
-        for side in (turn % 2, 1 - turn % 2):
-            start = now()
-            for inputs, labels in batches:
-                sides[side](inputs, labels)
-            totals[side] += now() - start
-    return [total / rounds / work.repeats for total in totals]
+
+def table(work: Workload, rounds: int, device: torch.device, compiles: bool) -> Iterator[str]:
+    for model in (work.teacher, work.student, work.adapter):
+        model.to(device)
+    example = _batch(work, device)
+    merged = partial(sides.ours, work, example[0])
+    makers = {
+        A: partial(sides.torchdistill, work, device),
+        "A: ModelOpt": None if work.looped else partial(sides.modelopt, work),
+        "B: tuned hooks": partial(sides.by_hand, work, False),
+        "B: tuned hooks, compiled": compiles and partial(sides.by_hand, work, True),
+        OURS: merged,
+        TUNED: partial(merged, tuned=True),
+        "distill, tuned, `compile=True`": compiles and partial(merged, tuned=True, compile=True),
+        FLOOR: partial(sides.by_hand, work, False, floor=True),
+    }
+    made, starts = _started({name: make for name, make in makers.items() if make}, example)
+    fresh = [[_batch(work, device) for _ in range(work.repeats)] for _ in range(rounds)]
+    _in_turns(made, [[_batch(work, device) for _ in range(4)]])  # until each has settled
+    times = {name: statistics.median(own) for name, own in _in_turns(made, fresh).items()}
+    peaks = {x: peak_bytes(partial(made[x].step, *_batch(work, device)), device) for x in made}
+    best = min(own for name, own in times.items() if name.startswith("B"))
+
+    def row(name: str, time: float, more: str = "|") -> str:
+        ratios = f"{times[A] / time:.2f} | {best / time:.2f} | {time / times[FLOOR]:.2f}"
+        return f"| {name} | {time * 1e3:.1f} ms | {ratios} | {more} |"
+
+    yield (
+        "| Side | A step | Speed over A | Over B | Time over floor | Start | Peak |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name, time in times.items():
+        yield row(name, time, f"{starts[name]:.1f} s | {peaks[name] / 1e6:.0f} MB")
+
+    lengths = itertools.cycle(work.lengths)
+    varied = [[_batch(work, device, next(lengths)) for _ in range(work.repeats)] for _ in fresh]
+    own = _in_turns({A: made[A], OURS: made[OURS]}, varied)
+    yield f"| distill, a new length each batch | | {sum(own[A]) / sum(own[OURS]):.2f} | | | | |"
+
+    anew = {OURS: merged(), TUNED: merged(tuned=True)}
+    for name, own in _in_turns(anew, _epochs(work, device)).items():
+        yield row(f"{name}, {EPOCHS} epochs over fixed inputs", statistics.mean(own))
+        yield row(f"{name}, a step from the store", statistics.median(own[2:]))

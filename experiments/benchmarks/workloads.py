@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ class Workload:
 
     teacher: nn.Module
     student: nn.Module
+    adapter: nn.Module
     # Makes `(inputs by keyword, labels)` of a given length: image side, tokens or steps.
     batch: Callable[[int], tuple[dict[str, Tensor], Tensor]]
     length: int
@@ -85,7 +87,7 @@ def vision() -> Workload:
         return {"x": torch.randn(64, 3, side, side)}, torch.randint(100, (64,))
 
     models = CifarResNet(32), CifarResNet(8)
-    return Workload(*models, batch, 32, range(20, 40), "stages.2", "stages.2")
+    return Workload(*models, nn.Identity(), batch, 32, range(20, 40), "stages.2", "stages.2")
 
 
 def text() -> Workload:
@@ -96,8 +98,10 @@ def text() -> Workload:
         inputs = {"input_ids": torch.randint(30000, (16, length)), "attention_mask": mask.long()}
         return inputs, torch.randint(2, (16,))
 
-    small = BertConfig(hidden_size=312, num_hidden_layers=4, intermediate_size=1200)
-    models = map(BertForSequenceClassification, (BertConfig(), small))
+    # Without dropout, so that the compiled sides' losses can be compared too.
+    config = partial(BertConfig, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    small = config(hidden_size=312, num_hidden_layers=4, intermediate_size=1200)
+    models = *map(BertForSequenceClassification, (config(), small)), nn.Linear(312, 768)
     layers = "bert.encoder.layer.3", "bert.encoder.layer.11"
     return Workload(*models, batch, 64, range(48, 80), *layers, logits="logits")
 
@@ -106,7 +110,8 @@ def recurrent(teacher: int = 256, student: int = 64, size: int = 32, steps: int 
     def batch(length: int) -> Any:
         return {"x": torch.randn(size, length, 32)}, torch.randint(10, (size,))
 
-    lengths, models = range(steps // 2, steps * 3 // 2), (Cells(teacher), Cells(student))
+    lengths = range(steps // 2, steps * 3 // 2)
+    models = Cells(teacher), Cells(student), nn.Linear(student, teacher)
     return Workload(*models, batch, steps, lengths, "second", "second", None, 0, True, repeats=8)
 
 

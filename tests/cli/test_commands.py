@@ -248,3 +248,19 @@ def test_state_dicts_load_strictly_and_without_code(tmp_path):
     torch.save(source, tmp_path / "whole.pt")
     with pytest.raises(DistillError, match="could run code"):
         load_weights(model, tmp_path / "whole.pt")
+
+
+def test_inspect_shows_the_run_and_trains_nothing(distill, tmp_path, capsys):
+    dropped = "losses.labels=null", "losses.logits=null"
+    distill("command=inspect", *dropped, "output_dir=look")
+    text = capsys.readouterr().out
+    assert "parameters that no loss reaches: head.weight, head.bias\n" in text
+    for part in ("teacher_cells.1[0] [64, 8, 96]", "adapter linear 16 -> 96", "weight_gradient"):
+        assert part in text
+    files = {path.stem for path in (tmp_path / "look").iterdir()}
+    assert files == {"diagram", "feature_maps", "similarity", "training_graph", "variables"}
+    distill("command=inspect", "losses=auto", "optimizer._target_=torch.optim.Adagrad")
+    text = capsys.readouterr().out
+    assert "hint_1:" in text and "reaches: none" in text and "without Adagrad" in text
+    with pytest.raises(SystemExit, match="command=inspect"):
+        distill("losses.state.student=cell.9")

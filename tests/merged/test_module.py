@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import logging
 import pickle
 import subprocess
 import sys
@@ -254,23 +253,6 @@ def test_a_steps_tensors_are_freed_without_the_garbage_collector(live):
         assert count() == before
     finally:
         gc.enable()
-
-
-def test_print_shows_blocks_variables_and_losses():
-    merged = merge(TwoCells(8), TwoCells(6), torch.randn(2, 5, 4))
-    merged.add_loss(losses.MSE(), "cell[0]", "cell2", mask="mask", weight=0.5, name="state")
-    lines = [" ".join(line.split()) for line in str(merged).splitlines()]
-    assert "teacher_cell[0] [2, 5, 8] float32" in lines
-    assert sum("(loop block, models.py:" in line for line in lines) == 2
-    assert lines[-1] == (
-        "state: 0.5 x MSE() on cell[0] against teacher_cell2, adapter linear 6 -> 8, mask mask"
-    )
-
-
-def test_debug_logs_what_is_recorded(caplog):
-    with caplog.at_level(logging.INFO, "distill"):
-        merge(MLP(8), MLP(), torch.randn(2, 4), debug=True)
-    assert "norm [[2, 8]]" in caplog.text
 
 
 def test_importing_distill_imports_no_optional_package():

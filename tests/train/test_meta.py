@@ -28,7 +28,7 @@ PROBLEMS = {
 def test_a_step_reads_no_value_and_leaves_nothing_on_the_host(problem, accumulate):
     teacher, student, samples = PROBLEMS[problem]()
     batches = Batches(Splits(samples), Division(8, accumulate))
-    program = Distilled(teacher, student, batches.examples()[0], batches.padded)
+    program = Distilled(teacher, student, batches.examples()[0], batches.padded, {})
     program.merged.add_default_losses("labels", task="classes")
     hardware = Hardware(torch.device("meta"), None)
     program.to(hardware.device)

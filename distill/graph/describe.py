@@ -1,0 +1,56 @@
+"""Values in words: shapes, types, devices and placements, and never data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distill.graph import trees
+from distill.graph.program import Value
+from distill.graph.tracker import shape_of
+
+_MOST_PARTS = 6
+
+
+def placement_of(tensor: Tensor) -> str:
+    """Its device; and if it is sharded, its mesh and its placements."""
+    mesh = getattr(tensor, "device_mesh", None)
+    if mesh is None:
+        return str(tensor.device)
+    placements = ", ".join(map(repr, tensor.placements))  # type: ignore[attr-defined]
+    return f"{mesh.device_type} mesh {mesh.mesh.tolist()} {placements}"
+
+
+def sized(shape: Any, dtype: torch.dtype) -> str:
+    return f"{list(shape)} {str(dtype).removeprefix('torch.')}"
+
+
+def described(value: Any, usual: str | None = None) -> str:
+    """A device is left out where it is the `usual` one."""
+    if isinstance(value, Tensor):
+        placement = placement_of(value)
+        return sized(shape_of(value), value.dtype) + f" {placement}" * (placement != usual)
+    if isinstance(value, Value):
+        return sized(value.shape, value.dtype)
+    if value is None or isinstance(value, bool | int | float | torch.dtype | torch.Size):
+        return repr(value)
+    if isinstance(value, slice):
+        ends = (
+            "" if x is None else described(x, usual) for x in (value.start, value.stop, value.step)
+        )
+        return ":".join(ends).removesuffix(":")
+    parts = trees.parts_of(value, 0)
+    if parts is None:
+        return "..." if value is Ellipsis else type(value).__name__
+    is_listed = all(type(key) is int for key in parts)
+    shown = [
+        ("" if is_listed else f"{key}=") + described(part, usual)
+        for key, part in list(parts.items())[:_MOST_PARTS]
+    ]
+    text = ", ".join(shown + [f"{len(parts) - _MOST_PARTS} more"] * (len(parts) > _MOST_PARTS))
+    return f"({text})" if is_listed else f"{{{text}}}"
+
+
+def arguments_described(args: Any, kwargs: Any, usual: str | None = None) -> str:
+    named = (f"{name}={described(value, usual)}" for name, value in kwargs.items())
+    return ", ".join([*(described(value, usual) for value in args), *named])

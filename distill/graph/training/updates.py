@@ -1,0 +1,75 @@
+"""SGD and AdamW as plain ops, with the step's number in a tensor so that one graph serves all."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from distill.errors import InputError, Unsupported
+
+_NAMED = {"sgd": SGD, "adamw": AdamW}
+
+
+def chosen(given: Any, parameters: Sequence[Tensor]) -> Optimizer:
+    if isinstance(given, str) and given.lower() in _NAMED:
+        if not parameters:
+            raise InputError("There is no parameter to train.")
+        given = _NAMED[given.lower()](parameters)
+    if not isinstance(given, Optimizer):
+        raise InputError(f"optimizer is 'sgd', 'adamw' or an optimiser, not {given!r}.")
+    unusual = [
+        x for own in given.param_groups for x in ("amsgrad", "maximize", "dampening") if own.get(x)
+    ]
+    if type(given) not in (SGD, Adam, AdamW) or unusual:
+        what = unusual[0] if unusual else type(given).__name__
+        raise Unsupported(
+            f"A training graph has the updates of SGD, Adam and AdamW, without {what}."
+        )
+    return given
+
+
+def states(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Tensor], Callable[..., None]]]:
+    """Each parameter, with a copy of its state, and its update of (parameter, gradient, state)."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            names = ["momentum_buffer"] * bool(group.get("momentum"))
+            if not isinstance(optimizer, SGD):
+                names = ["step", "exp_avg", "exp_avg_sq"]
+            state, saved = {}, optimizer.state.get(parameter, {})
+            for name in names:
+                zero = (
+                    torch.zeros((), dtype=torch.float64)
+                    if name == "step"
+                    else torch.zeros_like(parameter)
+                )
+                state[name] = zero if saved.get(name) is None else zero.copy_(saved[name])
+            yield parameter, state, _bound(_sgd if isinstance(optimizer, SGD) else _adam, group)
+
+
+def _bound(update: Callable[..., None], group: dict[str, Any]) -> Callable[..., None]:
+    rate = float(group["lr"])
+    return lambda *tensors: update(group, rate, *tensors)
+
+
+def _sgd(group: Any, rate: float, weight: Tensor, gradient: Tensor, state: Any) -> None:
+    if group["weight_decay"]:
+        gradient = gradient.add(weight, alpha=group["weight_decay"])
+    if momentum := group["momentum"]:
+        velocity = state["momentum_buffer"].mul_(momentum).add_(gradient)
+        gradient = gradient.add(velocity, alpha=momentum) if group["nesterov"] else velocity
+    weight.add_(gradient, alpha=-rate)
+
+
+def _adam(group: Any, rate: float, weight: Tensor, gradient: Tensor, state: Any) -> None:
+    first, second = map(float, group["betas"])
+    if group["weight_decay"] and group["decoupled_weight_decay"]:
+        weight.mul_(1 - rate * group["weight_decay"])
+    elif group["weight_decay"]:
+        gradient = gradient.add(weight, alpha=group["weight_decay"])
+    step = state["step"].add_(1)
+    mean = state["exp_avg"].lerp_(gradient, 1 - first)
+    square = state["exp_avg_sq"].mul_(second).addcmul_(gradient, gradient, value=1 - second)
+    spread = square.sqrt().div_((1 - second**step).sqrt()).add_(group["eps"])
+    weight.addcdiv_(mean, spread.mul_(1 - first**step), value=-rate)

@@ -1,0 +1,110 @@
+"""The trainer's store and its tuned defaults. Pitfall 21."""
+
+import signal
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from distill import Trainer
+from distill.data import Augment, Splits
+from distill.errors import ConfigError, Interrupted
+from distill.models import ResNet
+from distill.train import tuning
+from tests.by_hand import close
+from tests.pruning.by_hand import Wired
+from tests.train.test_resume import at_step
+
+pytestmark = pytest.mark.usefixtures("speedups")
+
+
+def trainer(folder, augment=None, **settings):
+    torch.manual_seed(0)
+    data = Splits(TensorDataset(torch.rand(24, 3, 8, 8), torch.randint(10, (24,))), augment=augment)
+    settings = {"epochs": 4, "batch_size": 8, "progress": False, "device": "cpu"} | settings
+    models = ResNet(8, [8, 8, 8]), ResNet(8, [4, 4, 4])
+    return Trainer(
+        *models, data, output_dir=folder, optimizer=partial(torch.optim.SGD, lr=0.01), **settings
+    )
+
+
+def counts(run):
+    return [(store.hits, store.misses) for store in run.merged.stores.values()]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [(72, 24)]),
+        ({"augment": Augment(crop=0.5, flip=True)}, []),
+        ({"augment": Augment(crop=0.5, flip=True), "views": 2}, [(48, 48)]),
+        ({"epochs": 1}, []),
+    ],
+)
+def test_the_store_is_on_just_where_views_repeat_and_changes_nothing(
+    tmp_path, settings, expected, device
+):
+    runs = [trainer(tmp_path / x, store=x, device=device, **settings) for x in ("auto", "none")]
+    for run in runs:
+        run.fit()
+    assert list(map(counts, runs)) == [expected, []]
+    close(*(run.student.state_dict() for run in runs))
+    assert not list(tmp_path.glob("*/*.sqlite*"))
+
+
+def test_a_resumed_run_finds_its_store_and_ends_with_the_same_bits(tmp_path):
+    whole = trainer(tmp_path / "whole")
+    whole.fit()
+    with at_step(5, partial(signal.raise_signal, signal.SIGTERM)), pytest.raises(Interrupted):
+        trainer(tmp_path / "broken").fit()
+    resumed = trainer(tmp_path / "broken")
+    resumed.fit(resume=True)
+    assert counts(resumed)[0][1] == 0
+    close(resumed.student.state_dict(), whole.student.state_dict(), rtol=0, atol=0)
+
+
+def test_a_named_store_serves_a_sweep_but_not_a_changed_teacher(tmp_path):
+    path = str(tmp_path / "store")
+    runs = [trainer(tmp_path / str(seed), store=path, seed=seed, epochs=1) for seed in range(3)]
+    runs[2].teacher.head.bias.data[0] += 1
+    for run in runs:
+        run.fit()
+    assert list(map(counts, runs)) == [[(0, 24)], [(24, 0)], [(0, 24)]]
+    for store in ("false", str(tmp_path / "no/such")):
+        with pytest.raises(ConfigError, match="trainer.store"):
+            trainer(tmp_path / "run", store=store)
+
+
+@pytest.mark.parametrize(
+    ("takes_a_view", "settings", "said"),
+    [
+        (False, {}, "cpu in bf16, channels last."),
+        (True, {}, "cpu in bf16."),
+        (False, {"precision": "fp32", "memory_format": "contiguous"}, "cpu in fp32."),
+    ],
+)
+def test_it_picks_what_the_models_can_take_and_says_so(
+    tmp_path, monkeypatch, capsys, takes_a_view, settings, said
+):
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tuning, "_LARGE", 1000)
+
+    def make():
+        flat = (lambda x: x.view(len(x), -1)) if takes_a_view else nn.Flatten()
+        return Wired(
+            lambda m, x: m.head(flat(m.layer(x))),
+            layer=nn.Conv2d(200, 64, 3),
+            head=nn.Linear(256, 2),
+        )
+
+    data = torch.rand(8, 200, 4, 4)
+    Trainer(make(), make(), data, output_dir=tmp_path, max_steps=1, device="cpu", **settings).fit()
+    assert f"Running on {said}" in capsys.readouterr().err
+
+
+def test_small_models_stay_in_fp32(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
+    trainer(tmp_path, epochs=1, progress=True).fit()
+    assert "Running on cpu in fp32." in capsys.readouterr().err
