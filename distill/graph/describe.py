@@ -52,5 +52,7 @@ def described(value: Any, usual: str | None = None) -> str:
 
 
 def arguments_described(args: Any, kwargs: Any, usual: str | None = None) -> str:
-    named = (f"{name}={described(value, usual)}" for name, value in kwargs.items())
+    named = (
+        f"{name}={described(value, usual)}" for name, value in kwargs.items() if value is not None
+    )
     return ", ".join([*(described(value, usual) for value in args), *named])

@@ -16,8 +16,6 @@ from distill.merged.members import Member, Members
 from distill.merged.outline import Node
 from distill.merged.terms import Term
 
-# The boxes that each model gets.
-_ROOM = 26
 _COLOURS = {"teacher": ("#f3f4f6", "#6b7280"), "student": ("#eff6ff", "#2563eb")}
 _LOSS = "#d97706"
 _LONGEST_LINE = 48
@@ -101,23 +99,26 @@ class _Side:
 
     def _lines(self, node: Node) -> Iterator[str]:
         for child in node.children:
-            name = self._ids[child]
+            name, own = self._ids[child], child.name.removeprefix(f"{node.name}.")
+            own = child.name if own[:1].isdigit() else own
             if child.children:
-                title = f"{child.name}: {show.block_note(child) if child.block else child.kind}"
+                title = f"{own}: {show.block_note(child) if child.block else child.kind}"
                 style = "dashed,rounded" if child.block else "rounded"
                 yield f"subgraph cluster_{name} {{ label={_quoted(title)}"
-                yield f'style="{style}" color="#9ca3af" fontsize=10'
+                yield f'style="{style}" color="#9ca3af" fontsize=10 labeljust=l'
                 yield from self._lines(child)
                 yield "}"
             else:
                 kind = show.block_note(child) if child.block else child.kind * (child.kind != "op")
-                label = _quoted(child.name, "  ".join(filter(None, (kind, _shape(child)))))
+                label = _quoted(own, "  ".join(filter(None, (kind, _shape(child)))))
                 yield f"{name} [label={label}{' peripheries=2' * bool(child.folded)}]"
 
     def lines(self) -> Iterator[str]:
         model = self.member.model
         fill, ink = _COLOURS["teacher" if model.frozen else "student"]
-        title = _quoted(show.heading(self.member), "live" if model.live else "copied")
+        title = _quoted(
+            *show.heading(self.member).rsplit(", ", 1), "live" if model.live else "copied"
+        )
         yield f"subgraph cluster_{self._number} {{ label={title}"
         yield f'style="filled,rounded" fillcolor="{fill}" color="{ink}"'
         yield f'node [color="{ink}"] edge [color="{ink}"]'
@@ -141,7 +142,7 @@ class _Side:
 class Diagram:
     """It shows by itself in a notebook."""
 
-    def __init__(self, members: Members, terms: Sequence[Term], boxes: int = _ROOM) -> None:
+    def __init__(self, members: Members, terms: Sequence[Term], boxes: int) -> None:
         if type(boxes) is not int or boxes < 2:
             raise InputError(f"boxes is a whole number from 2, not {boxes!r}.")
         names, self._members, self._terms = show.tapped(members, terms), members, terms
@@ -195,7 +196,7 @@ class Diagram:
 
     def _repr_html_(self) -> str:
         try:
-            return f'<div style="overflow:auto">{self.svg}</div>'
+            return self.svg.replace("<svg", '<svg style="max-width:100%;height:auto"', 1)
         except MissingPackage:
             return self.table()
 

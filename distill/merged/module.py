@@ -342,7 +342,7 @@ class Merged(nn.Module):
         losses = show.describe_losses(terms, self.skipped)
         return "\n".join([models, *self._runner.notes(), losses])
 
-    def diagram(self, boxes: int = 26) -> Diagram:
+    def diagram(self, boxes: int = 18) -> Diagram:
         """The models side by side, each folded to about so many boxes, and the losses between."""
         return Diagram(self._members, self.terms.all(), boxes)
 

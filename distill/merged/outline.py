@@ -126,6 +126,12 @@ def _repeats(nodes: list[Node], start: int, pinned: Collection[Node]) -> tuple[i
     return best
 
 
+def _span(nodes: list[Node]) -> str:
+    """Such as `layers.0 to 11`."""
+    first, last = nodes[0].name, nodes[-1].name
+    return f"{first} to {last.removeprefix(first.rpartition('.')[0] + '.')}"
+
+
 def _folded(nodes: list[Node], pinned: Collection[Node], most: int) -> list[Node]:
     shown, start = [], 0
     while start < len(nodes):
@@ -135,9 +141,7 @@ def _folded(nodes: list[Node], pinned: Collection[Node], most: int) -> list[Node
             x.name.rpartition("/")[2] if x.kind == "op" else x.kind for x in run[:period]
         )
         kind = f"{length // period} x " + (kinds if period == 1 else f"({kinds})")
-        shown.append(
-            run[0] if length == 1 else Node(f"{run[0].name} to {run[-1].name}", kind, folded=run)
-        )
+        shown.append(run[0] if length == 1 else Node(_span(run), kind, folded=run))
     if len(shown) <= most:
         return shown
     # Too many that are all different: those in the middle become one.
@@ -147,7 +151,7 @@ def _folded(nodes: list[Node], pinned: Collection[Node], most: int) -> list[Node
             kept.append(node)
         elif kept[-1].kind == "...":
             kept[-1].folded += node.folded or [node]
-            kept[-1].name = f"{kept[-1].folded[0].name} to {kept[-1].folded[-1].name}"
+            kept[-1].name = _span(kept[-1].folded)
         else:
             kept.append(Node(node.name, "...", folded=list(node.folded or [node])))
     return kept

@@ -67,7 +67,7 @@ class _Printer:
 
     def rows(self, node: Node, depth: int) -> Iterator[tuple[str, str, str]]:
         prefix, indent = self.member.prefix, "  " * depth
-        name = indent + prefix + node.name.replace(" to ", f" to {prefix}", bool(node.folded))
+        name = indent + prefix + node.name
         if node.block is not None:
             yield name, "", f"({block_note(node)})"
         elif depth:

@@ -20,7 +20,6 @@ figure { display: inline-block; margin: .5rem 1rem .5rem 0; width: 19rem }
 figcaption { overflow-wrap: anywhere }
 polyline { stroke-width: 2; stroke-linecap: round }
 figure svg text { font-size: 11px; fill: #4b5563 }
-div > svg { max-width: 100%; height: auto }
 pre { background: #f3f4f6; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere }
 """
 

@@ -58,6 +58,7 @@ class Kernel:
     source: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    inputs: list[Slot]
     outputs: list[Slot]
     # As `FlopCounterMode` counts them: those of matrix products, convolutions and attention.
     flops: int = 0
@@ -66,10 +67,6 @@ class Kernel:
     # For an op that gives Python a value: what that was.
     expected: Any = None
     target: Any = field(default=None, repr=False)
-
-    @property
-    def inputs(self) -> list[Slot]:
-        return [x for x in trees.leaves([self.args, self.kwargs], 0) if isinstance(x, Slot)]
 
 
 @dataclass

@@ -1,18 +1,18 @@
 """Trace one real step below autograd, and then undo it."""
 
+import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distill.errors import InputError, Unsupported
 from distill.graph import guards, hooks, modes, operators, recurrent, sites, trees
@@ -39,9 +39,25 @@ Place = tuple[str, str, str]
 def require_steady(model: Model, arguments: Arguments) -> None:
     """Refuse a model whose Python does more than its ops show."""
     with modes.frozen(model.module) if model.frozen else ExitStack():
+        is_known = guards.signature(arguments) == guards.signature(model.example)
+        if is_known and model.program.obstacle is None and model.program.holds():
+            return
         obstacle = model.record(arguments, for_graph=True).obstacle
     if obstacle is not None and "nested tensors" not in obstacle:
         raise Unsupported(f"No training graph can stand for {model.role}, because {obstacle}.")
+
+
+class _Facts(NamedTuple):
+    name: str
+    counts_flops: Any
+    moves_bytes: bool
+
+
+@cache
+def _facts(func: Any) -> _Facts:
+    name = READ if func is Tensor.tolist else str(func)
+    is_view = getattr(func, "is_view", False) or "_unsafe_view" in name
+    return _Facts(name, flop_registry.get(getattr(func, "overloadpacket", None)), not is_view)
 
 
 class _Tracer(TorchDispatchMode):
@@ -60,39 +76,65 @@ class _Tracer(TorchDispatchMode):
         self.nodes: dict[int | None, tuple[Place, bool]] = {}
         self.node_of: dict[Kernel, int | None] = {}
         self._known, self._varying = known, set[Slot]()
-        self._tensors, self._memories = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        # By the id of each tensor and storage that is still there, with what forgets it.
+        self._tensors: dict[int, tuple[Slot, Any]] = {}
+        self._memories: dict[int, tuple[int, Any]] = {}
 
-    def _freed(self, memory: Memory) -> None:
+    def _freed(self, key: int, _: Any) -> None:
+        memory = self.storages[self._memories.pop(key)[0]]
         if not self.is_over and memory.first is not None:
             memory.last = max(len(self.ops) - 1, memory.first)
+
+    def _follow(self, tensor: Tensor, slot: Slot) -> None:
+        self._tensors[id(tensor)] = (
+            slot,
+            weakref.ref(tensor, partial(self._tensors.pop, id(tensor))),
+        )
 
     def bind(self, tensor: Tensor, kind: str = "value", name: str = "") -> Slot:
         if not is_ordinary(tensor):
             raise Unsupported("A training graph has no sparse, nested or sharded tensors.")
         storage = tensor.untyped_storage()
-        if storage not in self._memories:
-            self._memories[storage] = len(self.storages)
+        if (key := id(storage)) not in self._memories:
+            self._memories[key] = (
+                len(self.storages),
+                weakref.ref(storage, partial(self._freed, key)),
+            )
             self.storages.append(
                 Memory(storage.nbytes(), len(self.ops) if kind == "value" else None)
             )
-            weakref.finalize(storage, self._freed, self.storages[-1]).atexit = False
-        layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, self._memories[storage]
+        layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, self._memories[key][0]
         self.slots.append(slot := Slot(len(self.slots), *layout, kind, name))
-        self._tensors[tensor] = slot
-        self._varying.update([slot] * (kind == "input"))
+        self._follow(tensor, slot)
+        if kind == "input":
+            self._varying.add(slot)
         return slot
 
     def slot(self, tensor: Tensor) -> Slot:
-        if tensor not in self._tensors:
+        if id(tensor) not in self._tensors:
             self.held[self.bind(tensor, *self._known.get(id(tensor), ("constant", "")))] = tensor
-        found: Slot = self._tensors[tensor]
-        return found
+        return self._tensors[id(tensor)][0]
 
-    def stand_in(self, copy: Tensor, tensor: Tensor) -> Tensor:
-        """Ops on `copy` are noted as ops on `tensor`."""
-        self._tensors[copy] = slot = self.slot(tensor)
-        self._memories[copy.untyped_storage()] = slot.storage
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """A copy, whose ops are noted as ops on `tensor`."""
+        copy, slot = tensor.detach().clone(), self.slot(tensor)
+        self._follow(copy, slot)
+        storage = copy.untyped_storage()
+        self._memories[id(storage)] = (
+            slot.storage,
+            weakref.ref(storage, partial(self._freed, id(storage))),
+        )
         return copy
+
+    def _slots(self, given: Any, read: list[Slot]) -> Any:
+        if isinstance(given, Tensor):
+            read.append(self.slot(given))
+            return read[-1]
+        return (
+            type(given)(self._slots(x, read) for x in given)
+            if type(given) in (tuple, list)
+            else given
+        )
 
     def _place(self) -> tuple[Place, int | None]:
         node = torch._C._current_autograd_node()
@@ -102,17 +144,16 @@ class _Tracer(TorchDispatchMode):
         source = sites.where(sites.current_site(None)) if self.phase == "forward" else ""
         return (*self.scopes[-1], source), number
 
-    def note(self, func: Any, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        slots = trees.abstract(
-            lambda x: self.slot(x) if isinstance(x, Tensor) else x, (args, kwargs), 0
-        )
-        (place, node), result = self._place(), run()
-        op = Kernel(name, self.phase, *place, slots[0], slots[1], [], target=func)
-        op.outputs = [self.bind(tensor) for _, tensor in operators.results_of(result)]
-        if formula := flop_registry.get(getattr(func, "overloadpacket", None)):
-            op.flops = int(formula(*args, **kwargs, out_val=result))
-        if not getattr(func, "is_view", False) and "_unsafe_view" not in name:
-            op.bytes = sum(slot.bytes for slot in (*op.inputs, *op.outputs))
+    def note(self, func: Any, args: Any, kwargs: Any) -> Any:
+        facts, read = _facts(func), list[Slot]()
+        given = self._slots(args, read), {key: self._slots(x, read) for key, x in kwargs.items()}
+        (place, node), result = self._place(), func(*args, **kwargs)
+        made = [self.bind(tensor) for _, tensor in operators.results_of(result)]
+        op = Kernel(facts.name, self.phase, *place, *given, read, made, target=func)
+        if facts.counts_flops is not None:
+            op.flops = int(facts.counts_flops(*args, **kwargs, out_val=result))
+        if facts.moves_bytes:
+            op.bytes = sum(slot.bytes for slot in (*read, *made))
         op.expected = None if op.outputs else result
         varies = not self._varying.isdisjoint(op.inputs)
         self._varying.update(op.outputs if varies else ())
@@ -124,7 +165,7 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if str(func).startswith(("profiler.", "prim.")):
+        if _facts(func).name.startswith(("profiler.", "prim.")):
             return func(*args, **kwargs)
         if func in _JOINT and args[-1][0] and any(args[-1][1:]):
             masks = [True, False, False], [False, *args[-1][1:]]
@@ -132,7 +173,7 @@ class _Tracer(TorchDispatchMode):
             return first[0], *second[1:]
         if func is _aten.lift_fresh.default:  # the step may go on to write to its literal
             func = _aten.lift_fresh_copy.default
-        return self.note(func, str(func), args, kwargs, partial(func, *args, **kwargs))
+        return self.note(func, args, kwargs)
 
 
 class _Readings(TorchFunctionMode):
@@ -148,7 +189,7 @@ class _Readings(TorchFunctionMode):
         if name == "tolist" or is_packed or name.endswith(("_packed_sequence", "_padded_sequence")):
             read = args[name != "tolist"]
             if isinstance(read, Tensor):
-                self._tracer.note(Tensor.tolist, READ, (read,), {}, read.tolist)
+                self._tracer.note(Tensor.tolist, (read,), {})
         return func(*args, **(kwargs or {}))
 
 
@@ -171,6 +212,9 @@ def _undoing(stack: ExitStack, trained: nn.Module) -> None:
     stack.enter_context(modes.preserved_random_state())
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.enable_grad())
+    if gc.isenabled():  # it would walk all the ops so far, again and again
+        gc.disable()
+        stack.callback(gc.enable)
     stack.callback(State(trained, ()).restore)
     for buffer in trained.buffers():
         stack.callback(buffer.data.copy_, buffer.detach().clone())
@@ -224,9 +268,7 @@ def trace(
                 unreached.append(name)
                 continue
             tracer.scopes = [("optimizer", name)]
-            copies = trees.map_tensors(
-                lambda x: tracer.stand_in(x.detach().clone(), x), (weight, state)
-            )
+            copies = trees.map_tensors(tracer.stand_in, (weight, state))
             with torch.no_grad(), tracer:
                 update(copies[0], gradient, copies[1])
         tracer.is_over = True
