@@ -85,7 +85,7 @@ def torchdistill(work: Workload, device: torch.device) -> Side:
         output = model(**inputs)
         tapped = managers[model].pop_io_dict()[path]["output"]
         if work.looped:
-            tapped = torch.stack([step[work.part] for step in tapped], 1)
+            tapped = work.stacked(tapped)
         return {"logits": {"output": _logits(work, output)}}, tapped
 
     def loss(inputs: Inputs, labels: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ def by_hand(work: Workload, compiled: bool, floor: bool = False) -> Side:
         def run(inputs: Inputs) -> tuple[Tensor, Tensor]:
             seen.clear()
             logits = _logits(work, model(**inputs))
-            return logits, torch.stack([x[work.part] for x in seen], 1) if work.looped else seen[0]
+            return logits, work.stacked(seen) if work.looped else seen[0]
 
         return torch.compile(run) if compiled else run
 

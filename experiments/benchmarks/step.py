@@ -72,13 +72,15 @@ def table(work: Workload, rounds: int, device: torch.device, compiles: bool) -> 
         model.to(device)
     example = _batch(work, device)
     merged = partial(sides.ours, work, example[0])
+    has_maps = any(x.ndim == 4 for x in example[0].values())
+    gains = has_maps or (has_bfloat16(device) and not work.looped)  # else tuning changes nothing
     makers = {
         A: partial(sides.torchdistill, work, device),
         "A: ModelOpt": None if work.looped else partial(sides.modelopt, work),
         "B: tuned hooks": partial(sides.by_hand, work, False),
         "B: tuned hooks, compiled": compiles and partial(sides.by_hand, work, True),
         OURS: merged,
-        TUNED: partial(merged, tuned=True),
+        TUNED: gains and partial(merged, tuned=True),
         "distill, tuned, `compile=True`": compiles and partial(merged, tuned=True, compile=True),
         FLOOR: partial(sides.by_hand, work, False, floor=True),
     }
@@ -101,12 +103,13 @@ def table(work: Workload, rounds: int, device: torch.device, compiles: bool) -> 
     for name, time in times.items():
         yield row(name, time, f"{starts[name]:.1f} s | {peaks[name] / 1e6:.0f} MB")
 
-    lengths = itertools.cycle(work.lengths)
-    varied = [[_batch(work, device, next(lengths)) for _ in range(work.repeats)] for _ in fresh]
-    own = _in_turns({A: made[A], OURS: made[OURS]}, varied)
-    yield f"| distill, a new length each batch | | {sum(own[A]) / sum(own[OURS]):.2f} | | | | |"
+    if work.lengths:
+        lengths = itertools.cycle(work.lengths)
+        varied = [[_batch(work, device, next(lengths)) for _ in range(work.repeats)] for _ in fresh]
+        own = _in_turns({A: made[A], OURS: made[OURS]}, varied)
+        yield f"| distill, a new length each batch | | {sum(own[A]) / sum(own[OURS]):.2f} | | | | |"
 
-    anew = {OURS: merged(), TUNED: merged(tuned=True)}
+    anew = {OURS: merged()} | ({TUNED: merged(tuned=True)} if gains else {})
     for name, own in _in_turns(anew, _epochs(work, device)).items():
         yield row(f"{name}, {EPOCHS} epochs over fixed inputs", statistics.mean(own))
         yield row(f"{name}, a step from the store", statistics.median(own[2:]))

@@ -30,6 +30,9 @@ class Workload:
     # Steps between two readings of the clock. The clock then adds nothing to a short step.
     repeats: int = 1
 
+    def stacked(self, steps: list[Any]) -> Tensor:
+        return torch.stack([x if self.part is None else x[self.part] for x in steps], 1)
+
 
 class _Residual(nn.Module):
     def __init__(self, width_in: int, width: int, stride: int) -> None:
@@ -120,4 +123,74 @@ def tiny() -> Workload:
     return recurrent(teacher=32, student=16, size=8, steps=16)
 
 
-WORKLOADS = {function.__name__: function for function in (vision, text, recurrent, tiny)}
+def vit() -> Workload:
+    import timm
+
+    def batch(_: int) -> Any:
+        return {"x": torch.randn(16, 3, 128, 128)}, torch.randint(100, (16,))
+
+    sizes = ("small", "tiny")
+    models = (
+        timm.create_model(f"vit_{x}_patch16_224", img_size=128, num_classes=100) for x in sizes
+    )
+    return Workload(*models, nn.Linear(192, 384), batch, 128, range(0), "blocks.11", "blocks.11")
+
+
+class _Whisper(nn.Module):
+    """The logits of its last token."""
+
+    def __init__(self, width: int, layers: int) -> None:
+        from transformers import WhisperConfig, WhisperModel
+
+        super().__init__()
+        sizes = {"layers": layers, "attention_heads": width // 64, "ffn_dim": 4 * width}
+        both = {f"{side}_{x}": n for side in ("encoder", "decoder") for x, n in sizes.items()}
+        self.model = WhisperModel(WhisperConfig(d_model=width, use_cache=False, **both))
+        self.head = nn.Linear(width, 51865, bias=False)
+
+    def forward(self, sound: Tensor, ids: Tensor) -> Tensor:
+        return self.head(self.model(sound, decoder_input_ids=ids).last_hidden_state[:, -1])
+
+
+def whisper() -> Workload:
+    def batch(length: int) -> Any:
+        inputs = {"sound": torch.randn(2, 80, 3000), "ids": torch.randint(50000, (2, length))}
+        return inputs, torch.randint(50000, (2,))
+
+    models = _Whisper(512, 6), _Whisper(384, 2), nn.Linear(384, 512)
+    return Workload(
+        *models, batch, 24, range(0), "model.encoder.layers.1", "model.encoder.layers.5"
+    )
+
+
+class _Decoder(nn.Module):
+    """Each step's input depends on the state, so the cell cannot run ahead."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.encoder, self.embedding = (
+            nn.GRU(32, width, batch_first=True),
+            nn.Embedding(1000, width),
+        )
+        self.query, self.cell = nn.Linear(width, width), nn.GRUCell(2 * width, width)
+        self.head = nn.Linear(width, 1000)
+
+    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
+        memory, (state,) = self.encoder(x)
+        for step in range(ids.shape[1]):
+            weights = (memory @ self.query(state).unsqueeze(2)).softmax(1)
+            context = (weights * memory).sum(1)
+            state = self.cell(torch.cat([self.embedding(ids[:, step]), context], 1), state)
+        return self.head(state)
+
+
+def decoder() -> Workload:
+    def batch(length: int) -> Any:
+        inputs = {"x": torch.randn(32, 40, 32), "ids": torch.randint(1000, (32, length))}
+        return inputs, torch.randint(1000, (32,))
+
+    models = _Decoder(256), _Decoder(64), nn.Linear(64, 256)
+    return Workload(*models, batch, 32, range(16, 48), "cell", "cell", looped=True, repeats=4)
+
+
+WORKLOADS = {x.__name__: x for x in (vision, text, recurrent, tiny, vit, whisper, decoder)}
