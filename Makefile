@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CLAIMS := digits fashion skim pruning sst2 gpt2
 
-.PHONY: run test test-speedups test-gpu test-oldest test-install lint bench digits fashion pruning
+.PHONY: run test test-speedups test-gpu test-oldest test-install lint bench $(CLAIMS)
 
 # Extra arguments for the command, e.g. make run ARGS="trainer.epochs=5"
 ARGS ?=
@@ -51,11 +52,6 @@ lint: $(VENV)/.extra-lint
 bench: $(VENV)/.extra-bench
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
 
-digits: $(VENV)/.core
-	$(BIN)/python -m experiments.digits.compare $(ARGS)
-
-fashion: $(VENV)/.core
-	$(BIN)/python -m experiments.fashion.compare $(ARGS)
-
-pruning: $(VENV)/.core
-	$(BIN)/python -m experiments.pruning.compare $(ARGS)
+sst2 gpt2: $(VENV)/.extra-text
+$(CLAIMS): $(VENV)/.core
+	$(BIN)/python -m experiments.$@.compare $(ARGS)

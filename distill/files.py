@@ -3,14 +3,10 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
 
-from distill.errors import InputError, WriteError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from distill.errors import WriteError
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
@@ -29,13 +25,3 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 def write_text(path: str | Path, text: str) -> None:
     write_whole(Path(path).expanduser(), lambda file: file.write_text(text, "utf-8"))
-
-
-def save_figure(figure: "Figure", path: str | Path | None) -> "Figure":
-    """In the format of the path's suffix, if there is a path."""
-    if path is not None:
-        kind = Path(path).suffix.lstrip(".").lower()
-        if kind not in figure.canvas.get_supported_filetypes():
-            raise InputError(f"A plot's file ends in .svg, .png or .pdf, unlike '{path}'.")
-        write_whole(Path(path).expanduser(), lambda file: figure.savefig(file, format=kind))
-    return figure

@@ -9,13 +9,19 @@ from pathlib import Path
 Metrics = dict[str, dict[str, float]]
 
 
-def run(folder: Path, *overrides: str) -> Metrics:
-    """One run on one thread, so that several can share a machine."""
-    command = [sys.executable, "-m", "distill", f"output_dir='{folder}'", *overrides]
-    subprocess.run(
-        [*command, "trainer.progress=false"],
-        check=True,
-        stdout=subprocess.DEVNULL,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-    )
+def run(folder: Path, *overrides: str, alone: bool = False) -> Metrics:
+    """Unless it is `alone`, on one thread, so that several can share a machine.
+
+    A run that the folder holds is resumed; if it is finished, it is only read.
+    """
+    given = [f"output_dir='{folder}'", *overrides]
+    if (folder / "config.yaml").exists():
+        given = [f"resume='{folder}'"]
+    if not (folder / "report.html").exists():
+        subprocess.run(
+            [sys.executable, "-m", "distill", *given, "trainer.progress=false"],
+            check=True,
+            stdout=sys.stderr,
+            env=os.environ | ({} if alone else {"OMP_NUM_THREADS": "1"}),
+        )
     return json.loads((folder / "metrics.json").read_text())

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from distill.adapters import shared_vocabulary
 from distill.cli.schema import AUTO, PRUNED, AutoConfig, Config, TermConfig, checked
-from distill.data import Augment, Splits, Tokens
+from distill.data import Augment, Reword, Splits, Tokens
 from distill.data.batches import first_sample
 from distill.data.preprocess import Preprocess
 from distill.data.samples import INPUT
@@ -131,6 +131,9 @@ def _data(section: dict[str, Any]) -> Splits:
     data = built if isinstance(built, Splits) else Splits(built)
     if section.get("augment") is None:
         return data
+    if isinstance(first_sample(data.train).get(INPUT), str | tuple):
+        arguments = {"_target_": "distill.data.Reword"}
+        return _build(arguments | section["augment"], "data.augment", Reword)(data)
     arguments = {"_target_": "distill.data.Augment", **vars(data.augment or Augment())}
     return replace(data, augment=_build(arguments | section["augment"], "data.augment", Augment))
 

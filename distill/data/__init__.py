@@ -8,12 +8,14 @@ from distill.data.hub import huggingface_dataset
 from distill.data.images import image_folder, torchvision_dataset
 from distill.data.language import chat, packed_text
 from distill.data.preprocess import Images, Tokens
+from distill.data.rewording import Reword
 from distill.data.splits import Splits
 from distill.data.tables import table, text_lines
 
 __all__ = [
     "Augment",
     "Images",
+    "Reword",
     "Splits",
     "Tokens",
     "arrays",

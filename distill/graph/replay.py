@@ -15,6 +15,7 @@ from distill.graph.passes.fold_weights import fold_weights
 from distill.graph.passes.run_loops_ahead import run_loops_ahead
 from distill.graph.program import Op, Program
 from distill.graph.speedups import Speedups, Thresholds, microseconds
+from distill.graph.streams import Captured
 from distill.graph.taps import Tap
 
 # The weights that were last prepared: what from, and what came of it. Graphs for other shapes
@@ -32,6 +33,13 @@ def _minds_layout(op: Op, written: set[int]) -> bool:
     may_copy = op.name in ("reshape", "reshape_as", "flatten", "contiguous")
     is_written = any(value.storage in written for value in (*op.reads, *op.results))
     return op.random or op.name == "as_strided" or (may_copy and is_written)
+
+
+def _can_capture(ops: Collection[Op], tensors: Sequence[Tensor]) -> bool:
+    """A CUDA graph would not repeat what the host does, and holds its memory for good."""
+    is_small = microseconds(ops) <= Thresholds.capturing * len(ops)
+    on_cuda = all(x.is_cuda for x in tensors)
+    return is_small and on_cuda and not any(op.random or op.bodies for op in ops)
 
 
 class Replay:
@@ -55,21 +63,25 @@ class Replay:
             self.lays_out &= not any(_minds_layout(op, plan.written) for op in plan.ops)
             listed = builder.call(list, results)
             results, self._prepare = fold_weights(builder, listed, device, self.lays_out)
-        if speedups.loops:
+        self._sources = [x.stored for x in program.stored if x.stored is not None]
+        captures = speedups.graphs and _can_capture(plan.ops, [*inputs, *self._sources])
+        if speedups.loops and not captures:
             run_loops_ahead(builder, program, self._ahead)
         self.graph = builder.finish(results, "Teacher")
-        if self._prepare is not None:
-            self._sources = [x.stored for x in program.stored if x.stored is not None]
+        self._captured = Captured(self.graph.forward) if captures else None
 
     def __call__(self, inputs: Sequence[Tensor], prepared: Prepared) -> Sequence[Any]:
+        ready: Sequence[Tensor] = ()
         if self._prepare is not None:
             key = f"{self._prepare.code} {autocast_state()}", contents_of(self._sources)
             if key not in prepared:
                 prepared.clear()
                 prepared[key] = self._prepare.forward()
-            inputs = [*inputs, *prepared[key]]
+            ready = prepared[key]
+        if self._captured is not None and inputs:
+            return self._captured(inputs, ready, self._sources)
         try:
-            results: Sequence[Any] = computed(self.graph.forward(*inputs))
+            results: Sequence[Any] = computed(self.graph.forward(*inputs, *ready))
         finally:
             self._ahead.clear()
         return results

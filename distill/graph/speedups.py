@@ -21,15 +21,23 @@ class Speedups:
     fold: bool = True
     # Run once what is frozen, and in both models.
     share: bool = True
+    # On CUDA: run the teachers beside the student, and a copied teacher as one CUDA graph.
+    overlap: bool = False
+    graphs: bool = False
     compile: bool = False
+
+    def names(self) -> list[str]:
+        """As `optimize` takes them."""
+        return [name for name, is_on in vars(self).items() if is_on and name != "compile"]
 
     @classmethod
     def of(cls, optimize: Any, compile: Any) -> "Speedups":
         known = [each.name for each in fields(cls) if each.name != "compile"]
-        names = known * optimize if isinstance(optimize, bool) else optimize
-        names = [names] if isinstance(names, str) else names
+        usual = [name for name in known if getattr(cls, name)]
+        names = usual * optimize if isinstance(optimize, bool) else optimize
+        names = (known if names == "all" else [names]) if isinstance(names, str) else names
         if not isinstance(names, list | tuple | set) or any(x not in known for x in names):
-            raise InputError(f"optimize is True, False or a list of some of {known}: {optimize!r}.")
+            raise InputError(f"optimize is True, False, 'all' or some of {known}: {optimize!r}.")
         if not isinstance(compile, bool):
             raise InputError(f"compile is True or False, not {compile!r}.")
         return cls(**{name: name in names for name in known}, compile=compile)
@@ -43,6 +51,8 @@ class Thresholds:
     storing = 4.0
     # How often a teacher runs before it is folded, unless the run is known to be long.
     replays = 4
+    # The most estimated microseconds an op, for a CUDA graph.
+    capturing = 30.0
     # The steps that a loop has left.
     steps = 8
     # The classes, and all the logits, of a head.

@@ -59,7 +59,8 @@ class Teacher(Model):
         # Why the same inputs might not give the same values twice, if they might not.
         self.fickle: str | None = None
         self._prepared = Prepared()
-        self.folds_after = Thresholds.replays
+        # Whether the run's length is known. It is then folded from its first step.
+        self.is_planned = False
         self._copies: list[_Copy] = []
         self._credit = float(MOST_PROGRAMS)
         self._in_a_row = self._replays = 0
@@ -116,12 +117,16 @@ class Teacher(Model):
     def run(
         self, arguments: Arguments, wanted: Sequence[str], heads: Any = (), once: bool = False
     ) -> tuple[Any, dict[str, Any]]:
-        """With `once`, inputs like these are not expected again, and so are not recorded."""
+        """With `once`, inputs like these are not expected again, and so it runs live.
+
+        With `heads` that are left out, it is not recorded anew, since that would run them.
+        """
         taps, stored = self.resolve(wanted)
         found = {name: tensor.detach().clone() for name, tensor in stored.items()}
         if taps:
             with modes.frozen(self.module), explained(self.role, self.module):
-                copied = None if self._for_good or once else self._run_copied(arguments, taps)
+                is_live = self._for_good or once
+                copied = None if is_live else self._run_copied(arguments, taps, not heads)
                 if copied is None:
                     taps = self.resolve(wanted)[0]
                     copied = self._run_live(_own_copy(arguments), taps, self._stop(taps))[1]
@@ -137,7 +142,9 @@ class Teacher(Model):
             )
         return found | {name: tensor.detach() for name, tensor in stored.items()}
 
-    def _run_copied(self, arguments: Arguments, taps: Sequence[Tap]) -> dict[str, Any] | None:
+    def _run_copied(
+        self, arguments: Arguments, taps: Sequence[Tap], records: bool
+    ) -> dict[str, Any] | None:
         """The taps' values from copied ops, or None if this run must be live."""
         if self._set_live(guards.unguardable(arguments)):
             return None
@@ -159,6 +166,9 @@ class Teacher(Model):
                 break
         if self._set_live(self._temporary_obstacle(arguments)):
             return None
+        if not records and self._credit >= 1:
+            self._set_live("recording these inputs would compute its logits whole")
+            return None
         if self._credit < 1 or self._in_a_row >= MOST_RECORDINGS_IN_A_ROW:
             self._stay_live(change)
             return None
@@ -176,10 +186,9 @@ class Teacher(Model):
         calls = (call for tap in taps for call in tap.select(program.calls))
         whole = not fresh.random and not any(call.fused or call.derived for call in calls)
         recorded = {tap.name: _from_recording(tap, kept) for tap in taps} if whole else None
-        # Or unless a speed-up gives other last digits: a resumed run must not tell the difference.
-        if recorded is not None and not (
-            self._folds(fresh) or (self.speedups.loops and self._looped)
-        ):
+        # Or unless a speed-up gives other last digits in a planned run, which may be resumed.
+        rounds = self._folds(fresh) or (self.speedups.loops and self._looped)
+        if recorded is not None and not (rounds and self.is_planned):
             return recorded
         found = self._replay(fresh, own, arguments, taps)
         if found is None:
@@ -189,7 +198,7 @@ class Teacher(Model):
     def _folds(self, copy: _Copy) -> bool:
         if copy.worth_folding is None:
             copy.worth_folding = self.speedups.fold and is_worth_folding(copy.ops)
-        return copy.worth_folding and self._replays >= self.folds_after
+        return copy.worth_folding and (self.is_planned or self._replays >= Thresholds.replays)
 
     def _graph(self, copy: _Copy, wanted: tuple[str, ...], inputs: Sequence[Tensor]) -> Replay:
         key = wanted, self._folds(copy)

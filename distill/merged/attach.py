@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from distill.adapters import Adapter, Selection
 from distill.errors import InputError
+from distill.graph import trees
 from distill.graph.modes import frozen
 from distill.graph.names import Variable
 from distill.losses import OFD, Loss, MiniLM, ModelLoss
@@ -24,6 +26,8 @@ from distill.merged.pairing import Pairing
 from distill.schedules import is_number
 
 Names = str | Sequence[str]
+# What a function may hold beside its code.
+_CARRIED = "__closure__", "__defaults__", "__kwdefaults__"
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,16 @@ def check_loss(loss: Any, teacher: Any, target: str | None) -> None:
         raise InputError("Give teacher= or target=. Both need a loss(student, teacher, target).")
     if takes_both and (teacher is None or (target is None and "target" in declared.required)):
         raise InputError(f"{getattr(loss, '__name__', loss)} needs both teacher= and target=.")
+
+
+def likeness(loss: Any) -> Any:
+    """Equal for two losses that a notebook's cell makes when it is run twice."""
+    if isinstance(loss, Loss) and type(loss).__module__.startswith("distill."):
+        return type(loss), loss.settings()
+    if not isinstance(loss, FunctionType) or any(getattr(loss, x) for x in _CARRIED):
+        return id(loss)
+    code = loss.__code__
+    return code.co_name, code.co_code, code.co_consts, code.co_names, id(loss.__globals__)
 
 
 def _listed(names: Any) -> list[str]:
@@ -79,6 +93,12 @@ def _sources(members: Members, teacher: Any, as_list: bool) -> list[Source]:
     return sources
 
 
+def _logits_of(member: Member, name: str) -> str:
+    """For a loss on logits, an output that has a part of that name means that part."""
+    parts = trees.parts_of(member.model.names.program.calls[-1].output) or {}
+    return "output[logits]" if name == "output" and "logits" in parts else name
+
+
 def spell_out(
     members: Members, loss: Any, student: Names, teacher: Any
 ) -> tuple[list[tuple[list[str], list[Source]]], bool]:
@@ -94,6 +114,9 @@ def spell_out(
             "name them by a pattern such as 'encoder.layer.*'."
         )
     given, sources = _listed(student), _sources(members, teacher, listed)
+    if isinstance(loss, Loss) and loss.on_logits:
+        given = [_logits_of(members.student, name) for name in given]
+        sources = [replace(x, names=[_logits_of(x.member, n) for n in x.names]) for x in sources]
     ours = [patterns.expand(name, members.student.model.names) for name in given]
     theirs = [[patterns.expand(name, x.member.model.names) for name in x.names] for x in sources]
     sides = [ours, *theirs]

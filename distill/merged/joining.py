@@ -40,7 +40,7 @@ def merge(
     debug: bool = False,
     check_finite: bool = False,
     plan: Plan | None = None,
-    optimize: bool | Sequence[str] = True,
+    optimize: bool | str | Sequence[str] = True,
     compile: bool = False,
 ) -> Merged:
     """Record both models on the example, and return one module that runs them together.
@@ -58,7 +58,7 @@ def merge(
         plan: If the student was pruned from the teacher, its plan. Each layer is then matched with
             its origin, and compared with the channels that it kept.
         optimize: Whether to take the speed-ups that change only the last digits; or which of
-            "store", "loops", "heads", "fold" and "share".
+            "store", "loops", "heads", "fold" and "share". "all" adds "overlap" and "graphs".
         compile: Run both models' blocks through `torch.compile`.
     """
     speedups = Speedups.of(optimize, compile)

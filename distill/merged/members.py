@@ -99,11 +99,11 @@ class Members:
             member.model.keep_live("keep_live() was called")
             member.model.may_stop = not to_the_end
 
-    def fold_at_once(self) -> None:
+    def plan_run(self) -> None:
         """Then a resumed run's first steps round as they did in the unbroken one."""
         for member in self.teachers:
             assert isinstance(member.model, Teacher)
-            member.model.folds_after = 0
+            member.model.is_planned = True
 
     def check_names(self) -> None:
         owners: dict[str, Member] = {}

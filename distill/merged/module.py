@@ -1,5 +1,6 @@
 """The module that `merge()` returns."""
 
+import fnmatch
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import Tensor, fx, nn
 
-from distill.errors import InputError, NameClash
+from distill.errors import InputError
 from distill.graph import trees
 from distill.graph.modes import RandomState, frozen, preserved_random_state
 from distill.graph.names import Variable
@@ -31,7 +32,7 @@ from distill.schedules import Setting, is_number, value_at
 from distill.store import Form, Store
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from distill.figures import Figure
 
 _WARN_AFTER_SKIPS = 100
 
@@ -139,7 +140,7 @@ class Merged(nn.Module):
     @total_steps.setter
     def total_steps(self, total: int) -> None:
         self.terms.clock.total = _count("total_steps", total, 1)
-        self._members.fold_at_once()
+        self._members.plan_run()
 
     def add_loss(
         self,
@@ -158,7 +159,8 @@ class Merged(nn.Module):
     ) -> Any:
         """Attach `loss` to a variable of the student's, and to a teacher's or a target.
 
-        Returns the term; or, where patterns make one for each pair of layers, a list of them.
+        Returns the term; or, where patterns make one for each pair of layers, a list of them. The
+        very same call again, without a `name`, adds nothing.
 
         Args:
             loss: Any callable `(student, teacher)` or `(student, target)`.
@@ -195,7 +197,14 @@ class Merged(nn.Module):
         spelled, listed = attach.spell_out(self._members, loss, student, teacher)
         spread = isinstance(student, str) and is_pattern(student) and not listed
         spread = spread or len(spelled) > 1
-        names = self._term_names(loss, name, [own[0] for own, _ in spelled] if spread else None)
+        shapes = target, mask, modifier, weight, balance, axes, vocabulary
+        own_adapter = adapter if isinstance(adapter, str | None) else id(adapter)
+        call = repr((attach.likeness(loss), student, teacher, own_adapter, shapes))
+        if name is None and (same := [x for x in self.terms.all() if x.call == call]):
+            return same if spread else same[0]
+        names = self.terms.free_names(
+            loss, name, [own[0] for own, _ in spelled] if spread else None
+        )
         terms = []
         with torch.inference_mode(False):
             for title, (own_names, sources) in zip(names, spelled, strict=True):
@@ -206,6 +215,7 @@ class Merged(nn.Module):
                 terms.append(Term(title, links, weight, balance))
         device = next((x.device for x in self.student.parameters()), None)
         for term in terms:
+            term.call = call * (name is None)
             if term.balance is not None:
                 term.balance.to(device)
             self.terms.add(term.train(self.training))
@@ -213,23 +223,14 @@ class Merged(nn.Module):
         self.allow_keywords(*filter(None, (target, mask)))
         return terms if spread else terms[0]
 
-    def _term_names(self, loss: Any, name: str | None, parts: list[str] | None) -> list[str]:
-        taken = {term.name for term in self.terms.all()}
-
-        def spelled(stem: str) -> list[str]:
-            return [stem] if parts is None else [f"{stem}/{part}" for part in parts]
-
-        if name is None:
-            stem = getattr(loss, "__name__", type(loss).__name__).strip("<>")
-            numbered = (f"{stem}_{number}" for number in range(2, len(taken) + 3))
-            return next(x for x in map(spelled, (stem, *numbered)) if taken.isdisjoint(x))
-        if not isinstance(name, str) or not name:
-            raise InputError(f"A loss's name is a string, not {name!r}.")
-        if clashing := taken.intersection(spelled(name)):
-            raise NameClash(
-                f"There is already a loss named '{min(clashing)}'. Choose another name."
-            )
-        return spelled(name)
+    def remove_loss(self, pattern: str = "*") -> None:
+        """Take out the terms with this name or pattern of names; by default, all."""
+        known = {term.name: term for term in self.terms.all()}
+        names = [pattern] if pattern in known else fnmatch.filter(known, pattern)
+        if not names and pattern != "*":
+            raise InputError(f"No loss is named '{pattern}'. There are {list(known)}.")
+        for name in names:
+            self.terms.remove(known[name])
 
     def match(
         self,
@@ -278,10 +279,13 @@ class Merged(nn.Module):
                 "No variable of the student's can be lined up with a teacher's. print(merged) "
                 "lists them; add_loss says what is wrong with any one pair."
             )
+        call = str(pairs)
+        if {x.name for x in self.terms.all() if x.call == call} == {x.name for x in pairs.entries}:
+            return pairs
         for entry in pairs.entries:
-            self._term_names(entry.loss, entry.name, None)
+            self.terms.free_names(entry.loss, entry.name, None)
         for entry in pairs.entries:
-            self.add_loss(entry.loss, entry.student, name=entry.name, **entry.more)
+            self.add_loss(entry.loss, entry.student, name=entry.name, **entry.more).call = call
         return pairs
 
     def forward(self, *args: Any, **keywords: Any) -> Result:

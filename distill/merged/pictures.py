@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from distill.errors import InputError
-from distill.files import save_figure
 from distill.graph.names import Variable
 from distill.merged.terms import Term
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from distill.figures import Figure
 
 _SAMPLES_SHOWN = 4
 
 
 def _figure(width: float, height: float) -> "Figure":
-    from matplotlib.figure import Figure  # it takes a second to load
+    from distill.figures import Figure  # it takes a second to load
 
-    return Figure((width, height), layout="constrained")
+    return Figure(width, height)
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Similarity:
         axes.set_xticks(range(len(self.teacher)), self.teacher, rotation=45, ha="right", **text)
         axes.set_yticks(range(len(self.student)), self.student, **text)
         axes.set(xlabel="teacher", ylabel="student")
-        return save_figure(figure, path)
+        return figure.save(path)
 
 
 def energy(features: Any, variable: Variable) -> Tensor | None:

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from distill.errors import NonFiniteLoss
-from distill.graph import hooks, trees
+from distill.graph import hooks, streams, trees
 from distill.graph.arguments import Arguments
+from distill.graph.logits import Logits
 from distill.graph.non_finite import first_non_finite
+from distill.graph.passes.find_heads import Found
 from distill.graph.teacher import Teacher
 from distill.merged import fusing, sharing
 from distill.merged.inputs import Inputs
-from distill.merged.links import Link, is_built_in
+from distill.merged.links import ANY, NEXT, Link, is_built_in
 from distill.merged.members import Member, Members
 from distill.merged.result import Result
 from distill.store import Form, Shelf, Store, Use
+
+# The inputs that may mark padding, though no loss names them.
+_PADDING = "attention_mask", "mask"
+Heads = Mapping[str, tuple[Found, str]]
 
 
 def _brought(values: Any, student: nn.Module) -> Any:
@@ -29,12 +37,45 @@ def _brought(values: Any, student: nn.Module) -> Any:
     return trees.map_tensors(lambda x: x.to(like.device, non_blocking=like.is_cuda), values)
 
 
+def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
+    """An input outside which its loss reads nothing. Built-in losses never see under their mask."""
+    ends, padding = link.ends, inputs.values.get(_PADDING[0])
+    given = inputs.values.get(ends.mask or "")
+    if not is_built_in(link.loss) or not isinstance(given, Tensor) or ends.modifier == ANY:
+        return None
+    if ends.modifier != NEXT:
+        return given
+    if not isinstance(padding, Tensor) or padding.shape != given.shape or given.is_floating_point():
+        return None
+    return None if (ends.mask_from(given) & (padding == 0)).any() else padding
+
+
 def _use(links: Sequence[Link], inputs: Inputs) -> Use:
-    """Built-in losses never see what lies under their mask."""
-    names = {x.ends.mask if is_built_in(x.loss) and not x.ends.modifier else None for x in links}
-    mask = inputs.values.get(names.pop() or "") if len(names) == 1 else None
+    first, *rest = [_mask_of(link, inputs) for link in links] or [None]
     on_logits = bool(links) and all(getattr(link.loss, "on_logits", False) for link in links)
-    return Use(mask if isinstance(mask, Tensor) else None, on_logits)
+    return Use(first if all(mask is first for mask in rest) else None, on_logits)
+
+
+def _shares_weights(members: Members) -> bool:
+    ours, *theirs = (
+        {id(x) for x in (*member.model.module.parameters(), *member.model.module.buffers())}
+        for member in (members.student, *members.teachers)
+    )
+    return not all(map(ours.isdisjoint, theirs))
+
+
+@dataclass
+class _Step:
+    # For each model, its own name of each merged one; and the links that read each of those.
+    wanted: dict[Member, dict[str, str]]
+    readers: dict[str, Any]
+    fusable: set[Link]
+    # The student's heads that wait for their losses.
+    heads: Heads
+
+    def fusable_of(self, member: Member) -> dict[str, str]:
+        own = self.wanted[member].items()
+        return {name: x for name, x in own if self.fusable.issuperset(self.readers[name])}
 
 
 class Runner:
@@ -50,6 +91,7 @@ class Runner:
         }
         # The student's variables whose heads were last computed with their losses.
         self.fused: list[str] = []
+        self._overlaps = speedups.overlap and not _shares_weights(members)
 
     def keep(
         self,
@@ -92,34 +134,82 @@ class Runner:
         is_apart = member.feed is not None and member.feed.placement is not None
         return _brought(values, self._members.student.model.module) if is_apart else values
 
-    def _teacher(
+    def _run_teacher(
         self,
         member: Member,
         inputs: Inputs,
         wanted: Mapping[str, str],
         readers: Mapping[str, Sequence[Link]],
-        heads: Mapping[str, Any],
+        heads: Heads,
     ) -> dict[str, Any]:
         """By its own names. With a head, what that takes stands in for the logits."""
         assert member.feed is not None
-        arguments, uses, model = member.feed(inputs), dict[str, Use](), member.model
+        arguments, model, store = member.feed(inputs), member.model, self.stores.get(member)
+        links = defaultdict[str, list[Link]](list)
         for name, own in wanted.items():
-            use = _use(readers.get(name, ()), inputs)
-            own, use = (
-                (heads[name][1], use._replace(is_logits=False)) if name in heads else (own, use)
-            )
-            uses[own] = use if uses.get(own, use)[0] is use[0] else Use(None, False)
-        taps = {tap.name: uses[tap.name] for tap in model.resolve(list(uses))[0]}
-        store, rest = self.stores.get(member), [name for name in uses if name not in taps]
+            links[heads[name][1] if name in heads else own] += readers.get(name, ())
+        taps = [tap.name for tap in model.resolve(list(links))[0]]
+        spared = [head for head, _ in heads.values()]
         if store is None or not taps or torch.compiler.is_compiling():
-            values = model.run(arguments, list(uses))[1]
+            values = model.run(arguments, list(links), spared)[1]
         else:
-            values = store.run(arguments, taps) | (model.run(arguments, rest)[1] if rest else {})
+            uses = {name: _use(links[name], inputs) for name in taps}
+            uses |= {x: uses[x]._replace(is_logits=False) for _, x in heads.values()}
+            # What no loss reads is for the student to use as its own, and so must be whole.
+            uses |= {x: Use(None, False) for n, x in wanted.items() if x in uses and not readers[n]}
+            padding = next((inputs.values[x] for x in _PADDING if x in inputs.values), None)
+            values = store.run(
+                arguments, uses, padding, lambda: model.run(arguments, taps, spared)[1]
+            )
+            if rest := [name for name in links if name not in uses]:
+                values = values | model.run(arguments, rest)[1]
         for name, (head, hidden) in heads.items():
             values[wanted[name]] = (
-                values[hidden] if values[hidden] is None else head.applied_to(values[hidden])
+                None if values[hidden] is None else head.applied_to(values[hidden])
             )
         return self._placed(member, values)  # type: ignore[no-any-return]
+
+    def _heads_of(self, member: Member, wanted: Mapping[str, str]) -> Heads:
+        every = {name: self._heads.behind(member.model, own) for name, own in wanted.items()}
+        return {name: head for name, head in every.items() if head is not None}
+
+    def _teach(
+        self, member: Member, inputs: Inputs, step: _Step
+    ) -> tuple[dict[str, Any], dict[nn.Module, Any]]:
+        """A teacher's variables, and its answers for the modules that the student shares."""
+        assert member.feed is not None
+        wanted, is_here = step.wanted[member], member.feed.placement is None
+        fusable = {
+            name: own
+            for name, own in step.fusable_of(member).items()
+            if is_here and all(link.ends.student[0] in step.heads for link in step.readers[name])
+        }
+        tapped = list(step.wanted[self._members.student].values())
+        shared = {
+            module: key
+            for module, (known_as, key) in self._shared[member].items()
+            if is_here and sharing.is_frozen(module, known_as, tapped)
+        }
+        more = {member.prefix + x: x for key in shared.values() for x in (f"{key}:input", key)}
+        readers = step.readers | dict.fromkeys(more, ())
+        heads = self._heads_of(member, fusable) if step.heads else {}
+        values = self._run_teacher(member, inputs, wanted | more, readers, heads)
+        return {name: values[own] for name, own in wanted.items()}, {
+            module: sharing.answering(module, values[f"{key}:input"], values[key])
+            for module, key in shared.items()
+        }
+
+    def _beside(
+        self, inputs: Inputs, until: ExitStack
+    ) -> tuple[Inputs, AbstractContextManager[Any]]:
+        """The teachers' inputs and stream. The student may write to its own while they run."""
+        like = (
+            next(self._members.student.model.module.parameters(), None) if self._overlaps else None
+        )
+        if like is None or like.device.type not in ("cpu", "cuda") or torch.compiler.is_compiling():
+            return inputs, nullcontext()
+        copies = trees.copy_tensors(inputs.values, lambda x: x.detach().clone())
+        return replace(inputs, values=copies), streams.forked(like.device, until)
 
     def step(
         self,
@@ -130,47 +220,21 @@ class Runner:
         fusable: set[Link],
     ) -> tuple[Any, dict[str, Any]]:
         """The student's output, and the variables. Only links that are `fusable` get `Logits`."""
-        members, student, found = self._members, self._members.student, dict[str, Any]()
-        wanted, readers = members.wanted(names), defaultdict[str, list[Link]](list)
+        student, found, answers = self._members.student, dict[str, Any](), dict[nn.Module, Any]()
+        step = _Step(self._members.wanted(names), defaultdict(list), fusable, {})
         for link in links:
             for name in (*link.ends.variables, *link.ends.sources):
-                readers[name].append(link)
-
-        def heads_of(member: Member) -> dict[str, Any]:
-            names = (x for x in wanted[member] if fusable.issuperset(readers[x]))
-            every = {x: self._heads.behind(member.model, wanted[member][x]) for x in names}
-            return {name: head for name, head in every.items() if head is not None}
-
-        ours = heads_of(student) if fusable else {}
-        self.fused, answers = list(ours), dict[nn.Module, Any]()
-        for member in members.teachers:
-            is_here = member.feed is not None and member.feed.placement is None
-            theirs = heads_of(member) if ours and is_here else {}
-            theirs = {
-                x: head
-                for x, head in theirs.items()
-                if all(link.ends.student[0] in ours for link in readers[x])
-            }
-            shared = {
-                module: key
-                for module, (known_as, key) in self._shared[member].items()
-                if wanted[member]
-                and is_here
-                and sharing.is_frozen(module, known_as, list(wanted[student].values()))
-            }
-            more = {member.prefix + x: x for key in shared.values() for x in (f"{key}:input", key)}
-            if wanted[member]:
-                values = self._teacher(
-                    member, inputs, wanted[member] | more, readers | dict.fromkeys(more, ()), theirs
-                )
-                found |= {name: values[own_name] for name, own_name in wanted[member].items()}
-                answers |= {
-                    x: sharing.answering(x, values[f"{key}:input"], values[key])
-                    for x, key in shared.items()
-                }
-        with hooks.replaced_forwards(answers):
-            heads = list({id(head.op): head for head, _ in ours.values()}.values())
-            output, values = student.model.run(own, list(wanted[student].values()), heads)
-        return output, found | {
-            name: values[own_name] for name, own_name in wanted[student].items()
-        }
+                step.readers[name].append(link)
+        step.heads = self._heads_of(student, step.fusable_of(student)) if fusable else {}
+        with ExitStack() as stack:
+            theirs, stream = self._beside(inputs, stack)
+            with stream:
+                for member in (x for x in self._members.teachers if step.wanted[x]):
+                    values, more = self._teach(member, theirs, step)
+                    found, answers = found | values, answers | more
+            stack.enter_context(hooks.replaced_forwards(answers))
+            heads = list({id(head.op): head for head, _ in step.heads.values()}.values())
+            output, values = student.model.run(own, list(step.wanted[student].values()), heads)
+        found |= {name: values[own_name] for name, own_name in step.wanted[student].items()}
+        self.fused = [name for name in step.heads if isinstance(found[name], Logits)]
+        return output, found

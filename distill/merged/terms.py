@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distill.errors import DistillError, InputError
+from distill.errors import DistillError, InputError, NameClash
 from distill.graph import trees
 from distill.graph.deferred import computed
 from distill.graph.logits import Logits
@@ -32,6 +32,8 @@ class Term(nn.Module):
         self.name, self.weight = name, weight
         # One that is not active is left out, and so are the variables that only it needs.
         self.active = True
+        # The call that made it, to know a repeat by.
+        self.call = ""
         self.links = nn.ModuleList(links)
         self.balance = Balance() if balance else None
         self._links = list(links)
@@ -132,6 +134,11 @@ class Term(nn.Module):
         ) * self._weight(clock)
 
 
+def _key(term: Term) -> str:
+    """By name, so that a state dict does not depend on the order of `add_loss` calls."""
+    return "term_" + term.name.replace("%", "%25").replace(".", "%2E")
+
+
 class Terms(nn.Module):
     """The terms of a merged program, in the order added."""
 
@@ -141,8 +148,30 @@ class Terms(nn.Module):
         self._reported: set[str] = set()
 
     def add(self, term: Term) -> None:
-        # Keyed by name, so that a state dict does not depend on the order of `add_loss` calls.
-        self.add_module("term_" + term.name.replace("%", "%25").replace(".", "%2E"), term)
+        self.add_module(_key(term), term)
+
+    def remove(self, term: Term) -> None:
+        del self._modules[_key(term)]
+
+    def free_names(self, loss: Any, name: str | None, parts: list[str] | None) -> list[str]:
+        """For a new term, or for one on each of the `parts`."""
+        taken = {term.name for term in self.all()}
+
+        def spelled(stem: str) -> list[str]:
+            return [stem] if parts is None else [f"{stem}/{part}" for part in parts]
+
+        if name is None:
+            stem = getattr(loss, "__name__", type(loss).__name__).strip("<>")
+            numbered = (f"{stem}_{number}" for number in range(2, len(taken) + 3))
+            return next(x for x in map(spelled, (stem, *numbered)) if taken.isdisjoint(x))
+        if not isinstance(name, str) or not name:
+            raise InputError(f"A loss's name is a string, not {name!r}.")
+        if clashing := taken.intersection(spelled(name)):
+            raise NameClash(
+                f"There is already a loss named '{min(clashing)}'. Choose another name, or call "
+                "remove_loss first."
+            )
+        return spelled(name)
 
     def all(self) -> list[Term]:
         return [term for term in self._modules.values() if isinstance(term, Term)]

@@ -14,7 +14,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from distill.errors import InputError
-from distill.files import save_figure, write_text
+from distill.files import write_text
 from distill.graph.contents import contents_of
 from distill.graph.modes import preserved_random_state
 from distill.pruning import amounts
@@ -25,7 +25,7 @@ from distill.pruning.plan import read_versioned
 from distill.pruning.pruner import Amounts, Method, Pruner
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from distill.figures import Figure
 
 _FORMAT, VERSION = "distill.sensitivity", 1
 RATIOS = (0.25, 0.5, 0.75)
@@ -122,9 +122,9 @@ class Sensitivity:
 
     def plot(self, path: str | Path | None = None) -> "Figure":
         """A row for each group, with a dot for each ratio. Saved to `path`, if that is given."""
-        from matplotlib.figure import Figure  # it takes a second to load
+        from distill.figures import Figure  # it takes a second to load
 
-        figure = Figure((8, 1.4 + 0.2 * len(self.scores)), layout="constrained")
+        figure = Figure(8, 1.4 + 0.2 * len(self.scores))
         axes = figure.subplots()
         dots = [(x, row, r) for row, own in enumerate(self.scores.values()) for r, x in own.items()]
         for row, own in enumerate(self.scores.values()):
@@ -143,7 +143,7 @@ class Sensitivity:
             pad=0.01,
             aspect=50,
         )
-        return save_figure(figure, path)
+        return figure.save(path)
 
 
 def _fingerprint(pruner: Pruner) -> str:

@@ -15,6 +15,7 @@ from distill.graph.program import Op, Program, Value
 
 # Where a model came from makes no difference to it.
 _IDLE = ("name_or_path", "_commit_hash")
+_SIZES = ("shape", "size", "len", "numel")
 
 
 def of_code(model: nn.Module) -> bytes:
@@ -56,9 +57,8 @@ def decides_by_values(program: Program, ops: Iterable[Op]) -> bool:
     needed = set(ops)
     for op in (step for step in program.body.walk() if isinstance(step, Op) and step in needed):
         if not computed.isdisjoint(op.reads):
-            if op.bodies or (
-                op.guard is not None and op.name not in ("shape", "size", "len", "numel")
-            ):
+            is_read = op.guard is not None and not op.guard.of_length and op.name not in _SIZES
+            if op.bodies or is_read:
                 return True
             computed.update(op.results)
     return False

@@ -152,7 +152,7 @@ def _without_padding(
     padded = frozenset(i for i, x in enumerate(tensors) if x.shape[:2] == mask.shape)
     trial = replace(split, mask=place, padded_inputs=padded)
     longer = trial.taken(arguments, range(min(len(mask), 2)))
-    distinct_tensors(longer)[place][:, -1] = 0
+    distinct_tensors(longer)[place][:, mask.shape[1] // 2 :] = 0
     lengths = trial.lengths(distinct_tensors(longer))
     rows = range(len(lengths))
     whole, own = run(longer), run(trial.taken(longer, rows, max(lengths)))

@@ -1,15 +1,14 @@
-"""One teacher's store: when it is used, and how a batch is served from it."""
+"""One teacher's store: whether it is on, who the teacher is, and how its batches split."""
 
 import sqlite3
 import uuid
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-import torch
 import xxhash
-from safetensors.torch import load, save
 from torch import Tensor
 
 from distill.errors import InputError
@@ -19,11 +18,12 @@ from distill.graph.passes.drop_dead_ops import drop_dead_ops
 from distill.graph.program import Program
 from distill.graph.record import distinct_tensors
 from distill.graph.speedups import Thresholds, microseconds
-from distill.graph.teacher import CHECK_EVERY, Teacher
+from distill.graph.teacher import Teacher
 from distill.graph.tracker import is_ordinary
 from distill.store import identity
-from distill.store.forms import Form, unpacked
+from distill.store.forms import Form
 from distill.store.rows import Split, Values, find_split
+from distill.store.serving import Order, Server
 from distill.store.shelf import Shelf
 
 # Unasked, a store starts at once if the teacher takes this many times as long as storing does.
@@ -37,7 +37,7 @@ _MOST_CHANGES = 3
 class Use(NamedTuple):
     """How the losses read one value."""
 
-    # The mask that all of them apply to it, if there is one.
+    # An input mask outside which none of them does, if there is one.
     mask: Tensor | None
     is_logits: bool
 
@@ -60,17 +60,23 @@ class Store:
     ) -> None:
         """`told` says that inputs will repeat. With `worth_it`, even a quick teacher is stored."""
         self._arguments = teacher, shelf, form, told, worth_it
-        self._teacher, self.shelf, self._form, self._told, self._worth_it = self._arguments
-        # How many samples were served, and how many the teacher ran on while the store was on.
-        self.hits = self.misses = 0
-        self.state, self._repeats = "has not been used", told
+        self._teacher, self.shelf, self._worth_it = teacher, shelf, worth_it
+        self._server, self.state, self._repeats = Server(shelf, form), "has not been used", told
         self._program: Program | None = None
         self._wanted: dict[Any, _Wanted] = {}
         self._seen: set[bytes] = set()
-        self._trusted = {shelf.writer}
         self._salt = self._identity = b""
-        self._written = self._changes = self._served = self._faults = 0
-        self._ended = False
+        self._changes, self._ended = 0, False
+
+    @property
+    def hits(self) -> int:
+        """How many samples were served."""
+        return self._server.hits
+
+    @property
+    def misses(self) -> int:
+        """How many the teacher ran on while the store was on."""
+        return self._server.misses
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, self._arguments
@@ -86,29 +92,34 @@ class Store:
     def _end(self, reason: str) -> None:
         self.state, self._ended = f"is off, since {reason}", True
 
+    def _survey(self, arguments: Arguments, names: list[str]) -> _Wanted:
+        teacher = self._teacher
+        ops = drop_dead_ops(teacher.program, teacher.resolve(names)[0]).ops
+        if any(op.random for op in ops):
+            self._end("the teacher draws random numbers")
+        variables = {x: own for x in names if (own := teacher.names.variable(x)) is not None}
+        size = sum(abs(x.shape.numel()) * x.dtype.itemsize for x in variables.values())
+        cost = 500 + (size + sum(x.nbytes for x in distinct_tensors(arguments))) / 1000
+        axes = {name: max(x.layout.axes.find("b"), 0) for name, x in variables.items()}
+        return _Wanted(
+            Split.guess(arguments, teacher.names.batch_axis, axes),
+            microseconds(ops) / cost,
+            not identity.decides_by_values(teacher.program, ops) and len(axes) == len(names),
+        )
+
     def _prepare(self, arguments: Arguments, uses: Mapping[str, Use]) -> _Wanted | None:
         """None if this call cannot be served."""
-        teacher, tensors = self._teacher, distinct_tensors(arguments)
-        if teacher.fickle:
-            self._end(teacher.fickle)
-        if self._ended or guards.unguardable(arguments) or any(x.is_meta for x in tensors):
+        if self._teacher.fickle:
+            self._end(self._teacher.fickle)
+        if self._ended or guards.unguardable(arguments):
+            return None
+        tensors = distinct_tensors(arguments)
+        if not tensors or any(x.is_meta for x in tensors):
             return None
         key = tuple((name, use.mask is not None, use.is_logits) for name, use in uses.items())
         if key not in self._wanted:
-            ops = drop_dead_ops(teacher.program, teacher.resolve(list(uses))[0]).ops
-            variables = {x: own for x in uses if (own := teacher.names.variable(x)) is not None}
-            if any(op.random for op in ops):
-                self._end("the teacher draws random numbers")
-                return None
-            size = sum(abs(x.shape.numel()) * x.dtype.itemsize for x in variables.values())
-            cost = 500 + (size + sum(x.nbytes for x in tensors)) / 1000
-            axes = {name: max(x.layout.axes.find("b"), 0) for name, x in variables.items()}
-            self._wanted[key] = _Wanted(
-                Split.guess(arguments, teacher.names.batch_axis, axes),
-                microseconds(ops) / cost,
-                not identity.decides_by_values(teacher.program, ops) and len(axes) == len(uses),
-            )
-        return self._wanted[key]
+            self._wanted[key] = self._survey(arguments, list(uses))
+        return None if self._ended else self._wanted[key]
 
     def _is_on(self, wanted: _Wanted, arguments: Arguments) -> bool:
         if wanted.gain < Thresholds.storing and not self._worth_it:
@@ -116,14 +127,14 @@ class Store:
             return False
         if not (self._repeats or self.hits):
             fits = wanted.by_sample and wanted.guess.count(distinct_tensors(arguments))
-            keys = (wanted.guess if fits and wanted.split != Split() else Split()).keys(
-                b"", arguments
-            )
+            split = wanted.guess if fits and wanted.split != Split() else Split()
+            keys = split.keys(b"", arguments)
             self._repeats = not self._seen.isdisjoint(keys)
             self._seen.update(keys if len(self._seen) < _MOST_REMEMBERED else ())
-        on = self._repeats or self.hits or (wanted.gain >= _CHEAP and self._written < _ON_TRIAL)
+        on_trial = wanted.gain >= _CHEAP and self._server.written < _ON_TRIAL
+        on = bool(self._repeats or self.hits or on_trial)
         self.state = "is on" if on else "waits for an input to repeat"
-        return bool(on)
+        return on
 
     def _identify(self) -> bool:
         """Bring the teacher's identity up to date. False if it cannot be told just now."""
@@ -134,10 +145,8 @@ class Store:
                     return False
                 # What changed may be a global, which the identity of its code would not show.
                 changed = uuid.uuid4().bytes * (self._program is not None)
-                self._program, self._salt = (
-                    teacher.program,
-                    identity.of_code(teacher.module) + changed,
-                )
+                self._salt = identity.of_code(teacher.module) + changed
+                self._program = teacher.program
                 self._weights = identity.weights_of(teacher.module, teacher.program)
             if hooks.has_global_hooks() or not all(map(is_ordinary, self._weights)):
                 return False
@@ -148,151 +157,54 @@ class Store:
             self._end("the teacher keeps changing")
         return not self._ended
 
-    def _live(self, arguments: Arguments, names: Sequence[str], once: bool = False) -> Any:
-        return self._teacher.run(arguments, names, once=once)[1]
+    def _live(self, names: list[str], arguments: Arguments) -> Values:
+        return self._teacher.run(arguments, names, once=True)[1]
 
-    def _blobs(
-        self, split: Split, values: Values, uses: Mapping[str, Use], lengths: Sequence[Any]
-    ) -> list[bytes]:
-        parts = {
-            (name, part): tensor.cpu()
-            for name, value in values.items()
-            for part, tensor in self._form.packed(value, uses[name].is_logits).items()
-        }
-        layout = torch.contiguous_format
-        return [
-            save(
-                {
-                    f"{name} {part}": split.part(name, x, row, length).clone(memory_format=layout)
-                    for (name, part), x in parts.items()
-                }
-            )
-            for row, length in enumerate(lengths)
-        ]
-
-    def _values(self, split: Split, blobs: Sequence[bytes], arguments: Arguments) -> Values:
-        rows, tensors, parts = (
-            list(map(load, blobs)),
-            distinct_tensors(arguments),
-            dict[str, Values](),
-        )
-        device = next(iter(self._weights or tensors)).device
-        for key in rows[0]:
-            name, _, part = key.rpartition(" ")
-            whole = split.joined(name, [row[key] for row in rows], tensors)
-            parts.setdefault(name, {})[part] = whole.to(device, non_blocking=device.type == "cuda")
-        return {name: unpacked(own) for name, own in parts.items()}
-
-    def _computed(
-        self, split: Split, arguments: Arguments, uses: Mapping[str, Use], rows: Sequence[int]
-    ) -> list[bytes]:
-        own = split.taken(arguments, rows)
-        lengths = split.lengths(distinct_tensors(own))
-        return self._blobs(split, self._live(own, list(uses), once=True), uses, lengths)
-
-    def _holds_up(
+    def _split(
         self,
-        split: Split,
+        wanted: _Wanted,
         arguments: Arguments,
         uses: Mapping[str, Use],
-        found: Mapping[int, tuple[bytes, bytes]],
-    ) -> bool:
-        """Run the teacher on a few hits: now and then, and on the first from each other process."""
-        self._served += 1
-        strangers = {
-            writer: row for row, (writer, _) in found.items() if writer not in self._trusted
-        }
-        if not strangers and self._served % CHECK_EVERY != 1:
-            return True
-        rows = list(dict.fromkeys([*strangers.values(), min(found), max(found)]))
-        own = split.taken(arguments, rows)
-        blobs = [found[row][1] for row in rows], self._computed(split, arguments, uses, rows)
-        kept, live = (self._values(split, each, own) for each in blobs)
-        if self._form.is_lossy:  # a last digit can change a rounding, or which logits are kept
-            errors = (
-                (kept[x] - live[x]).float().nan_to_num(0).norm()
-                / live[x].float().nan_to_num(0, 0, 0).norm()
-                for x in live
-            )
-            agrees = not any(error > 0.05 for error in errors)
-        else:
-            agrees = all(guards.agree(kept[name], live[name]) for name in live)
-        self._trusted.update(strangers if agrees else ())
-        return agrees
-
-    def _serve(
-        self, split: Split, arguments: Arguments, uses: Mapping[str, Use], values: Any
-    ) -> Values:
-        """`values` are the teacher's own for this batch, if it has run already."""
-        salt = (
-            self._identity
-            + repr(
-                (
-                    [(x, use.is_logits) for x, use in uses.items()],
-                    self._form,
-                    sorted(split.padded_values),
-                )
-            ).encode()
-        )
-        keys = split.keys(salt, arguments)
-        found = {row: entry for row, key in enumerate(keys) if (entry := self.shelf.get(key))}
-        if found and not self._holds_up(split, arguments, uses, found):
-            self.shelf.forget(self._identity)
-            found, self._faults = {}, self._faults + 1
-            warnings.warn(
-                "Stored values differ from the teacher's own, so they are dropped. It depends on "
-                "something besides its weights and one sample's input.",
-                stacklevel=2,
-            )
-            if self._faults > 1:
-                self._end("its values did not hold up")
-        missing = [row for row in range(len(keys)) if row not in found]
-        self.hits, self.misses = self.hits + len(found), self.misses + len(missing)
-        self._changes *= not found
-        blobs = {row: blob for row, (_, blob) in found.items()}
-        if not found:
-            values = values or self._live(arguments, list(uses))
-            if not all(isinstance(x, Tensor) for x in values.values()) or (
-                self.shelf.is_full and not self._form.is_lossy
-            ):
-                return values  # type: ignore[no-any-return]
-            lengths = split.lengths(distinct_tensors(arguments))
-            blobs = dict(enumerate(self._blobs(split, values, uses, lengths)))
-        elif missing:
-            blobs.update(zip(missing, self._computed(split, arguments, uses, missing), strict=True))
-        if missing:
-            self.shelf.put(self._identity, {keys[row]: blobs[row] for row in missing})
-            self._written += sum(len(blobs[row]) for row in missing)
-        if not found and not self._form.is_lossy:
-            return values  # type: ignore[no-any-return]
-        return self._values(split, [blobs[row] for row in range(len(keys))], arguments)
-
-    def run(self, arguments: Arguments, uses: Mapping[str, Use]) -> dict[str, Any]:
-        """The teacher's values of these names."""
-        wanted, names, values = self._prepare(arguments, uses), list(uses), None
-        if wanted is None or not self._is_on(wanted, arguments) or not self._identify():
-            return self._live(arguments, names)  # type: ignore[no-any-return]
-        count = wanted.guess.count(distinct_tensors(arguments)) if wanted.by_sample else None
-        if wanted.split is None and count and count > 1:
-            values = self._live(arguments, names)
-            mask = next((use.mask for use in uses.values() if use.mask is not None), None)
+        padding: Tensor | None,
+        whole: Callable[[], Values],
+    ) -> Split:
+        tensors = distinct_tensors(arguments)
+        if wanted.split is None and wanted.by_sample and (wanted.guess.count(tensors) or 0) > 1:
+            masks = (*(use.mask for use in uses.values()), padding)
+            mask = next((x for x in masks if any(x is own for own in tensors)), None)
             masked = {name for name, use in uses.items() if use.mask is mask}
-            wanted.split = find_split(
-                wanted.guess,
-                arguments,
-                values,
-                mask,
-                masked,
-                lambda own: self._live(own, names, True),
-            )
-        split = (
-            wanted.split
-            if wanted.split and wanted.split.count(distinct_tensors(arguments))
-            else Split()
+            run = partial(self._live, list(uses))
+            wanted.split = find_split(wanted.guess, arguments, whole(), mask, masked, run)
+        return wanted.split if wanted.split and wanted.split.count(tensors) else Split()
+
+    def run(
+        self,
+        arguments: Arguments,
+        uses: Mapping[str, Use],
+        padding: Tensor | None,
+        whole: Callable[[], Values],
+    ) -> Values:
+        """What `whole` gives: the teacher's values. `padding` is the inputs' usual mask, if any."""
+        wanted = self._prepare(arguments, uses)
+        if wanted is None or not self._is_on(wanted, arguments) or not self._identify():
+            return whole()
+        whole, before = cache(whole), self.hits
+        order = Order(
+            arguments,
+            self._split(wanted, arguments, uses, padding, whole),
+            {name: use.is_logits for name, use in uses.items()},
+            self._identity,
+            (self._weights or distinct_tensors(arguments))[0].device,
+            partial(self._live, list(uses)),
         )
         try:
-            return self._serve(split, arguments, uses, values)
+            values = self._server.serve(order, whole)
         except (sqlite3.Error, InputError) as error:
             warnings.warn(f"The teacher's store is off from now on: {error}", stacklevel=2)
             self._end(str(error))
-        return values or self._live(arguments, names)  # type: ignore[no-any-return]
+            return whole()
+        if self.hits > before:
+            self._changes = 0
+        if self._server.faults > 1:
+            self._end("its values did not hold up")
+        return values

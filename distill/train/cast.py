@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
@@ -11,6 +11,7 @@ from distill.data.samples import LABELS, Batch
 from distill.data.seeds import seed_everything
 from distill.errors import ConfigError
 from distill.graph.modes import frozen, preserved_random_state
+from distill.graph.speedups import Speedups
 from distill.merged import Merged
 from distill.models import costs
 from distill.pruning import Plan
@@ -61,7 +62,8 @@ class Cast:
             # The run itself knows whether inputs repeat. Copies for some lengths and not for others
             # would round a resumed run's steps otherwise than an unbroken one's.
             padded = setup.batches.padded
-            wanted = ["loops", "heads", "share", *["fold"] * (not padded)] * setup.settings.optimize
+            allowed = Speedups.of(setup.settings.optimize, False)
+            wanted = replace(allowed, store=False, fold=allowed.fold and not padded).names()
             options = {"plan": plan, "optimize": wanted, "compile": setup.hardware.compiles}
             self.program = Distilled(teacher, student, script.example, padded, options)
             self.program.merged.check_finite = setup.settings.check_finite

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from distill.errors import InputError, MissingPackage, Unsupported, WriteError
-from distill.files import save_figure, write_text
+from distill.files import write_text
 from distill.graph.modes import frozen, in_mode, preserved_random_state
 from distill.train.cast import Cast, Script
 
@@ -44,7 +44,7 @@ def _draw(cast: Cast, script: Script, folder: Path) -> list[str]:
     with frozen(program):
         with suppress(InputError):  # no loss is on maps
             figure = program.merged.feature_maps(*calls[0].args, **calls[0].keywords)
-            save_figure(figure, folder / "feature_maps.png")
+            figure.save(folder / "feature_maps.png")
         with suppress(InputError):  # a batch is too small, or a model has no layers
             program.merged.similarity(calls).plot(folder / "similarity.png")
     try:

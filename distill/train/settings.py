@@ -44,8 +44,8 @@ class TrainerSettings:
     memory_format: str = AUTO
     # By default, on a GPU for a long run.
     compile: bool | None = None
-    # Take the speed-ups that change only the last digits.
-    optimize: bool = True
+    # The speed-ups to take, as for `merge`.
+    optimize: Any = True
     # The dtype of the teacher's weights, and its device if that is not the student's.
     teacher_precision: str = "fp32"
     teacher_device: str | None = None

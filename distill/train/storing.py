@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from distill.graph.speedups import Speedups
 from distill.graph.tracker import is_ordinary
 from distill.merged import Merged
 from distill.train.loop import Setup
@@ -28,8 +29,9 @@ def storing(
     """A file in the run's folder stays until the training is over, for a resumed run to use."""
     settings, own = setup.settings, folder / _FILE
     repeats = steps > setup.epoch * (settings.views or 1) and not settings.on_policy
+    is_useful = Speedups.of(settings.optimize, False).store and repeats
     if settings.store == NONE or (
-        settings.store == AUTO and not (repeats and setup.batches.repeat())
+        settings.store == AUTO and not (is_useful and setup.batches.repeat())
     ):
         yield
         return

@@ -1,6 +1,7 @@
 """Each speed-up is taken where it should be, and equals the plain way."""
 
 import copy
+import math
 from collections import Counter
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distill import losses, merge
 from distill.errors import InputError
 from distill.graph import trees
+from distill.graph.speedups import Thresholds
 from distill.losses import chunked
 from distill.models import ResNet
 from tests.by_hand import close
@@ -302,7 +304,8 @@ def test_weights_are_cast_once_and_a_view_of_a_map_still_works():
     x = torch.randn(2, 3, 4, 4)
     merged = merge(teacher, nn.Identity(), x)
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
-        merged.fetch("teacher_output", x)
+        for _ in range(2):  # to record it under autocast, and to fold it
+            merged.fetch("teacher_output", x)
         with Watch() as watch:
             found = merged.fetch("teacher_output", x)["teacher_output"]
         close(found, teacher(x))
@@ -345,5 +348,39 @@ def test_compiled_blocks_with_taps_between_them():
         outcomes.append((result.terms, [x.grad for x in merged.parameters()], merged.state_dict()))
         assert not any("forward" in vars(module) for module in merged.modules())
     close(*outcomes)
-    with pytest.raises(InputError, match="a list of some of"):
+    with pytest.raises(InputError, match="or some of"):
         merge(teacher, student, x, optimize=["fast"])
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_a_new_length_does_not_make_the_teachers_logits_whole():
+    merged = merge(plain(8), plain(6), torch.randint(37, (2, 3)))
+    merged.add_loss(losses.KD(), "output", "output")
+    with Watch() as watch:
+        merged(torch.randint(37, (3, 7))).loss.backward()
+    assert not {(3, 7, 37), (21, 37)} & watch.shapes
+
+
+def overwriting(m, x):
+    return m.layers(x.mul_(2))
+
+
+@pytest.mark.parametrize("optimize", ["overlap", "graphs", "all"])
+def test_a_side_stream_and_a_cuda_graph_follow_inputs_and_weights(optimize, device, monkeypatch):
+    monkeypatch.setattr(Thresholds, "capturing", math.inf)
+    teacher, student = (Wired(overwriting, layers=ResNet(n)).to(device) for n in (14, 8))
+    merged = merge(teacher, student, torch.randn(4, 3, 8, 8, device=device), optimize=optimize)
+    merged.add_loss(losses.MSE(), "output", "output")
+    for step in range(8):
+        if step == 3:
+            teacher.layers.head.bias.data += 1
+        if step == 5:
+            teacher.layers.head.weight.data = torch.randn_like(teacher.layers.head.weight)
+        x = torch.randn(4, 3, 8, 8, device=device)
+        theirs, ours = copy.deepcopy(teacher).eval(), copy.deepcopy(student)
+        close(merged(x.clone()).loss, functional.mse_loss(ours(x.clone()), theirs(x.clone())))
+    if device == "cuda" and optimize == "graphs":
+        with Watch() as watch:
+            merged.fetch("teacher_output", x), watch.kernels.clear()
+            merged.fetch("teacher_output", x)
+        assert not watch.kernels["convolution"]

@@ -301,3 +301,22 @@ def test_a_file_that_is_no_store_is_left_alone(tmp_path):
     for options in ({"gigabytes": 0}, {"top_k": 0}):
         with pytest.raises(InputError):
             merged.store_teachers(**options)
+
+
+@pytest.mark.parametrize("case", ["pooled", "next", "labels on padding"])
+def test_padding_is_dropped_though_no_loss_names_its_mask(case):
+    teacher, student = (TEXT_MODELS["bert" if case == "pooled" else "gpt2"]() for _ in range(2))
+    rows = [torch.randint(1, 50, (n,)) for n in (3, 6, 4, 5, 2)]
+    programs = [merge(teacher, student.eval(), padded(rows, 6), optimize=False) for _ in range(2)]
+    for merged in programs:
+        merged.allow_keywords("said")
+        merged.add_loss(
+            losses.KD(), "output", "output", mask=None if case == "pooled" else "said:next"
+        )
+    store = programs[0].store_teachers().stores["teacher_"]
+    for batch in (padded(rows, 6), padded(rows[::-2], 9), padded(rows[2:], 5)):
+        said = batch["input_ids"].masked_fill(
+            (batch["attention_mask"] == 0) * (case == "next"), -100
+        )
+        close(*(merged(**batch, said=said).terms for merged in programs))
+    assert store.hits == (0 if case == "labels on padding" else 6)

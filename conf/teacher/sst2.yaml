@@ -1,0 +1,3 @@
+_target_: distill.models.huggingface
+name: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+pretrained: true

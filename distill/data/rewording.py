@@ -1,0 +1,84 @@
+"""More text for the teacher to label, made from the training text.
+
+After Tang et al., "Distilling Task-Specific Knowledge from BERT into Simple Neural Networks"
+(2019). A changed sentence may mean something else, so it loses its label.
+"""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distill.data.augment import IGNORED
+from distill.data.batches import is_stream
+from distill.data.samples import INPUT, LABELS, Batch, as_sample
+from distill.data.splits import Splits
+from distill.data.spool import Spool
+from distill.errors import InputError
+from distill.schedules import is_number
+
+_LONGEST_SPAN = 12
+
+
+def _texts(sample: Batch) -> list[str]:
+    given = sample.get(INPUT)
+    texts = list(given) if isinstance(given, tuple) else [given]
+    label = sample.get(LABELS, torch.tensor(0))
+    is_class = isinstance(label, torch.Tensor) and not (label.ndim or label.is_floating_point())
+    is_text = all(isinstance(text, str) for text in texts)
+    if not (is_text and is_class) or sample.keys() - {INPUT, LABELS}:
+        raise InputError("Rewording needs samples of text, each with one class or no label.")
+    return list(map(str, texts))
+
+
+def _sample(record: Any) -> Batch:
+    texts, label = record
+    return {INPUT: texts[0] if len(texts) == 1 else tuple(texts), LABELS: label}
+
+
+@dataclass(frozen=True)
+class Reword:
+    """Called on `Splits`, it adds unlabelled variants of each training sample, made once."""
+
+    copies: int = 8
+    # The share of the copies that are a short run of the words.
+    span: float = 0.75
+    # The share of the words that go, and of those that give way to one from another sample.
+    drop: float = 0.1
+    swap: float = 0.1
+
+    def __post_init__(self) -> None:
+        if type(self.copies) is not int or self.copies < 0:
+            raise InputError(f"copies is a whole number from 0, not {self.copies!r}.")
+        for name in ("span", "drop", "swap"):
+            if not (is_number(value := getattr(self, name)) and 0 <= value <= 1):
+                raise InputError(f"{name} is a share from 0 to 1, not {value!r}.")
+
+    def _changed(self, text: str, other: str, draw: random.Random) -> str:
+        words, donors = text.split(), other.split()
+        if words and draw.random() < self.span:
+            length = draw.randint(1, min(len(words), _LONGEST_SPAN))
+            start = draw.randint(0, len(words) - length)
+            words = words[start : start + length]
+        words = [draw.choice(donors or [x]) if draw.random() < self.swap else x for x in words]
+        return " ".join([x for x in words if draw.random() >= self.drop] or words)
+
+    def _records(self, samples: Any) -> Iterator[tuple[int, Any, int]]:
+        draw = random.Random(0)  # the same for every seed, so that runs can share a store
+        for index in range(len(samples)):
+            sample = as_sample(samples[index])
+            texts, label = _texts(sample), int(sample[LABELS]) if LABELS in sample else None
+            yield index + 1, [texts, label], sum(map(len, texts))
+            for _ in range(self.copies):
+                other = _texts(as_sample(samples[draw.randrange(len(samples))]))[0]
+                own = [self._changed(text, other, draw) for text in texts]
+                yield index + 1, [own, None if label is None else IGNORED], sum(map(len, own))
+
+    def __call__(self, data: Splits) -> Splits:
+        if is_stream(data.train) or data.task not in ("auto", "classes"):
+            raise InputError("Rewording needs an indexed data set, for classifying text.")
+        records = self._records(data.train)
+        return replace(data, train=Spool(Path("the reworded data"), records, _sample))

@@ -1,0 +1,89 @@
+"""One claim: a teacher, and its student under several recipes and seeds, as a table."""
+
+import argparse
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from experiments.shell import run
+
+Scores = dict[str, float]
+TEACHER, ALONE, AUTO = "Teacher", "Alone", "`losses=auto`"
+
+
+class Run(NamedTuple):
+    """Its overrides, and the rows that its student and its baseline give."""
+
+    overrides: Sequence[str]
+    student: str | None
+    baseline: str | None = None
+
+
+# The first run of a claim trains the teacher, if it needs that, for all the others.
+USUAL = {"auto": Run(["losses=auto"], AUTO, ALONE), "kd": Run(["losses=kd"], "Plain KD")}
+
+
+def parser(name: str, data: str | None = None, seeds: int = 3) -> argparse.ArgumentParser:
+    own = argparse.ArgumentParser(prog=f"make {name}")
+    own.add_argument("--data", default=data, required=data is None)
+    own.add_argument("--seeds", type=int, default=seeds)
+    own.add_argument("--workers", type=int, default=2, help="runs at a time, on a thread each")
+    own.add_argument("--folder", type=Path, default=Path("runs", name), help="finished runs stay")
+    return own
+
+
+def results(
+    options: argparse.Namespace, name: str, shared: Sequence[str], runs: Mapping[str, Run]
+) -> dict[str, list[Scores]]:
+    """Each row's scores, by seed."""
+    jobs = [(key, seed) for seed in range(options.seeds) for key in runs]
+    folders = {(key, seed): options.folder / name / f"{key}-{seed}" for key, seed in jobs}
+    teacher = folders[jobs[0]] / "teacher.safetensors"
+
+    def one(job: tuple[str, int]) -> Mapping[str, Scores]:
+        own, given = runs[job[0]], [f"teacher.weights='{teacher}'"]
+        return run(
+            folders[job],
+            *shared,
+            *own.overrides,
+            *given * (job != jobs[0] and teacher.exists()),
+            f"seed={job[1]}",
+            f"baseline={own.baseline is not None}",
+            "trainer.validate_every=99",
+            alone=job == jobs[0] or options.workers == 1,
+        )
+
+    rows = {TEACHER: [one(jobs[0])["teacher"]], ALONE: []}
+    with ThreadPoolExecutor(options.workers) as pool:
+        for (key, _), found in zip(jobs, pool.map(one, jobs), strict=True):
+            for model in ("baseline", "student"):
+                if title := getattr(runs[key], model):
+                    rows.setdefault(title, []).append(found[model])
+    return rows
+
+
+def table(rows: Mapping[str, Sequence[Scores]], score: str = "accuracy") -> Iterator[str]:
+    """The gap is the one between the student alone and the teacher."""
+    scale = 100 if score == "accuracy" else 1
+
+    def mean(title: str, key: str) -> float:
+        return statistics.mean(scores[key] for scores in rows[title])
+
+    yield f"| Model | Test {score} | Gap closed | Validation | Parameters | MFLOPs | Latency |"
+    yield "|---" * 7 + "|"
+    teacher, alone = mean(TEACHER, score), mean(ALONE, score)
+    for title, own in rows.items():
+        each = f" ({', '.join(f'{scale * x[score]:.1f}' for x in own)})" * (len(own) > 1)
+        cells = [
+            title,
+            f"{scale * mean(title, score):.2f}{each}",
+            f"{(mean(title, score) - alone) / (teacher - alone):.0%}"
+            * (title not in (TEACHER, ALONE)),
+            f"{scale * mean(title, f'validation_{score}'):.2f}",
+            f"{own[0]['parameters']:,}",
+            f"{own[0]['flops'] / 1e6:,.1f}",
+            f"{own[0]['latency_ms']:.2f} ms",
+        ]
+        yield f"| {' | '.join(cells)} |"
