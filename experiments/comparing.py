@@ -84,6 +84,6 @@ def table(rows: Mapping[str, Sequence[Scores]], score: str = "accuracy") -> Iter
             f"{scale * mean(title, f'validation_{score}'):.2f}",
             f"{own[0]['parameters']:,}",
             f"{own[0]['flops'] / 1e6:,.1f}",
-            f"{own[0]['latency_ms']:.2f} ms",
+            f"{min(x['latency_ms'] for x in own):.2f} ms",
         ]
         yield f"| {' | '.join(cells)} |"

@@ -4,4 +4,4 @@ defaults:
   - fashion_resnet
   - _self_
 
-student: {widths: [8, 20, 48]}
+student: {widths: [12, 20, 44]}

@@ -127,8 +127,10 @@ def _check_tokenizers(used: Any, models: dict[str, Any]) -> None:
 
 
 def _data(section: dict[str, Any]) -> Splits:
-    built = _build({key: x for key, x in section.items() if key != "augment"}, "data", object)
+    own = {key: x for key, x in section.items() if key not in ("augment", "void")}
+    built = _build(own, "data", object)
     data = built if isinstance(built, Splits) else Splits(built)
+    data = replace(data, void=section.get("void", data.void))
     if section.get("augment") is None:
         return data
     if isinstance(first_sample(data.train).get(INPUT), str | tuple):

@@ -11,8 +11,8 @@ from omegaconf import OmegaConf
 from distill.cli.build import build_trainer
 from distill.cli.schema import RUNS, Config
 from distill.errors import ConfigError
+from distill.train.files.report import shown
 from distill.train.metrics import main_score
-from distill.train.report import shown
 
 
 def _table(metrics: Mapping[str, Mapping[str, float]], with_speed: bool) -> str:

@@ -69,7 +69,7 @@ def _run(composed: DictConfig) -> float:
 
 def _message(error: BaseException) -> str:
     """An error's text, less Hydra's and OmegaConf's notes on their own internals."""
-    text = str(error).partition("Config search path:")[0]
+    text = str(error).partition("Config search path:")[0].replace("\n\t", " ")
     text = text.replace(ALL_VARIABLES, "command=inspect losses=kd lists them all.")
     if isinstance(error, OverrideParseException):
         text = f"Cannot parse '{error.override}': {text}"

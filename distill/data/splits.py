@@ -33,10 +33,14 @@ class Splits:
     padded: bool | None = None
     # For samples that are token ids: the tokeniser that made them.
     tokenizer: Any = None
+    # The label that marks what has none, such as 255 on the pixels of VOC and Cityscapes.
+    void: int | None = None
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
             raise InputError(f"task is one of {', '.join(TASKS)}, not {self.task!r}.")
+        if self.void is not None and type(self.void) is not int:
+            raise InputError(f"void is a label's number, not {self.void!r}.")
         for name in ("train", "test", "validation"):
             samples = getattr(self, name)
             if samples is None and name != "train":

@@ -69,6 +69,9 @@ class Views:
         else:
             batch = collate(loaded or self.load(samples, epoch, indices), self.padded, place)
         check_finite(batch, place)
+        labels, void = batch.get(LABELS), self.data.void
+        if void is not None and isinstance(labels, Tensor) and not labels.is_floating_point():
+            batch[LABELS] = labels.long().masked_fill(labels.long() == void, IGNORED)
         given = batch.get(INPUT)
         if isinstance(given, Tensor) and given.dtype is torch.uint8 and given.ndim == 4:
             batch[INPUT] = given / 255

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distill.graph import trees
 from distill.graph.program import Value
-from distill.graph.tracker import shape_of
+from distill.graph.recording.tracker import shape_of
 
 _MOST_PARTS = 6
 

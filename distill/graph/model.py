@@ -9,22 +9,22 @@ from torch import Tensor, nn
 
 from distill.errors import DistillError, RecordingError
 from distill.graph import hooks, modes, trees
-from distill.graph.ahead import Ahead, looped_layers
 from distill.graph.arguments import Arguments
-from distill.graph.deferred import computed
 from distill.graph.describe import arguments_described
-from distill.graph.failures import explained, explanation
-from distill.graph.live import Stop, run_live
-from distill.graph.logits import Logits
-from distill.graph.names import Names
+from distill.graph.faster.ahead import Ahead, looped_layers
+from distill.graph.faster.deferred import computed
+from distill.graph.faster.logits import Logits
+from distill.graph.faster.regions import Regions
+from distill.graph.faster.speedups import Speedups
+from distill.graph.naming.names import Names
+from distill.graph.naming.taps import Tap
 from distill.graph.passes.find_heads import Found, deferring
 from distill.graph.program import Op, Program
-from distill.graph.reach import reaches_control_flow
-from distill.graph.record import record
-from distill.graph.recorder import Options, log
-from distill.graph.regions import Regions
-from distill.graph.speedups import Speedups
-from distill.graph.taps import Tap
+from distill.graph.recording.reach import reaches_control_flow
+from distill.graph.recording.record import record
+from distill.graph.recording.recorder import Options, log
+from distill.graph.running.failures import explained, explanation
+from distill.graph.running.live import Stop, run_live
 
 
 class Model:

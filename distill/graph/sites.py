@@ -16,8 +16,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from distill.graph import control
 from distill.graph.bytecode import Flow, Loop
+from distill.graph.opened import control
 
 Site = tuple[tuple[Flow, int], ...]
 

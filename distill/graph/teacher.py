@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from distill.errors import DistillError, ReplayMismatch
-from distill.graph import guards, hooks, modes, trees
+from distill.graph import hooks, modes, trees
 from distill.graph.arguments import Arguments
-from distill.graph.failures import explained
-from distill.graph.live import Stop
+from distill.graph.faster.speedups import Speedups, Thresholds
 from distill.graph.model import Model
+from distill.graph.naming.taps import Tap, combine
 from distill.graph.passes.plan_stop import plan_stop
 from distill.graph.program import Call, Op, Program, Side
-from distill.graph.record import distinct_tensors
-from distill.graph.replay import Prepared, Replay, is_worth_folding
-from distill.graph.speedups import Speedups, Thresholds
-from distill.graph.taps import Tap, combine
+from distill.graph.recording.record import distinct_tensors
+from distill.graph.running import guards
+from distill.graph.running.failures import explained
+from distill.graph.running.live import Stop
+from distill.graph.running.replay import Prepared, Replay, is_worth_folding
 
 CHECK_EVERY = 100
 # A teacher keeps this many programs. Each new one uses up one of as many credits; a replay that

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill.graph.logits import Head, Logits, finished
+from distill.graph.faster.logits import Head, Logits, finished
 from distill.losses.base import full_precision, widened
 
 # Elements of logits in one matrix product. Fewer rows would make it wait for the weights.

@@ -83,5 +83,11 @@ class CrossEntropy(Loss):
         target = target.long()
         if keep is not None:
             target = torch.where(keep.squeeze(-1), target, self.ignore_index)
-        total = entropy(target.flatten(), reduction="sum", ignore_index=self.ignore_index)
+        try:
+            total = entropy(target.flatten(), reduction="sum", ignore_index=self.ignore_index)
+        except IndexError as error:
+            raise InputError(
+                f"{error} There are {rows.shape[1]} classes, from 0. If that label marks what has "
+                f"none, make it {self.ignore_index}: Splits(void=...), or +data.void=N."
+            ) from None
         return Tally(total, (target != self.ignore_index).sum())

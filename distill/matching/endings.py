@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from distill.graph.names import Variable
+from distill.graph.naming.names import Variable
 from distill.graph.program import Op, Value
 from distill.matching.flow import CARRIES, Flow, data_of, is_recurrent, is_weighted
 

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from distill.graph import axes, recurrent
 from distill.graph.hooks import OUTPUT
 from distill.graph.model import Model
-from distill.graph.names import Variable
+from distill.graph.naming import axes
+from distill.graph.naming.names import Variable
+from distill.graph.opened import recurrent
 from distill.graph.program import Op, Value, values_in
 from distill.layout import UNKNOWN
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from distill.errors import ALL_VARIABLES, UnknownVariable, nearest
 from distill.graph.hooks import OUTPUT
-from distill.graph.names import Names
+from distill.graph.naming.names import Names
 
 Item = TypeVar("Item")
 _SEPARATORS = r"./:@\[\]"

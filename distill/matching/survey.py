@@ -8,7 +8,7 @@ from typing import Literal
 from torch import nn
 
 from distill.graph.model import Model
-from distill.graph.names import Variable
+from distill.graph.naming.names import Variable
 from distill.layout import ATTENTION, UNKNOWN
 from distill.matching.endings import find_endings
 from distill.matching.flow import Flow, data_of, depth_of, is_weighted

@@ -7,7 +7,7 @@ from distill.errors import InputError, nearest
 from distill.graph.arguments import Arguments
 from distill.merged.inputs import Declared, Inputs, name_inputs, student_arguments, teachers_own
 from distill.merged.members import Members
-from distill.merged.terms import Term
+from distill.merged.terms.term import Term
 
 
 class Intake:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from distill.errors import DistillError, InputError, NameClash
 from distill.graph import trees
 from distill.graph.arguments import Arguments, as_arguments
+from distill.graph.faster.speedups import Speedups
 from distill.graph.model import Model
 from distill.graph.modes import preserved_random_state
-from distill.graph.speedups import Speedups
 from distill.graph.teacher import Teacher
 from distill.merged.inputs import (
     Declared,

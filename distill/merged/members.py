@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from distill.errors import ALL_VARIABLES, InputError, NameClash, UnknownVariable, nearest
 from distill.graph.model import Model
-from distill.graph.names import Variable
+from distill.graph.naming.names import Variable
 from distill.graph.program import BlockKind
 from distill.graph.teacher import Teacher
 from distill.matching import patterns

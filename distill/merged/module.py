@@ -13,21 +13,23 @@ from torch import Tensor, fx, nn
 from distill.errors import InputError
 from distill.graph import trees
 from distill.graph.modes import RandomState, frozen, preserved_random_state
-from distill.graph.names import Variable
+from distill.graph.naming.names import Variable
 from distill.graph.training import TrainingGraph
 from distill.matching.patterns import is_pattern
-from distill.merged import attach, optimizers, pictures, show, steps
-from distill.merged.adapting import Wishes
-from distill.merged.diagram import Diagram
+from distill.merged import steps
 from distill.merged.intake import Intake
-from distill.merged.links import ANY, NEXT, Ends
-from distill.merged.listing import Pairs
 from distill.merged.members import BlockInfo, Members
-from distill.merged.recipe import Recipe
+from distill.merged.recipe.default import Recipe
+from distill.merged.recipe.listing import Pairs
 from distill.merged.result import Result
 from distill.merged.running import Runner
-from distill.merged.terms import Term, Terms
+from distill.merged.terms import attach, optimizers
+from distill.merged.terms.adapting import Wishes
+from distill.merged.terms.links import ANY, MODIFIERS, Ends
+from distill.merged.terms.term import Term, Terms
 from distill.merged.to_fx import build_graph
+from distill.merged.views import pictures, show
+from distill.merged.views.diagram import Diagram
 from distill.schedules import Setting, is_number, value_at
 from distill.store import Form, Store
 
@@ -171,7 +173,7 @@ class Merged(nn.Module):
             target: A keyword of the call, or a merged name.
             mask: The same. It is nonzero at the positions that count. With `:any` after its name,
                 a whole sample counts if any of its positions does. `labels:next` counts the
-                positions whose next token has a label.
+                positions whose next token has a label, and `labels:known` those that have one.
             weight: The term's factor in `result.loss`: a number, a schedule, or a function of the
                 step.
             balance: Also divide the term by its influence, so that its scale does not matter.
@@ -187,7 +189,7 @@ class Merged(nn.Module):
         if not callable(weight) and not is_number(weight):
             raise InputError(f"A loss's weight is a finite number or a schedule, not {weight!r}.")
         value_at(weight, 0, 1)
-        modifier = next((x for x in (ANY, NEXT) if isinstance(mask, str) and mask.endswith(x)), "")
+        modifier = next((x for x in MODIFIERS if isinstance(mask, str) and mask.endswith(x)), "")
         mask = mask.removesuffix(modifier) if mask and modifier else mask
         by_sample = self._members.student.model.names.batch_axis if modifier == ANY else None
         for source in (target, mask):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distill.errors import InputError, NonFiniteLoss
-from distill.graph.deferred import computed
+from distill.graph.faster.deferred import computed
 
 
 class Waiting(NamedTuple):

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from distill.errors import NonFiniteLoss
-from distill.graph import hooks, streams, trees
+from distill.graph import hooks, trees
 from distill.graph.arguments import Arguments
-from distill.graph.logits import Logits
-from distill.graph.non_finite import first_non_finite
+from distill.graph.faster import streams
+from distill.graph.faster.logits import Logits
 from distill.graph.passes.find_heads import Found
+from distill.graph.running.non_finite import first_non_finite
 from distill.graph.teacher import Teacher
-from distill.merged import fusing, sharing
+from distill.merged import sharing
 from distill.merged.inputs import Inputs
-from distill.merged.links import ANY, NEXT, Link, is_built_in
 from distill.merged.members import Member, Members
 from distill.merged.result import Result
+from distill.merged.terms import fusing
+from distill.merged.terms.links import NEXT, Link, is_built_in
 from distill.store import Form, Shelf, Store, Use
 
 # The inputs that may mark padding, though no loss names them.
@@ -41,10 +43,10 @@ def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
     """An input outside which its loss reads nothing. Built-in losses never see under their mask."""
     ends, padding = link.ends, inputs.values.get(_PADDING[0])
     given = inputs.values.get(ends.mask or "")
-    if not is_built_in(link.loss) or not isinstance(given, Tensor) or ends.modifier == ANY:
+    if not is_built_in(link.loss) or not isinstance(given, Tensor):
         return None
     if ends.modifier != NEXT:
-        return given
+        return None if ends.modifier else given
     if not isinstance(padding, Tensor) or padding.shape != given.shape or given.is_floating_point():
         return None
     return None if (ends.mask_from(given) & (padding == 0)).any() else padding
@@ -81,7 +83,7 @@ class _Step:
 class Runner:
     def __init__(self, members: Members) -> None:
         self._members, self._heads = members, fusing.Heads()
-        self._speedups = speedups = members.student.model.speedups
+        speedups = members.student.model.speedups
         self.stores: dict[Member, Store] = {}
         if speedups.store:
             self.keep(None, None, Form(), told=False, worth_it=False)

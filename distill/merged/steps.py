@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from distill.errors import InputError
 from distill.graph import modes
 from distill.graph.arguments import Arguments
+from distill.graph.faster.speedups import Speedups
 from distill.graph.model import Model
-from distill.graph.speedups import Speedups
 from distill.graph.teacher import Teacher
 from distill.graph.training import TrainingGraph, require_steady, trace
 from distill.merged.intake import Intake
 from distill.merged.members import Member, Members
-from distill.merged.terms import Terms
+from distill.merged.terms.term import Terms
 
 
 def _run(model: Model, arguments: Arguments, names: list[str]) -> tuple[Any, dict[str, Any]]:

@@ -9,15 +9,15 @@ from typing import Any
 from torch import fx
 
 from distill.errors import InputError
-from distill.graph import guards
 from distill.graph.arguments import Arguments
-from distill.graph.copy import Builder, invoke
-from distill.graph.export import export_model
 from distill.graph.hooks import OUTPUT
 from distill.graph.modes import preserved_random_state
+from distill.graph.running import guards
+from distill.graph.running.copy import Builder, invoke
+from distill.graph.running.export import export_model
 from distill.merged.inputs import Declared, Inputs, student_arguments
 from distill.merged.members import Members
-from distill.merged.terms import Terms
+from distill.merged.terms.term import Terms
 
 
 def _route(feed: Any, like: Inputs, values: dict[str, Any]) -> Arguments:

@@ -14,13 +14,13 @@ from torch import nn
 from distill.errors import DistillError, InputError, RecordingError, Unsupported
 from distill.graph import attributes, hooks, modes, sites, trees
 from distill.graph.arguments import Arguments
-from distill.graph.failures import explanation
 from distill.graph.program import Call, Op, Program, Value, values_in
-from distill.graph.reach import reaches_control_flow
-from distill.graph.record import record
-from distill.graph.recorder import Options
+from distill.graph.recording.reach import reaches_control_flow
+from distill.graph.recording.record import record
+from distill.graph.recording.recorder import Options
+from distill.graph.recording.tracker import is_ordinary
+from distill.graph.running.failures import explanation
 from distill.graph.sizes import Attribute, Condition, Dimension, Formula, SizeTracer, leaves_of
-from distill.graph.tracker import is_ordinary
 from distill.pruning import rules, stock
 from distill.pruning.channels import Axis
 from distill.pruning.tracking import Equation, Findings, Tracking

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from distill.graph import attributes, trees
 from distill.graph.arguments import Arguments
-from distill.graph.intercept import Interception
 from distill.graph.program import Op, Value, values_in
+from distill.graph.running.intercept import Interception
 from distill.graph.sizes import Size
 from distill.pruning.analysis import Run, in_mode, results_in
 from distill.pruning.removal import Kept, Removal

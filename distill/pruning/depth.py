@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from distill.errors import InputError, Unsupported, nearest
 from distill.graph import attributes, hooks, modes, trees
 from distill.graph.arguments import Arguments
-from distill.graph.intercept import Interception
 from distill.graph.program import Call, Program, values_in
+from distill.graph.running.intercept import Interception
 from distill.pruning.amounts import check_ratio
 from distill.pruning.analysis import in_mode, recorded, results_in
 from distill.pruning.check import MISFITS, TOLERANCE, first_difference, sample

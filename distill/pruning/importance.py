@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from distill.errors import InputError
 from distill.graph import attributes, modes, trees
 from distill.graph.arguments import like_example
-from distill.graph.intercept import Interception
 from distill.graph.program import Op
+from distill.graph.running.intercept import Interception
 from distill.pruning.analysis import Analysis, results_in
 from distill.pruning.channels import Axis
 from distill.pruning.check import paired

@@ -55,12 +55,15 @@ class Groups:
 
     def __repr__(self) -> str:
         rows = [("group", "kind", "channels", "parts", "also made by")]
-        for x in self.groups:
+        shown = [x for x in self.groups if self.lost is None or self.lost.get(x.name)]
+        for x in shown:
             size = str(x.channels)
             if self.lost is not None:
                 size += f" -> {x.channels // x.parts * (x.parts - self.lost.get(x.name, 0))}"
             rows.append((x.name, "+".join(x.kinds), size, str(x.parts), _some(x.layers[1:])))
-        return "\n".join((table(rows, (2, 3)) if self.groups else []) + [*self._reasons().values()])
+        lines, whole = table(rows, (2, 3)) if shown else [], len(self.groups) - len(shown)
+        lines += [f"Groups that stay whole: {whole}."] * bool(whole)
+        return "\n".join([*lines, *self._reasons().values()])
 
 
 @dataclass(frozen=True, repr=False)

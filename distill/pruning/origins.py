@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from distill.errors import DistillError, InputError
 from distill.graph.model import Model
-from distill.graph.names import Names, Variable
+from distill.graph.naming.names import Names, Variable
 from distill.pruning.analysis import Analysis, check_model
 from distill.pruning.cells import Cells
 from distill.pruning.plan import Plan

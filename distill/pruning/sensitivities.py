@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import xxhash
 from torch import nn
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from distill.errors import InputError
 from distill.files import write_text
-from distill.graph.contents import contents_of
+from distill.graph.faster.contents import contents_of
 from distill.graph.modes import preserved_random_state
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget

@@ -10,7 +10,7 @@ import xxhash
 from torch import nn
 
 from distill.graph import attributes, modes, trees
-from distill.graph.contents import contents_of
+from distill.graph.faster.contents import contents_of
 from distill.graph.program import Op, Program, Value
 
 # Where a model came from makes no difference to it.

@@ -13,9 +13,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from distill.graph import guards, trees
+from distill.graph import trees
 from distill.graph.arguments import Arguments
-from distill.graph.record import distinct_tensors
+from distill.graph.recording.record import distinct_tensors
+from distill.graph.running import guards
 
 Values = dict[str, Tensor]
 

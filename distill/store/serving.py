@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from distill.graph import guards
 from distill.graph.arguments import Arguments
-from distill.graph.record import distinct_tensors
+from distill.graph.recording.record import distinct_tensors
+from distill.graph.running import guards
 from distill.graph.teacher import CHECK_EVERY
 from distill.store.forms import Form, unpacked
 from distill.store.rows import Split, Values

@@ -12,14 +12,15 @@ import xxhash
 from torch import Tensor
 
 from distill.errors import InputError
-from distill.graph import guards, hooks, modes
+from distill.graph import hooks, modes
 from distill.graph.arguments import Arguments
+from distill.graph.faster.speedups import Thresholds, microseconds
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
 from distill.graph.program import Program
-from distill.graph.record import distinct_tensors
-from distill.graph.speedups import Thresholds, microseconds
+from distill.graph.recording.record import distinct_tensors
+from distill.graph.recording.tracker import is_ordinary
+from distill.graph.running import guards
 from distill.graph.teacher import Teacher
-from distill.graph.tracker import is_ordinary
 from distill.store import identity
 from distill.store.forms import Form
 from distill.store.rows import Split, Values, find_split

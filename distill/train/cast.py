@@ -10,14 +10,14 @@ from torch import nn
 from distill.data.samples import LABELS, Batch
 from distill.data.seeds import seed_everything
 from distill.errors import ConfigError
+from distill.graph.faster.speedups import Speedups
 from distill.graph.modes import frozen, preserved_random_state
-from distill.graph.speedups import Speedups
 from distill.merged import Merged
 from distill.models import costs
 from distill.pruning import Plan
 from distill.train import sampling
 from distill.train.attaching import Losses, attach
-from distill.train.hardware import DTYPES, usable
+from distill.train.devices.hardware import DTYPES, usable
 from distill.train.loop import Setup
 from distill.train.metrics import Metric, Scores, Tallies
 from distill.train.programs import Distilled, Supervised

@@ -14,8 +14,8 @@ from distill import losses
 from distill.data.batches import Part
 from distill.losses.pointwise import Elementwise
 from distill.merged import Merged
-from distill.merged.links import is_built_in
-from distill.merged.terms import Term
+from distill.merged.terms.links import is_built_in
+from distill.merged.terms.term import Term
 
 _BY_POSITION = (losses.KD, losses.SoftLabel, losses.JSD, losses.Cosine, losses.VID, Elementwise)
 

@@ -14,14 +14,14 @@ from distill.data.batches import Batches, Part
 from distill.data.seeds import mixed, seed_everything
 from distill.errors import ConfigError, Interrupted, NonFiniteLoss
 from distill.merged import Merged
-from distill.train.checkpoints import Checkpoint, Progress
-from distill.train.folder import RunFolder
-from distill.train.hardware import Hardware
-from distill.train.journal import Journal
+from distill.train.devices.hardware import Hardware
+from distill.train.devices.ranks import Ranks, laid_out_like
+from distill.train.files.checkpoints import Checkpoint, Progress
+from distill.train.files.folder import RunFolder
+from distill.train.files.journal import Journal
 from distill.train.metrics import LOWER_IS_BETTER, Scores, main_score
 from distill.train.optimisation import Average, Makers, Optimisation
 from distill.train.programs import Program
-from distill.train.ranks import Ranks, laid_out_like
 from distill.train.sampling import sampled
 from distill.train.settings import Stage, TrainerSettings
 from distill.train.signals import Received

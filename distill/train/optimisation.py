@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from distill.errors import ConfigError, nearest
-from distill.train.ranks import laid_out_like
+from distill.train.devices.ranks import laid_out_like
 from distill.train.settings import TrainerSettings
 
 MakeOptimizer = Callable[[Any], Optimizer]

@@ -15,7 +15,7 @@ from distill.graph.modes import frozen
 from distill.losses import Task
 from distill.merged import Merged, Result, merge
 from distill.train import counts
-from distill.train.ranks import Ranks
+from distill.train.devices.ranks import Ranks
 from distill.train.routing import Route, main_output
 from distill.train.sampling import SAMPLED
 

@@ -14,8 +14,8 @@ from distill.pruning import Plan, Pruned, recalibrate, sensitivities
 from distill.pruning.amounts import Budget
 from distill.pruning.pruner import Method, Pruner
 from distill.pruning.verbs import check_amount, wanted_of
-from distill.train.folder import RunFolder
-from distill.train.journal import Journal
+from distill.train.files.folder import RunFolder
+from distill.train.files.journal import Journal
 from distill.train.loop import Setup
 from distill.train.metrics import Tallies
 from distill.train.routing import Route, main_output

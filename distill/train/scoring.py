@@ -7,12 +7,12 @@ from typing import Any
 
 from distill.data.samples import LABELS, Batch
 from distill.graph.modes import frozen, preserved_random_state
-from distill.merged.pictures import paired_maps
-from distill.train.journal import Journal
+from distill.merged.views.pictures import paired_maps
+from distill.train.devices.ranks import reshard
+from distill.train.files.journal import Journal
 from distill.train.loop import Setup
 from distill.train.metrics import Metric, Scores, Tallies
 from distill.train.programs import Distilled, Program
-from distill.train.ranks import reshard
 
 Predict = Callable[[Batch], Any]
 

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from distill.data.batches import Part
 from distill.errors import TrainingError
 from distill.merged import Result
-from distill.train.hardware import Hardware
+from distill.train.devices.hardware import Hardware
+from distill.train.devices.ranks import Ranks, reshard
 from distill.train.programs import Program
-from distill.train.ranks import Ranks, reshard
 
 
 class Reading(NamedTuple):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import nn
 
-from distill.graph.speedups import Speedups
-from distill.graph.tracker import is_ordinary
+from distill.graph.faster.speedups import Speedups
+from distill.graph.recording.tracker import is_ordinary
 from distill.merged import Merged
 from distill.train.loop import Setup
 from distill.train.settings import AUTO, NONE

@@ -17,27 +17,28 @@ from distill.errors import ConfigError, InputError, nearest
 from distill.graph import trees
 from distill.graph.modes import preserved_random_state
 from distill.merged import Merged
-from distill.merged.show import describe_losses
+from distill.merged.views.show import describe_losses
 from distill.models import costs
 from distill.models.weights import load_weights
 from distill.pruning import Plan
-from distill.train import export, inspecting, report, signals
+from distill.train import signals
 from distill.train.attaching import Losses
 from distill.train.cast import Cast, Script
-from distill.train.checkpoints import Checkpoint
-from distill.train.folder import RunFolder
-from distill.train.hardware import Hardware, threads_for
-from distill.train.journal import Journal
+from distill.train.devices.hardware import Hardware, threads_for
+from distill.train.devices.ranks import Ranks, is_sharded, shard
+from distill.train.devices.tuning import tuned
+from distill.train.files import export, inspecting, report
+from distill.train.files.checkpoints import Checkpoint
+from distill.train.files.folder import RunFolder
+from distill.train.files.journal import Journal
 from distill.train.loop import Loop, Setup
 from distill.train.metrics import Metric, Scores, main_score
 from distill.train.optimisation import MakeOptimizer, Makers, MakeScheduler, default_optimizer
 from distill.train.programs import Program
 from distill.train.pruned import Cutter
-from distill.train.ranks import Ranks, is_sharded, shard
 from distill.train.settings import Pruning, Stage, TrainerSettings
 from distill.train.stages import recomputing
 from distill.train.storing import storing
-from distill.train.tuning import tuned
 
 Metrics = dict[str, Scores]
 # Makes the loop for one model.

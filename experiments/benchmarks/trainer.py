@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from distill import Trainer, data, merge
 from distill.models import ResNet, RowRNN
-from distill.train.hardware import Hardware, threads_for
+from distill.train.devices.hardware import Hardware, threads_for
 
 # The teacher, the student, a sample's shape, and the steps that are timed.
 PAIRS = {

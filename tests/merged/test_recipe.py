@@ -340,7 +340,7 @@ def test_pairs_print_as_yaml_that_builds_the_same_terms():
         (lambda m: m.match(student="layers.*"), r"no variable 'layers\.\*'"),
         (lambda m: m.add_default_losses("labels", task="ranking"), "auto, classes"),
         (lambda m: m.add_default_losses(teacher_weights={"x": 1}), "each of the teachers"),
-        (lambda m: [m.add_default_losses() for _ in range(2)], "already a loss named"),
+        (lambda m: [m.add_default_losses(x) for x in (None, "y")], "already a loss named"),
     ],
 )
 def test_mistakes(mistake, message):
@@ -353,3 +353,29 @@ def test_models_with_nothing_to_pair_are_refused():
     assert merged.match() == [] and str(merged.match()) == "losses: {}"
     with pytest.raises(DistillError, match="No variable"):
         merged.add_default_losses("labels")
+
+
+@pytest.mark.parametrize("kind", ["whisper", "t5"])
+def test_more_padding_on_a_decoders_labels_changes_no_term(kind):
+    library = pytest.importorskip("transformers")
+    if kind == "t5":
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "num_layers": 2}
+        config = library.T5Config(vocab_size=20, decoder_start_token_id=0, **sizes)
+        make = library.T5ForConditionalGeneration
+        inputs = {"input_ids": torch.randint(20, (2, 5)), "attention_mask": torch.ones(2, 5).long()}
+    else:
+        sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 16}
+        sizes = {f"{side}_{x}": n for side in ("encoder", "decoder") for x, n in sizes.items()}
+        ids = {f"{x}_token_id": 0 for x in ("pad", "bos", "eos", "decoder_start")}
+        config = library.WhisperConfig(
+            vocab_size=20, d_model=16, num_mel_bins=4, max_source_positions=5, **sizes, **ids
+        )
+        make = library.WhisperForConditionalGeneration
+        inputs = {"input_features": torch.randn(2, 4, 10)}
+    labels = torch.tensor([[3, 4, 5], [6, -100, -100]])
+    merged = merge(make(config), make(config).eval(), inputs | {"labels": labels})
+    merged.add_default_losses(target="labels")
+    longer = torch.nn.functional.pad(labels, (0, 3), value=-100)
+    first, second = (merged(**inputs, labels=x) for x in (labels, longer))
+    torch.testing.assert_close(first.terms, second.terms)
+    assert first.counts["logits"] == 4

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distill import losses, merge
 from distill.errors import InputError
 from distill.graph import trees
-from distill.graph.speedups import Thresholds
+from distill.graph.faster.speedups import Thresholds
 from distill.losses import chunked
 from distill.models import ResNet
 from tests.by_hand import close

@@ -6,10 +6,10 @@ import torch
 from distill.data import Splits
 from distill.data.batches import Batches, Division
 from distill.models import BiLSTM, ResNet, ViT
-from distill.train.hardware import Hardware
+from distill.train.devices.hardware import Hardware
+from distill.train.devices.ranks import Ranks
 from distill.train.optimisation import Average, Makers, Optimisation
 from distill.train.programs import Distilled
-from distill.train.ranks import Ranks
 from distill.train.settings import TrainerSettings
 from distill.train.stepping import Stepper
 from tests.losses.definitions import CASES

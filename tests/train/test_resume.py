@@ -63,6 +63,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_stopped_again_and_again_equals_an_unbroken_one(tmp_path, device, kind):
     build = partial(problems.trainer, rough=True, device=device, **KINDS[kind])
+    handler = signal.getsignal(signal.SIGINT)
     build(tmp_path / "whole").fit()
     for stops, number in enumerate([signal.SIGINT, signal.SIGTERM] * 9):
         with at_step(2, partial(signal.raise_signal, number)):
@@ -71,7 +72,7 @@ def test_a_run_stopped_again_and_again_equals_an_unbroken_one(tmp_path, device, 
                 break
             except Interrupted as error:
                 assert error.signal == number and "resume=" in str(error)
-    assert stops >= 3 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert stops >= 3 and signal.getsignal(signal.SIGINT) is handler
     bit_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
 
 

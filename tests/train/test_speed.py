@@ -12,7 +12,7 @@ from distill import Trainer
 from distill.data import Augment, Splits
 from distill.errors import ConfigError, Interrupted
 from distill.models import ResNet
-from distill.train import tuning
+from distill.train.devices import tuning
 from tests.by_hand import close
 from tests.pruning.by_hand import Wired
 from tests.train.test_resume import at_step
@@ -88,7 +88,7 @@ def test_a_named_store_serves_a_sweep_but_not_a_changed_teacher(tmp_path):
 def test_it_picks_what_the_models_can_take_and_says_so(
     tmp_path, monkeypatch, capsys, takes_a_view, settings, said
 ):
-    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tuning.modes, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(tuning, "_LARGE", 1000)
 
     def make():
@@ -105,6 +105,6 @@ def test_it_picks_what_the_models_can_take_and_says_so(
 
 
 def test_small_models_stay_in_fp32(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tuning.modes, "has_bfloat16", lambda device: True)
     trainer(tmp_path, epochs=1, progress=True).fit()
     assert "Running on cpu in fp32." in capsys.readouterr().err

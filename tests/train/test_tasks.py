@@ -31,6 +31,25 @@ def test_segmentation_with_moved_label_maps(tmp_path):
     assert scores["teacher"]["miou"] > 0.85 and scores["student"]["miou"] > 0.8
 
 
+def test_a_void_label_is_named_and_then_does_not_count(tmp_path):
+    images, metrics = torch.randn(8, 3, 4, 4), []
+    labels = images.argmax(1).masked_fill(images[:, 0] > 1, -100)
+
+    def trainer(name, own, **options):
+        torch.manual_seed(0)
+        samples = list(zip(images, own, strict=True))
+        data = Splits(samples, samples, augment=Augment(shift=1), **options)
+        models = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1)
+        return Trainer(*models, data, output_dir=tmp_path / name, epochs=2, **QUIET)
+
+    as_bytes = labels.where(labels >= 0, 255).byte()
+    with pytest.raises(DistillError, match="255 is out of bounds.*3 classes.*void="):
+        trainer("refused", as_bytes)
+    for each in (trainer("void", as_bytes, void=255), trainer("plain", labels)):
+        metrics.append(each.fit()["student"])
+    assert all(metrics[0][name] == metrics[1][name] for name in ("miou", "loss"))
+
+
 class Endless(IterableDataset):
     def __iter__(self):
         while True:

@@ -10,8 +10,8 @@ from typing import Any
 
 from distill.graph import sites
 from distill.graph.bytecode import Loop
+from distill.graph.naming.taps import Tap
 from distill.graph.program import Body, Mark, Op, Program, Value, values_in
-from distill.graph.taps import Tap
 
 
 @dataclass

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distill.graph import hooks, operators, sites, trees
-from distill.graph.logits import POINTWISE, REGROUPING, Logits
+from distill.graph.faster.logits import POINTWISE, REGROUPING, Logits
+from distill.graph.faster.speedups import Thresholds
 from distill.graph.program import Op, Program, Value
-from distill.graph.speedups import Thresholds
-from distill.graph.tracker import is_ordinary
+from distill.graph.recording.tracker import is_ordinary
 
 _FOLLOWED = POINTWISE | REGROUPING | {"getitem"}
 

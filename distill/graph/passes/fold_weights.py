@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from distill.graph import modes, trees
-from distill.graph.copy import Builder
+from distill.graph.running.copy import Builder
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _LOWERED = (*_CONVOLUTIONS, "linear", "addmm", "matmul")

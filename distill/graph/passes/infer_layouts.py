@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from itertools import count, pairwise
 
-from distill.graph import attention, axes, recurrent
+from distill.graph.naming import axes
+from distill.graph.opened import attention, recurrent
 from distill.graph.program import Body, Meaning, Op, Program, Tokens, Value, values_in
 from distill.layout import ATTENTION, UNKNOWN, Layout
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from distill.graph import sites
 from distill.graph.hooks import OUTPUT
-from distill.graph.live import Stop
-from distill.graph.names import Names
+from distill.graph.naming.names import Names
+from distill.graph.naming.taps import Tap
 from distill.graph.program import Program
-from distill.graph.taps import Tap
+from distill.graph.running.live import Stop
 
 
 def plan_stop(program: Program, names: Names, taps: Sequence[Tap]) -> Stop | None:

@@ -2,9 +2,9 @@
 
 from torch import fx
 
-from distill.graph.ahead import KINDS, Ahead, looped_layers
-from distill.graph.copy import Builder, invoke
+from distill.graph.faster.ahead import KINDS, Ahead, looped_layers
 from distill.graph.program import Program
+from distill.graph.running.copy import Builder, invoke
 
 
 def run_loops_ahead(builder: Builder, program: Program, ahead: Ahead) -> None:

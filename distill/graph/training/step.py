@@ -13,7 +13,8 @@ from torch import Tensor
 
 from distill.errors import GuardFailed
 from distill.files import write_text
-from distill.graph import guards, modes, operators, trees
+from distill.graph import modes, operators, trees
+from distill.graph.running import guards
 
 FORMAT, VERSION = "distill.training_graph", 1
 PHASES = ("forward", "backward", "weight_gradient", "update")

@@ -15,12 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from distill.errors import InputError, Unsupported
-from distill.graph import guards, hooks, modes, operators, recurrent, sites, trees
+from distill.graph import hooks, modes, operators, sites, trees
 from distill.graph.arguments import Arguments
 from distill.graph.model import Model
-from distill.graph.record import distinct_tensors
-from distill.graph.state import State
-from distill.graph.tracker import is_ordinary
+from distill.graph.opened import recurrent
+from distill.graph.recording.record import distinct_tensors
+from distill.graph.recording.state import State
+from distill.graph.recording.tracker import is_ordinary
+from distill.graph.running import guards
 from distill.graph.training import updates
 from distill.graph.training.step import READ, Kernel, Memory, Slot, TrainingGraph
 

@@ -1,0 +1,1 @@
+"""Turn one real run into a program, and undo what it changed."""

@@ -1,0 +1,79 @@
+"""Tell, without running it, whether a model's code can reach a control-flow op.
+
+The example may not take the path that has one, and a missed op would give wrong gradients.
+Looking for them in every step would slow every model down.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from distill.graph import sites
+from distill.graph.hooks import forward_hooks
+from distill.graph.modes import all_modules
+from distill.graph.opened.control import RUNNERS
+from distill.graph.recording.probes import cell_contents
+
+_HOMES = ("torch._higher_order_ops", "functorch.experimental")
+
+
+def _names(code: CodeType) -> set[str]:
+    nested = (_names(item) for item in code.co_consts if isinstance(item, CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def _members(holder: Any, names: set[str]) -> Iterator[Any]:
+    kinds = holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__)
+    for kind in kinds:
+        members = getattr(kind, "__dict__", {})
+        yield from (members[name] for name in names & members.keys())
+
+
+def _is_control_op(function: FunctionType) -> bool:
+    home = function.__globals__.get("__name__", "")
+    return function.__name__ in RUNNERS and home.startswith(_HOMES)
+
+
+def reaches_control_flow(model: nn.Module) -> bool:
+    """Follows names from each `forward` through globals, closures, attributes and classes."""
+    names = {"forward", "__call__"}
+    modules = all_modules(model)
+    holders: list[Any] = [*modules]
+    waiting: list[Any] = forward_hooks(model)
+    seen: dict[int, Any] = {id(module): module for module in modules}
+    searched: tuple[int, int] | None = None
+    while searched != (len(names), len(holders)):
+        searched = len(names), len(holders)
+        waiting += [member for holder in holders for member in _members(holder, names)]
+        while waiting:
+            value = waiting.pop()
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if isinstance(value, FunctionType):
+                if _is_control_op(value):
+                    return True
+                waiting.append(getattr(value, "__wrapped__", None))
+                if not sites.is_library(value.__code__):
+                    used = _names(value.__code__)
+                    if any(name.startswith(_HOMES) for name in used):  # imported on the spot
+                        return True
+                    names |= used
+                    waiting += [value.__globals__[key] for key in used & value.__globals__.keys()]
+                    waiting += [
+                        *(value.__defaults__ or ()),
+                        *map(cell_contents, value.__closure__ or ()),
+                    ]
+            elif isinstance(value, (MethodType, classmethod, staticmethod, property, partial)):
+                waiting += [
+                    getattr(value, key, None) for key in ("__func__", "fget", "func", "args")
+                ]
+            elif isinstance(value, (list, tuple, dict)):
+                items = dict.values(value) if isinstance(value, dict) else value
+                waiting += filter(callable, items)
+            elif isinstance(value, (type, ModuleType)) or hasattr(type(value), "__weakref__"):
+                holders.append(value)
+    return False

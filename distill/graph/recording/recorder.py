@@ -1,0 +1,427 @@
+"""The function mode that turns one run of a model into ops and calls."""
+
+import logging
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+from distill.graph import operators, sites, trees
+from distill.graph.describe import arguments_described, described
+from distill.graph.hooks import OUTPUT, first_input
+from distill.graph.modes import Context, RandomState, autocast_state
+from distill.graph.opened import attention, control, recurrent
+from distill.graph.program import Body, Call, Guard, Mark, Op, Side, Value, values_in
+from distill.graph.recording.effects import Effects
+from distill.graph.recording.state import State
+from distill.graph.recording.tracker import Tracker, version_of
+from distill.graph.recording.watch import Watcher
+from distill.graph.sizes import SizeTracer
+
+log = logging.getLogger("distill")
+
+
+def _names_its_ops(module: nn.Module) -> bool:
+    """A stock layer is one variable; `conv1/conv2d` would only repeat `conv1`."""
+    is_stock = type(module).__module__.startswith("torch.nn.modules.")
+    return not is_stock or bool(module._modules)
+
+
+@dataclass(frozen=True)
+class Options:
+    # Without gradients, so that a custom autograd function is just its ops.
+    frozen: bool
+    # The model has control-flow ops.
+    control_flow: bool
+    # The program only has to give the same results, not leave the same attributes.
+    for_graph: bool
+    # Log each call.
+    debug: bool
+    # The calls whose real values to keep, by key.
+    keep: Collection[tuple[str, Side]]
+    # Traces the sizes that Python reads from tensors.
+    sizes: SizeTracer | None = None
+    # Put each call's arguments into words.
+    describes: bool = False
+    # Is shown each op and its arguments before it runs. What it returns is shown the result.
+    inspector: Callable[[Op, Sequence[Any]], Callable[[Any], None]] | None = None
+
+
+class Recorder(TorchFunctionMode):
+    """Records while it is the active mode and its `watcher` is installed."""
+
+    def __init__(self, model: nn.Module, state: State, root: FrameType, options: Options) -> None:
+        super().__init__()
+        self.tracker = Tracker(model, state, self.obstruct)
+        self.watcher = Watcher(state, self, follow_functions=not options.frozen)
+        self.effects = Effects()
+        self.loops = sites.LoopKinds()
+        self.obstacle: str | None = None
+        self.calls: list[Call] = []
+        # The site of each tensor value that Python read.
+        self.reads: list[tuple[Call, sites.Site]] = []
+        self.kept: dict[tuple[Call, Side], Any] = {}
+        self._open = [Call(OUTPUT, (), None, model)]
+        self._state = state
+        self._root = root
+        self._frozen, self._debug, self._keep = options.frozen, options.debug, options.keep
+        self._gradients = torch.is_grad_enabled()
+        self._autocast = autocast_state()
+        self._random = RandomState()
+        self._speculating = False
+        self._function: tuple[Op, dict[int, Tensor]] | None = None
+        self._sizes, self._describes, self._inspector = (
+            options.sizes,
+            options.describes,
+            options.inspector,
+        )
+        if self._sizes is not None:
+            self._sizes.locate = self._running_site
+
+    def _running_site(self) -> sites.Site | None:
+        return None if self.watcher.paused else sites.current_site(self._root)
+
+    def obstruct(self, what: str, lasting: bool = False) -> None:
+        """Note something that a replay would get wrong; `lasting` if it outlasts the run."""
+        if lasting:
+            self.effects.happened()
+        if self.obstacle is None:
+            site = sites.current_site(self._root)
+            self.obstacle = f"it {what} at {sites.where(site)}" if site else f"it {what}"
+
+    def _abstract(self, value: Any) -> Any:
+        return trees.abstract(
+            lambda x: self.tracker.value(x) if isinstance(x, Tensor) else x, value
+        )
+
+    def _tick(self) -> int:
+        return self.effects.tick(self._open[-1].module)
+
+    @property
+    def _scope(self) -> str:
+        return self._open[-1].key if len(self._open) > 1 else ""
+
+    def _in_words(self, name: str, args: Any, kwargs: Any) -> str:
+        """Logged before the call, so that a failure leaves a trail."""
+        text = arguments_described(args, kwargs) if self._debug or self._describes else ""
+        if self._debug:
+            log.info("%s%s takes %s", "  " * len(self._open), name, text)
+        return text
+
+    # Modules
+
+    def enter_module(self, key: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.watcher.paused:  # inside an op, which is replayed whole
+            return
+        with self.watcher.pausing():
+            call = Call(key, self.loops.locate(self._root), self._open[-1], module)
+            call.start, call.speculative = self._tick(), self._speculating
+            first = first_input(module, args, kwargs)
+            call.input, call.takes = self._abstract(first), self._in_words(key, args, kwargs)
+            self._mark(call, "input", first)
+            self._open.append(call)
+            self._tick()
+            if self._function is not None:
+                self.obstruct(
+                    "calls a module inside an autograd function (a reentrant checkpoint?)"
+                )
+
+    def leave_module(self, output: Any) -> None:
+        if not self.watcher.paused:
+            with self.watcher.pausing():
+                self._tick()
+                self._close(self._open.pop(), self._abstract(output), output)
+
+    def finish(self, output: Any) -> None:
+        self._close(self._open[0], self._abstract(output), output)
+        self.tracker.body.outputs = []
+        if self._sizes is not None:
+            self._sizes.locate = lambda: None
+
+    def _mark(self, call: Call, side: Side, real: Any) -> None:
+        self.tracker.body.steps.append(Mark(call, side))
+        if (call.key, side) in self._keep and not self._speculating:
+            self.kept[call, side] = trees.map_tensors(Tensor.clone, real)
+
+    def _close(self, call: Call, output: Any, real: Any) -> None:
+        call.output, call.end = output, self._tick()
+        self._mark(call, "output", real)
+        self.calls.append(call)
+        if self._debug and not (real is None and sys.exception()):
+            log.info(
+                "%s%s gives %s",
+                "  " * len(self._open),
+                call.key,
+                described(output if real is None else real),
+            )
+
+    # Ops
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if self.watcher.paused or operators.is_bookkeeping(func):
+            return func(*args, **(kwargs or {}))
+        with self.watcher.pausing():
+            if name := control.control_name(func):
+                return self._control(control.ControlCall.unpack(name, args))
+            result = self._op(func, tuple(args), kwargs or {})
+            if self._sizes and (raw := operators.raw_name(func)) in ("shape", "size", "numel"):
+                tensor, *rest = [*args, *dict(kwargs or {}).values()]
+                return self._sizes.read(self.tracker.value(tensor), raw, rest, result)
+            return result
+
+    def _op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raw = operators.raw_name(func)
+        given = trees.leaves([args, *kwargs.values()])
+        tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
+        reads = [self.tracker.value(tensor) for tensor in tensors]
+        dynamic = any(value.dynamic for value in reads)
+        if (
+            raw in operators.METADATA
+            or (raw in operators.SIZES and not dynamic)
+            or (raw in operators.AUTOGRAD and self._frozen)
+            or (raw == "grad_fn" and sites.is_checkpointed(self._root))
+        ):
+            result = func(*args, **kwargs)
+            if not isinstance(result, Tensor):  # `x.type(dtype)` is an op; `x.type()` is not
+                return result
+        op = self._new_op(func, operators.variable_name(raw), args, kwargs)
+        written = operators.written(func, raw, args, kwargs)
+        self._note_writes(op, [self.tracker.value(tensor) for tensor in written])
+        versions = list(map(version_of, tensors))
+        takes = self._in_words(f"{op.scope}/{op.name}", args, kwargs)
+        inspect = self._inspector(op, given) if self._inspector else None
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            if not self._speculating:  # it only matters if the model catches the error
+                self.obstruct(f"goes on after an error in {op.name}")
+            raise
+        if inspect is not None:
+            inspect(result)
+        bumped = zip(reads, tensors, versions, strict=True)
+        self._note_writes(op, [value for value, x, was in bumped if version_of(x) != was])
+        self._note_randomness(op)
+
+        self._check(op, raw, given)
+        if raw == "view_as" and self._function is not None:
+            self._function[1][id(args[0])] = result
+        dynamic = dynamic or operators.may_be_shaped_by_data(func, op.name, tensors)
+        if self._bind_results(op, result, dynamic):
+            if dynamic and isinstance(result, (tuple, list)) and op.name not in recurrent.KERNELS:
+                op.guard = Guard(len(result), of_length=True)
+            self._add(op, result, takes)
+            if op.name in recurrent.KERNELS:
+                self._add_layers(op, args, result[0])
+            elif op.name in attention.KERNELS and self._function is None:
+                self._add_parts(op, attention.shapes(op.name, args, kwargs))
+        elif op.writes or (raw == "register_hook" and not self._frozen):
+            self.tracker.body.steps.append(op)
+        elif tensors:
+            if not all(map(trees.is_plain, trees.leaves(result))):
+                self.obstruct(f"reads a tensor's {raw}")
+            op.guard = Guard(trees.abstract(lambda leaf: leaf, result))
+            self.tracker.body.steps.append(op)
+            if raw not in operators.SIZES:
+                self.reads.append((self._open[-1], op.site))
+        return result
+
+    def _new_op(self, target: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        args, kwargs = self._abstract((args, kwargs))
+        site = self.loops.locate(self._root)
+        op = Op(target, name, args, kwargs, self._scope, site, values_in((args, kwargs)))
+        op.context = self._context(torch.is_grad_enabled())
+        self._tick()
+        return op
+
+    def _context(self, gradients: bool) -> Context | None:
+        autocast = autocast_state()
+        if gradients == self._gradients and autocast == self._autocast:
+            return None
+        return Context(
+            None if gradients == self._gradients else gradients,
+            None if autocast == self._autocast else autocast,
+        )
+
+    def _note_writes(self, op: Op, values: Sequence[Value]) -> None:
+        storages = {value.storage for value in values} - op.writes
+        op.writes |= storages
+        if name := self.tracker.before_write(storages):
+            self.effects.happened()
+            if self._frozen:
+                self.obstruct(f"writes to {name}")
+
+    def _note_randomness(self, op: Op) -> None:
+        if not self._speculating:
+            before, self._random = self._random, RandomState()
+            op.random = not before.same_as(self._random)
+        if op.random:
+            self.effects.happened()
+
+    def _check(self, op: Op, raw: str, given: Sequence[Any]) -> None:
+        """Note whatever about an op would make its copy differ from it."""
+        if raw in operators.ESCAPES:
+            self.obstruct(operators.ESCAPES[raw])
+        if raw == "__set__" and operators.attribute_name(op.target) != "requires_grad":
+            self.obstruct(f"assigns a tensor's {operators.attribute_name(op.target)}")
+        if self._frozen and torch.is_grad_enabled():
+            self.obstruct("turns gradients on")
+        for leaf in given:
+            if not (isinstance(leaf, (Tensor, type)) or trees.is_plain(leaf)):
+                cells = getattr(leaf, "__closure__", None) or ()
+                held = trees.tensors_in([cell.cell_contents for cell in cells])
+                if raw != "register_hook" or any(map(self.tracker.knows, held)):
+                    self.obstruct(f"gives {op.name} a {type(leaf).__name__}")
+
+    def _bind_results(self, op: Op, result: Any, dynamic: bool) -> bool:
+        for path, tensor in operators.results_of(result):
+            value = self.tracker.bind_result(tensor)
+            value.dynamic = dynamic
+            op.results[value] = path
+        return bool(op.results)
+
+    def _add(self, op: Op, result: Any, takes: str = "") -> None:
+        """Append an op that has results, and make it a variable."""
+        self.tracker.body.steps.append(op)
+        owner = self._open[-1]
+        assert owner.module is not None
+        if self._function is None and (owner.parent is None or _names_its_ops(owner.module)):
+            values = iter(op.results)
+            output = trees.abstract(
+                lambda x: next(values) if isinstance(x, Tensor) else x, result, 0
+            )
+            call = self._call(f"{op.scope}/{op.name}", op)
+            call.takes = takes
+            self._close(call, output, result)
+
+    def _call(self, key: str, op: Op) -> Call:
+        return Call(key, op.site, self._open[-1], start=self._tick(), speculative=self._speculating)
+
+    def _add_layers(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
+        if caller := recurrent.stock_caller(self._root):
+            op.order = self._abstract(recurrent.batch_order(caller))
+            op.reads += values_in(op.order)
+            for index, shape in enumerate(recurrent.layer_shapes(args, output)):
+                op.layers.append(Value(shape, output.dtype, self.tracker.body))
+                call = self._call(recurrent.layer_key(op.scope, index), op)
+                call.fused = True
+                self._close(call, op.layers[-1], None)
+
+    def _add_parts(self, op: Op, shapes: dict[str, torch.Size]) -> None:
+        dtype = next(iter(op.results)).dtype
+        for part, shape in shapes.items():
+            own = torch.promote_types(dtype, torch.float32) if part == attention.MAP else dtype
+            op.parts[part] = Value(shape, own, self.tracker.body)
+            call = self._call(f"{op.scope}/{part}", op)
+            call.derived = True
+            self._close(call, op.parts[part], None)
+
+    # Custom autograd functions: one op each, so that a copy keeps their backward
+
+    def enter_function(self, function: Any, args: tuple[Any, ...], gradients: bool) -> None:
+        op = self._new_op(function.apply, function.__name__, args, {})
+        op.context = self._context(gradients)  # by now, autograd has turned them off
+        self._check(op, "apply", trees.leaves(args))
+        self._function = op, {}
+        self.tracker.body = Body(self.tracker.body)
+
+    def leave_function(self, returned: Any) -> None:
+        assert self._function is not None and self.tracker.body.parent is not None
+        (op, views), self._function = self._function, None
+        inner, self.tracker.body = self.tracker.body, self.tracker.body.parent
+        op.writes = {x for step in inner.walk() if isinstance(step, Op) for x in step.writes}
+        # Autograd replaces an argument that was returned as it came with a view of it.
+        for path, tensor in operators.results_of(returned):
+            value = self.tracker.bind(views.get(id(tensor), tensor))
+            value.dynamic = True
+            op.results[value] = path
+        self.tracker.body.steps.append(op)
+
+    # torch.cond, while_loop, scan and map
+
+    def _control(self, call: control.ControlCall) -> Any:
+        op = self._new_op(control.RUNNERS[call.name], call.name, (call.lead, call.operands), {})
+        bodies = [Body(self.tracker.body) for _ in call.functions]
+        traced = [partial(self._body, call, bodies, index) for index in range(len(bodies))]
+        if self._speculating:
+            results = self._run_blind(call, traced, predicate=True)
+        else:
+            results = call.run(traced)
+        result = call.structured(results)
+        if any(body.outputs is None for body in bodies):
+            # Like PyTorch's own tracer, run what the example did not reach on fake tensors.
+            # A body that needs real values stays untraced, and fails a guard when reached.
+            with suppress(Exception), self._speculation():
+                self._run_blind(call, traced, predicate=bodies[0].outputs is None)
+        if call.name == "cond" and len({str(shape) for shape in call.structures.values()}) > 1:
+            self.obstruct("has a torch.cond whose branches return different structures")
+        if not all(isinstance(leaf, Tensor) or leaf is None for leaf in results):
+            self.obstruct(f"carries a Python number, not a tensor, through {call.name}")
+        lead, operands = op.args
+        op.args = (*lead, *bodies, *operands)
+        inner = [step for body in bodies for step in body.walk() if isinstance(step, Op)]
+        op.random = any(step.random for step in inner)
+        op.writes = {storage for step in inner for storage in step.writes}
+        for index, leaf in enumerate(results):
+            if isinstance(leaf, Tensor):
+                value = self.tracker.bind(leaf)
+                value.dynamic = True
+                op.results[value] = (0, index)
+        self._add(op, result)
+        return result
+
+    @staticmethod
+    def _run_blind(
+        call: control.ControlCall, traced: Sequence[control.BodyFunction], predicate: bool
+    ) -> Sequence[Any]:
+        """Run without reading any value: one given branch, or one trip of a `while_loop`."""
+        if call.name == "while_loop":
+            answers = iter((True, False))
+            return call.run([lambda *carry: ([next(answers)], traced[0](*carry)[1]), traced[1]])
+        return call.run(traced, predicate) if call.name == "cond" else call.run(traced)
+
+    @contextmanager
+    def _speculation(self) -> Iterator[None]:
+        if self._speculating:
+            yield
+            return
+        self._speculating = True
+        try:
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                yield
+        finally:
+            self._speculating = False
+            self._state.clear_filled_caches()  # or they would keep fake tensors
+
+    def _body(
+        self, call: control.ControlCall, bodies: list[Body], index: int, *operands: Any
+    ) -> control.Outcome:
+        """Run one trip of a body. The first is the sub-block; later ones only add calls."""
+        outer, first = self.tracker.body, bodies[index]
+        body = self.tracker.body = Body(outer)
+        try:
+            # New objects, so that an operand is not mistaken for a tensor that the body captures.
+            given = [x[...] if isinstance(x, Tensor) else x for x in operands]
+            body.inputs = [self.tracker.bind(x) for x in given if isinstance(x, Tensor)]
+            for value in body.inputs:
+                value.dynamic = True
+            with self, self.watcher.pausing(False):
+                results, _ = call.body(index, *given)
+            body.outputs = self._abstract(list(results))
+        finally:
+            self.tracker.body = outer
+        kinds = [[(x.shape, x.dtype) for x in each.inputs] for each in (first, body)]
+        if first.outputs is None:
+            bodies[index] = body
+        elif kinds[0] != kinds[1]:
+            self.obstruct(f"changes a shape or dtype between the steps of {call.name}")
+        return results, []

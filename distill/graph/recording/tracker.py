@@ -1,0 +1,181 @@
+"""Map the tensors of a running model to the values of its program, and undo its writes."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from distill.graph.program import Body, Value
+from distill.graph.recording.state import State
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor is dense, unsharded and of PyTorch's own class."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter, FakeTensor)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def shape_of(tensor: Tensor) -> torch.Size:
+    return torch.Size([tensor.size(0)]) if tensor.is_nested else tensor.shape
+
+
+def _metadata(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad
+
+
+@dataclass
+class _Sighting:
+    tensor: weakref.ref[Tensor]
+    value: Value
+    version: int
+    writes: int
+
+
+@dataclass
+class _Backup:
+    tensor: Tensor
+    memory: Tensor
+    contents: Tensor
+    requires_grad: bool
+
+    def differs(self) -> bool:
+        tensor = self.tensor
+        if _metadata(tensor)[:3] != _metadata(self.contents)[:3]:
+            return True
+        if tensor.is_meta or torch.equal(tensor, self.contents):
+            return False
+        return not bool(torch.isclose(tensor, self.contents, 0, 0, equal_nan=True).all())
+
+    def restore(self) -> None:
+        if self.differs() or self.tensor.data_ptr() != self.memory.data_ptr():
+            self.tensor.data = self.memory.copy_(self.contents)
+        if self.tensor.is_leaf:
+            self.tensor.requires_grad_(self.requires_grad)
+
+
+class Tracker:
+    """Holds tensors weakly, so that recording takes no more memory than a plain run."""
+
+    def __init__(self, model: nn.Module, state: State, obstruct: Callable[[str], None]) -> None:
+        self.body = Body()
+        self.stored: list[Value] = []
+        self._state = state
+        self._obstruct = obstruct
+        self._sightings: dict[int, _Sighting] = {}
+        # A weak reference also keeps a freed storage's number from being used again.
+        self._storages: dict[int, StorageWeakRef] = {}
+        self._stored_in: dict[int, list[Tensor]] = {}
+        self._writes: Counter[int] = Counter()
+        self._backups: dict[int, _Backup] = {}
+        # Buffers can change unannounced: in `batch_norm`, or in a scripted module.
+        for buffer in model.buffers():
+            self._back_up(buffer)
+
+    def bind(self, tensor: Tensor) -> Value:
+        """A new value for `tensor`, made in the current body."""
+        value = Value(shape_of(tensor), tensor.dtype, self.body)
+        if is_ordinary(tensor):
+            reference = StorageWeakRef(tensor.untyped_storage())
+            value.storage = self._storages.setdefault(reference.cdata, reference).cdata
+        else:
+            self._obstruct(f"uses a sharded, sparse or otherwise special {type(tensor).__name__}")
+        self._sight(tensor, value)
+        return value
+
+    def bind_result(self, tensor: Tensor) -> Value:
+        """Like `bind`, for an op that may have returned its own argument."""
+        earlier = self._sighting(tensor)
+        value = self.bind(tensor)
+        if earlier is not None and earlier.value.body is not self.body:
+            self._sight(tensor, earlier.value)  # code outside this body must still reach it
+        return value
+
+    def _sight(self, tensor: Tensor, value: Value) -> None:
+        writes = self._writes[value.storage]
+        self._sightings[id(tensor)] = _Sighting(
+            weakref.ref(tensor), value, version_of(tensor), writes
+        )
+
+    def _sighting(self, tensor: Tensor) -> _Sighting | None:
+        sighting = self._sightings.get(id(tensor))
+        return sighting if sighting is not None and sighting.tensor() is tensor else None
+
+    def knows(self, tensor: Tensor) -> bool:
+        """Whether this run made `tensor` or was given it."""
+        sighting = self._sighting(tensor)
+        return sighting is not None and sighting.value.stored is None
+
+    def value(self, tensor: Tensor) -> Value:
+        """The value that `tensor` has now."""
+        sighting = self._sighting(tensor)
+        if sighting is None:
+            return self._adopt(tensor)
+        value = sighting.value
+        if version_of(tensor) != sighting.version:
+            if self._writes[value.storage] == sighting.writes:
+                self._obstruct("changes a tensor outside PyTorch's own ops")
+            self._sight(tensor, value)
+        if value.body is not None and not self.body.within(value.body):
+            self._obstruct("passes a tensor out of a control-flow body or autograd function")
+        return value
+
+    def _adopt(self, tensor: Tensor) -> Value:
+        value = self.bind(tensor)
+        value.body = None
+        if id(tensor) not in self._state.tensors:
+            self._obstruct("makes a tensor outside PyTorch's own ops (NumPy, TorchScript or C++)")
+            return value
+        value.stored, value.name = self._state.tensors[id(tensor)]
+        self.stored.append(value)
+        self._stored_in.setdefault(value.storage, []).append(tensor)
+        if not isinstance(tensor, nn.Parameter):
+            self._back_up(tensor)
+        return value
+
+    def before_write(self, storages: Iterable[int]) -> str | None:
+        """Note a write to come. Returns the name of a stored tensor that it reaches."""
+        reached = None
+        for storage in storages:
+            self._writes[storage] += 1
+            for tensor in self._stored_in.get(storage, ()):
+                self._back_up(tensor)
+                reached = self._state.tensors[id(tensor)][1]
+        return reached
+
+    def _back_up(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._backups and is_ordinary(tensor):
+            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+                memory = tensor.data
+                backup = _Backup(tensor, memory, memory.clone(), tensor.requires_grad)
+            self._backups[id(tensor)] = backup
+
+    def changed(self) -> list[str]:
+        """The names of the stored tensors whose contents changed."""
+        changed = (key for key, backup in self._backups.items() if backup.differs())
+        return [self._state.tensors.get(key, (None, "a buffer"))[1] for key in changed]
+
+    def restore(self) -> None:
+        for backup in self._backups.values():
+            backup.restore()
+        self._backups.clear()
+
+    def guard(self) -> Callable[[], bool]:
+        """A test that no stored tensor has changed its kind. Its contents may change."""
+        tensors = [value.stored for value in self.stored if value.stored is not None]
+        tensors = list(filter(is_ordinary, tensors))
+        saved = list(map(_metadata, tensors))
+        return lambda: list(map(_metadata, tensors)) == saved

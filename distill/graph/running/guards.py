@@ -1,0 +1,97 @@
+"""The conditions under which a recorded program stands for the model."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import has_side_effect
+
+from distill.errors import GuardFailed
+from distill.graph import trees
+from distill.graph.modes import autocast_state
+from distill.graph.recording.record import distinct_tensors
+from distill.graph.recording.tracker import is_ordinary
+
+Signature = tuple[tuple[str, Hashable], ...]
+
+
+def unguardable(arguments: Any) -> str | None:
+    """Why a call's arguments cannot be compared with another call's, if they cannot."""
+    for leaf in trees.leaves(arguments, 0):
+        if not (is_ordinary(leaf) if isinstance(leaf, Tensor) else trees.is_plain(leaf)):
+            return f"it is given a {type(leaf).__name__}, which cannot be guarded"
+    return None
+
+
+def signature(arguments: Any, strides: bool = True) -> Signature:
+    """All that a program may assume about a call: everything but its tensors' contents."""
+    found: list[tuple[str, Hashable]] = []
+    first_use: dict[int, str] = {}
+
+    def describe(where: str, value: Any) -> None:
+        parts = trees.parts_of(value, 0)
+        if parts is not None:
+            # fx's interpreter hands over its own immutable lists and dicts.
+            found.append((where, (type(value).__name__.removeprefix("immutable_"), *parts)))
+            for key, part in parts.items():
+                describe(f"{where}[{key}]" if where else str(key), part)
+        elif not isinstance(value, Tensor):
+            found.append((where, repr(value)))
+        elif id(value) in first_use:
+            found.append((where, f"the same tensor as {first_use[id(value)]}"))
+        else:
+            first_use[id(value)] = where
+            kind = tuple(value.shape), value.dtype, value.device
+            found.append((where, (*kind, value.stride()) if strides else kind))
+
+    describe("", arguments)
+    defaults = torch.get_default_dtype(), torch.get_default_device()
+    return (*found, ("autocast", autocast_state()), ("the default dtype and device", defaults))
+
+
+@has_side_effect
+def check_inputs(arguments: Any, expected: Signature, maker: str = "to_fx") -> list[Tensor]:
+    """The tensors of a call, if the graph holds for it."""
+    for (where, given), (_, wanted) in zip(signature(arguments, False), expected, strict=False):
+        if given != wanted:
+            raise GuardFailed(
+                f"This graph holds where {where or 'the inputs'} is {wanted}, but it is {given}. "
+                f"Call {maker} again with such an input."
+            )
+    return distinct_tensors(arguments)
+
+
+@has_side_effect
+def check_value(value: Any, expected: Any, where: str) -> None:
+    """Stop unless Python would read the same from a tensor as it did when it was recorded."""
+    if value != expected and repr(value) != repr(expected):  # NaN differs from itself
+        raise GuardFailed(
+            f"This graph follows the path where {where} reads {expected!r:.80}, "
+            f"but this input gives {value!r:.80}."
+        )
+
+
+@has_side_effect
+def untraced(where: str) -> Any:
+    raise GuardFailed(f"This input reaches a body of {where} that could not be traced.")
+
+
+def agree(copied: Any, own: Any) -> bool:
+    """Equal but for rounding: fused kernels and atomic adds differ in their last digits."""
+    first, second = trees.leaves(copied), trees.leaves(own)
+    for one, other in zip(first, second, strict=False):
+        if not isinstance(one, Tensor) or not isinstance(other, Tensor):
+            if type(one) is not type(other) or (trees.is_plain(one) and repr(one) != repr(other)):
+                return False
+        elif (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        elif one.numel() and not one.is_meta and not torch.equal(one, other):
+            if not (one.is_floating_point() or one.is_complex()):
+                return False
+            slack = math.sqrt(torch.finfo(one.dtype).eps)
+            scale = float(other.abs().nan_to_num(0, 0, 0).max())
+            if not torch.allclose(one, other, slack, slack * scale, equal_nan=True):
+                return False
+    return len(first) == len(second)

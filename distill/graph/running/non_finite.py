@@ -1,0 +1,57 @@
+"""Find the first variable of a model that is NaN or infinite."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from distill.graph import modes, sites, trees
+from distill.graph.arguments import Arguments
+from distill.graph.describe import described
+from distill.graph.model import Model
+from distill.graph.program import Op
+from distill.graph.recording.tracker import is_ordinary
+
+
+def _fault(tensors: Sequence[Tensor]) -> str | None:
+    own = [x.detach() for x in tensors if x.is_floating_point() and is_ordinary(x)]
+    if any(x.isnan().any() for x in own):
+        return "NaN"
+    return "infinite" if any(x.isinf().any() for x in own) else None
+
+
+def first_non_finite(model: Model, arguments: Arguments, prefix: str) -> str | None:
+    """Runs the model once more, leaving no trace. An infinity that is asked for is a mask."""
+    found: list[str] = []
+    turns = Counter[str]()
+
+    def inspect(op: Op, given: Sequence[Any]) -> Callable[[Any], None]:
+        before = [_fault([x]) for x in given if isinstance(x, Tensor)]
+        asked = "infinite" in before or any(isinstance(x, float) and math.isinf(x) for x in given)
+        name = f"{op.scope}/{op.name}"
+        turn, turns[name] = turns[name], turns[name] + 1
+
+        def look(result: Any) -> None:
+            fault = None if found or "empty" in op.name else _fault(trees.tensors_in(result, 0))
+            if fault == "NaN" or (fault and not asked):
+                own = name if model.names.has_run(name) or not op.scope else op.scope
+                spoilt = [
+                    x.name or "an input"
+                    for x, was in zip(op.reads, before, strict=False)
+                    if was == "NaN"
+                ]
+                found.append(
+                    f"'{prefix}{own}' {described(result)} is the first to be {fault}"
+                    + f", in its call {turn}" * bool(turn)
+                    + f". It comes from {op.name} at {sites.where(op.site)}"
+                    + "".join(f", which is given NaN in {source}" for source in spoilt[:1])
+                )
+
+        return look
+
+    with modes.frozen(model.module) if model.frozen else nullcontext():
+        model.record(arguments, inspector=inspect)
+    return next(iter(found), None)

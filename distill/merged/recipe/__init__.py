@@ -1,0 +1,1 @@
+"""`match()` and `add_default_losses()`."""

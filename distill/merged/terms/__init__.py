@@ -1,0 +1,1 @@
+"""The terms of the loss: attaching them, lining their variables up, and weighting them."""

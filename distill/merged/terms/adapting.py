@@ -1,0 +1,236 @@
+"""Choose the adapter for two variables of a merged program."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill import adapters
+from distill.adapters import Adapter, Described, Heads, Needs
+from distill.errors import InputError, ShapeMismatch, VocabularyMismatch, WouldBroadcast
+from distill.graph.hooks import OUTPUT
+from distill.graph.model import Model
+from distill.graph.modes import frozen, preserved_random_state
+from distill.graph.naming.names import Variable
+from distill.layout import ATTENTION, UNKNOWN, Layout
+from distill.losses import AttentionMap, Loss
+from distill.matching import tokens
+from distill.merged.terms.links import is_built_in
+from distill.merged.terms.pairing import Pairing, Stretch
+
+# What is as wide as the vocabulary, and wider than this, is logits whatever the loss.
+_WIDEST_FEATURES = 8192
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user said about lining two variables up."""
+
+    adapter: nn.Module | str | None = "auto"
+    axes: tuple[Layout | None, Layout | None] = (None, None)
+    vocabulary: int | None = None
+    # Learn a linear map even between equal widths.
+    linear: bool = False
+    # The loss will be called with just two tensors: no mask, target or list.
+    plain_call: bool = False
+
+    @classmethod
+    def for_each(cls, count: int, adapter: Any, axes: Any, vocabulary: Any) -> list["Wishes"]:
+        """A loss over several variables may have a list of adapters."""
+        own = list(adapter) if isinstance(adapter, list | tuple) else [adapter] * count
+        if len(own) != count:
+            raise InputError(
+                f"adapter is one module, or a list with one for each of {count} variables."
+            )
+        return [cls.of(each, axes, vocabulary) for each in own]
+
+    @classmethod
+    def of(cls, adapter: Any, axes: Any, vocabulary: Any) -> "Wishes":
+        linear = isinstance(adapter, str) and adapter == "linear"
+        adapter = "auto" if linear else adapter
+        if not isinstance(adapter, nn.Module | None) and adapter != "auto":
+            raise InputError(f"adapter is a module, None, 'auto' or 'linear', not {adapter!r}.")
+        pair = axes if isinstance(axes, tuple | list) else (axes, axes)
+        if len(pair) != 2:
+            raise InputError(f"axes is one layout, or the student's and the teacher's: {axes!r}.")
+        ours, theirs = (None if each is None else Layout.of(each) for each in pair)
+        if isinstance(vocabulary, tuple | list) and len(vocabulary) == 2:
+            vocabulary = adapters.shared_vocabulary(*vocabulary)
+        if vocabulary is not None and (type(vocabulary) is not int or vocabulary < 1):
+            raise InputError("vocabulary is a number of classes, or the two models' tokenisers.")
+        if adapter != "auto" and vocabulary is not None:
+            raise InputError("vocabulary= is for the automatic adapter. Leave adapter= out.")
+        return cls(adapter, (ours, theirs), vocabulary, linear)
+
+
+def _described(variable: Variable, told: Layout | None, loss: Any) -> Described:
+    layout, rank = variable.layout, len(variable.shape)
+    if told is not None:
+        if len(told.axes) != rank:
+            raise ShapeMismatch(f"The axes '{told.axes}' do not describe {variable}.")
+        # Letters alone leave standing what the ops showed about tokens and direction.
+        base = layout if told == Layout(told.axes) else told
+        layout = replace(base, axes=told.axes, padded=layout.padded)
+    elif isinstance(loss, AttentionMap) and rank == 4:
+        layout = replace(layout, axes=ATTENTION)
+    elif isinstance(loss, Loss) and rank > 1 and layout.axes != ATTENTION:
+        axis = loss.axis % rank if loss.axis is not None and -rank <= loss.axis < rank else None
+        if axis and axis != layout.features:
+            layout = Layout("b" + UNKNOWN * (rank - 1)).with_features(axis)
+        elif loss.on_logits and layout.features is None:
+            layout = layout.with_features(rank - 1)
+    return Described(variable.shape, layout)
+
+
+def _agreeing(sides: list[Described], variables: tuple[Variable, Variable]) -> list[Described]:
+    """Equal shapes mean the same, unless moving the axes that the ops told keeps them equal.
+
+    A forecaster's last layer may run over time, and its output is still laid out as the other's.
+    """
+    ours, theirs = sides
+    if list(ours.shape) != list(theirs.shape) or None in (x.layout.features for x in sides):
+        return sides
+    returned = all(x.call is not None and x.call.key == OUTPUT for x in variables)
+    if not returned and (ours.width, ours.sizes) == (theirs.width, theirs.sizes):
+        return sides
+    axes = max(sides, key=lambda side: side.layout.axes.index("c")).layout.axes
+    return [Described(shape, replace(layout, axes=axes)) for shape, layout in sides]
+
+
+def _stretched(sides: list[Described]) -> Stretch | None:
+    """Where just one side was packed, describe it at its length before that."""
+    packed = [side.layout.padded is not None for side in sides]
+    if packed[0] == packed[1] or any(len(side.shape) != 3 for side in sides):
+        return None
+    side, axes = packed.index(True), [each.layout.positions[0] for each in sides]
+    shape, layout = list(sides[side].shape), sides[side].layout
+    shape[axes[side]] = span = layout.padded or 0
+    sides[side] = Described(shape, layout)
+    return Stretch(side, (axes[0], axes[1]), span / sides[1 - side].shape[axes[1 - side]])
+
+
+def _needs(loss: Any, wishes: Wishes, sides: Sequence[Described], ids: tokens.Comparison) -> Needs:
+    needs = Needs(classes=wishes.vocabulary, told=any(wishes.axes), linear=wishes.linear)
+    if isinstance(loss, Loss):
+        needs = replace(needs, same_width=loss.same_width, same_positions=loss.same_positions)
+    widths = [side.shape[side.layout.features or -1] for side in sides]
+    over_tokens = ids.predicted and min(widths) > _WIDEST_FEATURES
+    on_logits = getattr(loss, "on_logits", False) or needs.classes is not None or over_tokens
+    padded = ids.predicted and widths[0] != widths[1] and adapters.is_padding(*widths)
+    classes = needs.classes or (min(widths) if on_logits and padded else None)
+    return replace(needs, on_logits=on_logits, classes=classes)
+
+
+def _check_tokens(plan: adapters.Plan, ids: tokens.Comparison) -> None:
+    if plan.needs.told or not plan.needs.same_positions or not ids.both:
+        return
+    if ids.differ and (plan.resizes or (plan.needs.on_logits and ids.predicted)):
+        raise VocabularyMismatch(
+            "The two models read different token ids, so their positions and vocabularies do not "
+            "correspond. Use one tokeniser, or a loss on whole samples such as RKD. If they do "
+            f"correspond, say so with axes='{plan.student.layout.axes}'."
+        )
+    if plan.resizes and plan.needs.on_logits:
+        raise ShapeMismatch(
+            "Tokens' logits cannot be averaged. Name the tokens that only one side has, such as "
+            "with axes=('btc', Layout('btc', before=1))."
+        )
+
+
+def _broadcast(first: Sequence[int], second: Sequence[int]) -> bool:
+    return all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
+
+
+def _width_alone(loss: Any, plan: adapters.Plan, like: Tensor | None) -> Pairing | None:
+    """For a user's function that takes unequal positions, as one that pools over them does.
+
+    One call on random tensors tells. Resampling would silently change what it computes.
+    """
+    ours, theirs = (side.example for side in plan.sides)
+    shape = list(ours.shape)
+    shape[ours.layout.axes.index("c")] = theirs.width
+    if plan.needs.told or plan.needs.on_logits or _broadcast(shape, theirs.shape):
+        return None
+    device, dtype = (None, None) if like is None else (like.device, like.dtype)
+    with frozen(loss if isinstance(loss, nn.Module) else nn.Module()), preserved_random_state():
+        try:
+            loss(*(torch.randn(x, device=device, dtype=dtype) for x in (shape, theirs.shape)))
+        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+            return None
+    alike = adapters.plan(ours, Described(shape, ours.layout), plan.needs)
+    return Pairing(Adapter(alike), ours.layout.features, two_sided=False)
+
+
+def _automatic(
+    loss: Any, models: tuple[Model, Model], variables: tuple[Variable, Variable], wishes: Wishes
+) -> Pairing:
+    sides = [_described(x, told, loss) for x, told in zip(variables, wishes.axes, strict=True)]
+    sides = sides if any(wishes.axes) else _agreeing(sides, variables)
+    stretch, ids = _stretched(sides), tokens.compare(models, variables)
+    plan = adapters.plan(sides[0], sides[1], _needs(loss, wishes, sides, ids))
+    equal = plan.needs.same_width and plan.needs.same_positions
+    if plan.on_attention:
+        return Pairing(Heads(plan), equal=equal)
+    if not isinstance(loss, Loss) and wishes.plain_call and sides[0].sizes != sides[1].sizes:
+        like = next(models[0].module.parameters(), None)
+        if (pairing := _width_alone(loss, plan, like)) is not None:
+            return pairing
+    _check_tokens(plan, ids)
+    if isinstance(loss, Loss) and len(plan.teacher.sizes) < loss.least_positions:
+        loss.check_shapes(sides[1].shape[:2], sides[1].shape[:2], 1)
+    adapter = Adapter(plan, models[0].names.batch_axis, for_built_in=is_built_in(loss))
+    packed = all(side.layout.padded is not None and len(side.shape) == 3 for side in sides)
+    return Pairing(adapter, equal=equal, stretch=stretch, packed=packed)
+
+
+def _plain(loss: Any, ours: Variable | None, theirs: Variable | None, wishes: Wishes) -> Pairing:
+    """A pairing with the user's adapter, or none."""
+    own = wishes.adapter if isinstance(wishes.adapter, nn.Module) else None
+    pairs = list(zip((ours, theirs), wishes.axes, strict=True))
+    sides = [_described(x, told, loss) for x, told in (pairs[::-1] if own else pairs) if x]
+    axis = next((x.layout.features for x in sides if x.layout.features is not None), None)
+    return Pairing(own, axis)
+
+
+def _needs_nothing(ours: Variable, theirs: Variable, wishes: Wishes) -> bool:
+    """Equal shapes, and no word on what their axes mean. A mask may then cover any leading ones."""
+    unsaid = not (wishes.linear or wishes.vocabulary or any(wishes.axes))
+    unknown = all(set(x.layout.axes) <= {"b", UNKNOWN} for x in (ours, theirs))
+    in_order = ours.layout.backwards == theirs.layout.backwards
+    return ours.shape == theirs.shape and (len(ours.shape) < 2 or (unsaid and unknown and in_order))
+
+
+def choose(
+    loss: Any,
+    models: tuple[Model, Model | None],
+    ours: Variable | None,
+    theirs: Variable | None,
+    wishes: Wishes,
+) -> Pairing:
+    """A variable that is None is a target, or one that the example did not reach."""
+    plain, (student, teacher) = _plain(loss, ours, theirs, wishes), models
+    if teacher is None or isinstance(wishes.adapter, nn.Module):
+        return plain
+    if ours is None or theirs is None or _needs_nothing(ours, theirs, wishes):
+        return Pairing(
+            None, plain.axis, equal=not (isinstance(loss, Loss) or wishes.adapter is None)
+        )
+    try:
+        if wishes.adapter is not None:
+            return _automatic(loss, (student, teacher), (ours, theirs), wishes)
+        if isinstance(loss, Loss) and loss.same_positions and -1 not in ours.shape + theirs.shape:
+            axis = loss.feature_axis(torch.empty(ours.shape, device="meta"), plain.axis)
+            loss.check_shapes(ours.shape, theirs.shape, axis)
+        return plain
+    except ShapeMismatch as error:
+        # A user's function may well reduce over the axis that differs. If it does not, it fails
+        # by itself, unless the shapes broadcast.
+        certain = isinstance(error, VocabularyMismatch | WouldBroadcast) or any(wishes.axes)
+        if not (certain or isinstance(loss, Loss) or _broadcast(ours.shape, theirs.shape)):
+            return plain
+        raise type(error)(
+            f"The student's '{ours.name}' is {list(ours.shape)}, but '{theirs.name}' is "
+            f"{list(theirs.shape)}. {error}"
+        ) from None

@@ -1,0 +1,259 @@
+"""From the arguments of `add_loss` to links."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.adapters import Adapter, Selection
+from distill.errors import InputError
+from distill.graph import trees
+from distill.graph.modes import frozen
+from distill.graph.naming.names import Variable
+from distill.losses import OFD, Loss, MiniLM, ModelLoss
+from distill.losses.base import Sized
+from distill.losses.several import check_count
+from distill.matching import patterns
+from distill.merged.inputs import Declared
+from distill.merged.members import Member, Members
+from distill.merged.terms.adapting import Wishes, choose
+from distill.merged.terms.links import Ends, Link
+from distill.merged.terms.pairing import Pairing
+from distill.schedules import is_number
+
+Names = str | Sequence[str]
+# What a function may hold beside its code.
+_CARRIED = "__closure__", "__defaults__", "__kwdefaults__"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One teacher's variables in a term, by its own names, and its share of the term."""
+
+    member: Member
+    names: list[str]
+    share: float = 1.0
+
+
+def check_loss(loss: Any, teacher: Any, target: str | None) -> None:
+    if isinstance(loss, type) or not callable(loss):
+        raise InputError(
+            f"A loss is a function or an instance, such as losses.MSE(), not {loss!r}."
+        )
+    declared = Declared.of(loss)
+    if isinstance(loss, ModelLoss) and teacher is not None:
+        raise InputError("ModelLoss is the student's own loss, and takes no teacher=.")
+    if teacher is None and target is None and len(declared.required - {"mask"}) != 1:
+        raise InputError("add_loss needs teacher= or target=, to compare the student with.")
+    takes_both = "target" in declared.names[2:]
+    if teacher is not None and target is not None and not takes_both:
+        raise InputError("Give teacher= or target=. Both need a loss(student, teacher, target).")
+    if takes_both and (teacher is None or (target is None and "target" in declared.required)):
+        raise InputError(f"{getattr(loss, '__name__', loss)} needs both teacher= and target=.")
+
+
+def likeness(loss: Any) -> Any:
+    """Equal for two losses that a notebook's cell makes when it is run twice."""
+    if isinstance(loss, Loss) and type(loss).__module__.startswith("distill."):
+        return type(loss), loss.settings()
+    if not isinstance(loss, FunctionType) or any(getattr(loss, x) for x in _CARRIED):
+        return id(loss)
+    code = loss.__code__
+    return code.co_name, code.co_code, code.co_consts, code.co_names, id(loss.__globals__)
+
+
+def _listed(names: Any) -> list[str]:
+    listed = list(names) if isinstance(names, list | tuple) else [names]
+    if not listed or not all(isinstance(name, str) for name in listed):
+        raise InputError(f"A variable's name is a string such as 'layer2', not {names!r}.")
+    return listed
+
+
+def _sources(members: Members, teacher: Any, as_list: bool) -> list[Source]:
+    if teacher is None:
+        return []
+    if as_list and not isinstance(teacher, Mapping):
+        found = [members.find_teachers(name) for name in _listed(teacher)]
+        having = [member for member in found[0] if all(member in each for each in found)]
+        if not having:
+            raise InputError(f"No one teacher has all of {teacher}.")
+        return [Source(x, [each[x] for each in found], 1 / len(having)) for x in having]
+    shares = teacher if isinstance(teacher, Mapping) else dict.fromkeys(_listed(teacher), 1)
+    if not all(is_number(x) and x >= 0 for x in shares.values()) or not sum(shares.values()):
+        raise InputError(f"Teachers' weights are numbers from 0, not all zero: {dict(shares)}.")
+    sources = []
+    for name, share in shares.items():
+        owners = members.find_teachers(name)
+        part = share / sum(shares.values()) / len(owners)
+        sources += [Source(member, [own], part) for member, own in owners.items()]
+    return sources
+
+
+def _logits_of(member: Member, name: str) -> str:
+    """For a loss on logits, an output that has a part of that name means that part."""
+    parts = trees.parts_of(member.model.names.program.calls[-1].output) or {}
+    return "output[logits]" if name == "output" and "logits" in parts else name
+
+
+def spell_out(
+    members: Members, loss: Any, student: Names, teacher: Any
+) -> tuple[list[tuple[list[str], list[Source]]], bool]:
+    """The student's names and the teachers' for each term, and whether the loss takes lists.
+
+    A pattern gives a term for each pair of layers, or fills the list of a loss that takes one.
+    """
+    takes_list = loss.takes_list if isinstance(loss, Loss) else None
+    listed = takes_list is not None or isinstance(student, list | tuple)
+    if listed and isinstance(loss, Loss) and takes_list is None:
+        raise InputError(
+            f"{type(loss).__name__} takes one variable a side. Call add_loss for each pair, or "
+            "name them by a pattern such as 'encoder.layer.*'."
+        )
+    given, sources = _listed(student), _sources(members, teacher, listed)
+    if isinstance(loss, Loss) and loss.on_logits:
+        given = [_logits_of(members.student, name) for name in given]
+        sources = [replace(x, names=[_logits_of(x.member, n) for n in x.names]) for x in sources]
+    ours = [patterns.expand(name, members.student.model.names) for name in given]
+    theirs = [[patterns.expand(name, x.member.model.names) for name in x.names] for x in sources]
+    sides = [ours, *theirs]
+    if listed and any(len(side) != len(ours) for side in sides):
+        raise InputError(f"add_loss needs as many teacher's variables as student's: {given}.")
+    count = min(len(names) for side in sides for names in side)
+    # One name against a pattern would silently drop all of the pattern but its last layer.
+    named = [*given, *(name for source in sources for name in source.names)]
+    if len(set(map(patterns.is_pattern, named))) > 1:
+        raise InputError(f"Use patterns on both sides or on neither, not {named}.")
+    rows = [[patterns.by_depth(names, count) for names in side] for side in sides]
+    layers = [[[names[layer] for names in side] for side in rows] for layer in range(count)]
+    if takes_list is not None and len(given) == 1 and not isinstance(loss, MiniLM):
+        layers = [[side[0] for side in rows]]
+    terms = [
+        (own, [replace(x, names=names) for x, names in zip(sources, rest, strict=True)])
+        for own, *rest in layers
+    ]
+    if takes_list is not None:
+        check_count(loss, terms[0][0], terms[0][1][0].names if sources else None)
+    return terms, listed
+
+
+def _teacher_norm(loss: Any, source: Source | None) -> dict[str, str]:
+    """The scale and shift of the BatchNorm whose output OFD is attached to."""
+    if not isinstance(loss, OFD) or source is None:
+        return {}
+    tap = source.member.model.names.tap(source.names[0])
+    if tap is None or tap.side != "output":
+        return {}
+    norm = source.member.model.names.modules.get(tap.key)
+    if not isinstance(norm, nn.modules.batchnorm._BatchNorm) or not norm.affine:
+        return {}
+    stem = source.member.prefix + tap.key.removeprefix("self.")
+    return {"scale": f"{stem}.weight", "shift": f"{stem}.bias"}
+
+
+def _size(loss: Any, pairs: Sequence[tuple[Pairing, Any, Any]], like: Tensor | None) -> None:
+    """Make a loss's own weights now, so that the optimiser can be built."""
+    widths: tuple[list[int], list[int]] = [], []
+    for pairing, ours, theirs in pairs:
+        if ours is None or theirs is None:
+            raise InputError(f"{loss} needs variables that the example reaches, to size itself.")
+        if isinstance(pairing.adapter, Adapter):
+            plan = pairing.adapter.plan
+            own = [side.example.width for side in plan.sides]
+            positions = len(plan.teacher.sizes)
+        else:
+            shells = [torch.empty([abs(n) for n in x.shape], device="meta") for x in (ours, theirs)]
+            if pairing.adapter is not None and not loss.same_width:
+                shells[0] = _adapted(pairing.adapter, ours, like)
+            own = [x.shape[loss.feature_axis(x, pairing.axis)] for x in shells]
+            positions = len(theirs.shape) - 2
+        widths[0].append(own[1] if loss.same_width else own[0])
+        widths[1].append(own[1])
+    if isinstance(loss, MiniLM):
+        loss.relation_heads([*widths[0], *widths[1]])
+    else:
+        loss.size_for(*widths, positions if loss.least_positions else 0, like)
+
+
+def _adapted(adapter: nn.Module, variable: Variable, like: Tensor | None) -> Tensor:
+    shape = [abs(size) for size in variable.shape]
+    with frozen(adapter):
+        result: Tensor = adapter(torch.zeros(shape) if like is None else like.new_zeros(shape))
+    return result
+
+
+def own_copy(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """For one more pair of variables: weights made for one pair suit no other."""
+    return copy.deepcopy(loss) if isinstance(loss, Sized) else loss
+
+
+def _paired(
+    loss: Any,
+    student: Member,
+    teacher: Member | None,
+    ours: Variable | None,
+    theirs: Variable | None,
+    wishes: Wishes,
+) -> tuple[Pairing, Variable | None, Variable | None]:
+    """For a pruned student, the kept channels take the place of a learned map."""
+    selection = None
+    by_channel = not isinstance(loss, Loss) or (loss.same_width and not isinstance(loss, OFD))
+    automatic = wishes.adapter == "auto" and not wishes.linear
+    if teacher and teacher.origins and ours and theirs and by_channel and automatic:
+        own = replace(theirs, name=theirs.name.removeprefix(teacher.prefix))
+        if kept := teacher.origins.between(ours, own):
+            selection, theirs = Selection(kept, theirs.shape), replace(theirs, shape=ours.shape)
+    pairing = choose(
+        loss, (student.model, teacher.model if teacher else None), ours, theirs, wishes
+    )
+    pairing.selection = selection
+    return pairing, ours, theirs
+
+
+def build_links(
+    members: Members,
+    loss: Callable[..., Any],
+    ends: Ends,
+    sources: Sequence[Source],
+    wishes: Sequence[Wishes],
+) -> list[Link]:
+    """`ends` holds all but the teachers' names. `wishes` has an entry for each variable."""
+    student = members.student
+    like = next((x for x in student.model.module.parameters() if x.is_floating_point()), None)
+    if isinstance(loss, ModelLoss):
+        # An example without labels has no such part, and the loss finds it in the whole output.
+        ends = replace(ends, student=(ends.student[0].removesuffix("[loss]"),))
+        members.find(ends.student[0])
+        return [Link(loss, ends, [], 1.0)]
+    ours = [student.variable(name) for name in ends.student]
+    plain_call = not (ends.listed or ends.sources)
+    wishes = [replace(each, plain_call=plain_call) for each in wishes]
+    copies = [own_copy(loss) for _ in sources[1:]]
+    links = []
+    others: Sequence[Source | None] = sources or (None,)
+    for source, own_loss in zip(others, (loss, *copies), strict=True):
+        theirs: list[Variable | None] = [None] * len(ours)
+        names: tuple[str, ...] = ()
+        if source is not None:
+            names = tuple(source.member.prefix + name for name in source.names)
+            found = map(source.member.variable, source.names)
+            theirs = [x and replace(x, name=name) for x, name in zip(found, names, strict=True)]
+        teacher = source.member if source else None
+        pairs = [
+            _paired(own_loss, student, teacher, *each)
+            for each in zip(ours, theirs, wishes, strict=True)
+        ]
+        for pairing, *_ in pairs:
+            for part in (pairing.adapter, pairing.selection):
+                if isinstance(part, Adapter | Selection) and like is not None:
+                    part.to(like.device, like.dtype)
+        if isinstance(own_loss, Sized | MiniLM):
+            _size(own_loss, pairs, like)
+        own_ends = replace(ends, teacher=names, weights=_teacher_norm(loss, source))
+        links.append(
+            Link(own_loss, own_ends, [x for x, *_ in pairs], source.share if source else 1.0)
+        )
+    return links

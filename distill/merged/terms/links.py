@@ -1,0 +1,192 @@
+"""One loss between the student's variables and one teacher's, or a target."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
+
+from distill.adapters import Adapter, Aligned, Heads
+from distill.errors import InputError
+from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
+from distill.losses.base import widened
+from distill.merged.inputs import Declared
+from distill.merged.terms.pairing import Pairing
+
+# After a mask's name: a whole sample counts if any of its positions does.
+ANY = ":any"
+# After the name of a language model's labels: a position counts if the next one has a label.
+NEXT = ":next"
+# After the name of a decoder's labels: a position counts if it has one.
+KNOWN = ":known"
+MODIFIERS = ANY, NEXT, KNOWN
+_NO_LABEL = -100
+_BY_ROW = (KD, JSD, SoftLabel, CrossEntropy, Task)
+
+
+@dataclass(frozen=True)
+class Ends:
+    """Where a link's tensors come from, by merged name. `target` and `mask` may be keywords."""
+
+    student: tuple[str, ...]
+    teacher: tuple[str, ...]
+    target: str | None
+    mask: str | None
+    # The loss takes lists, even of one variable.
+    listed: bool = False
+    # One of `MODIFIERS`, or nothing; and for `ANY`, the axis on which the inputs have their batch.
+    modifier: str = ""
+    by_sample: int | None = None
+    # Keyword of the loss -> a teacher's parameter.
+    weights: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return *self.student, *self.teacher, *self.weights.values()
+
+    def mask_from(self, given: Any) -> Any:
+        if self.modifier not in (NEXT, KNOWN) or given is None:
+            return given
+        if not isinstance(given, Tensor) or given.ndim != 2 or given.is_floating_point():
+            raise InputError(f"'{self.mask}{self.modifier}' needs labels of shape [batch, tokens].")
+        counts = given if given.dtype is torch.bool else given != _NO_LABEL
+        return functional.pad(counts[:, 1:], (0, 1)) if self.modifier == NEXT else counts
+
+    @property
+    def sources(self) -> list[str]:
+        return [name for name in (self.target, self.mask) if name is not None]
+
+
+def is_built_in(loss: Any) -> bool:
+    """Whether `tally` is what calling `loss` computes. A subclass may have its own `forward`."""
+    return isinstance(loss, Loss) and type(loss).forward.__module__.startswith("distill.losses.")
+
+
+def _kept(tensor: Any, mask: Tensor, features: int | None) -> Any:
+    """The positions that count, as `[positions, ...]`."""
+    if tensor is None:
+        return None
+    keep = masks.spread(mask, tensor, features)
+    axes = masks.covered_axes(mask, tensor.shape, features)
+    axes = [axis for axis in axes if keep.shape[axis] == tensor.shape[axis]]
+    keep = keep.reshape([tensor.shape[axis] for axis in axes])
+    return tensor.movedim(axes, list(range(len(axes))))[keep]
+
+
+def _by_sample(mask: Any, student: Any, batch_axis: int) -> Tensor:
+    """If either of a mask's first two axes could be the batch, it is laid out like the inputs."""
+    keep = masks.as_booleans(mask, student.data)
+    second = keep.ndim > 1 and isinstance(student, Tensor) and keep.shape[1] == len(student)
+    if second and (batch_axis or len(keep) != len(student)):
+        keep = keep.transpose(0, 1)
+    return keep.reshape(len(keep), -1).any(1)
+
+
+def _as_tally(value: Any, size: Tensor | int) -> Tally:
+    """What a user's loss returned: a mean, or a sum with its count."""
+    paired = isinstance(value, tuple) and len(value) == 2
+    number = value[0] if paired else value
+    if not isinstance(number, Tensor) or number.numel() != 1:
+        got = f"shape {list(number.shape)}" if isinstance(number, Tensor) else repr(number)
+        raise InputError(f"it must return one number in a tensor, or (sum, count), not {got}.")
+    number = number.reshape(())
+    return Tally(number, value[1]) if paired else Tally(widened(number) * size, size)
+
+
+class Link(nn.Module):
+    def __init__(
+        self, loss: Callable[..., Any], ends: Ends, pairings: Sequence[Pairing], share: float
+    ) -> None:
+        """`share` is its part of a term that has several teachers."""
+        super().__init__()
+        self.loss, self.ends, self.share = loss, ends, share
+        self.pairings = nn.ModuleList(pairings)
+        self._pairings = list(pairings)
+        self._built_in = is_built_in(loss)
+        self._takes_mask = "mask" in Declared.of(loss).names
+
+    @property
+    def classes(self) -> int | None:
+        """How many leading classes of each side its adapter keeps, if it cuts any."""
+        adapter = self._pairings[0].adapter
+        return adapter.plan.needs.classes if isinstance(adapter, Adapter) else None
+
+    @cached_property
+    def takes_rows(self) -> bool:
+        """Whether its loss is a sum over positions, of logits that no adapter moves."""
+        loss = self.loss
+        if type(loss) not in _BY_ROW or getattr(loss, "axis", None) not in (None, -1):
+            return False
+        pairing, adapter = self._pairings[0], self._pairings[0].adapter
+        only_cuts = isinstance(adapter, Adapter) and len(adapter.notes()) == bool(self.classes)
+        is_plain = (adapter is None or only_cuts) and pairing.selection is None and not pairing.pads
+        return is_plain and self.ends.modifier != ANY
+
+    @property
+    def adapters(self) -> list[nn.Module | None]:
+        """None where a variable goes to the loss as it is."""
+        found = [(pairing.adapter, pairing.selection) for pairing in self._pairings]
+        return [
+            selection if x is None or (isinstance(x, Adapter | Heads) and not x.notes()) else x
+            for x, selection in found
+        ]
+
+    def forward(self, variables: Mapping[str, Any], target: Any, mask: Any) -> Tally:
+        ends, loss = self.ends, self.loss
+        if isinstance(loss, ModelLoss):
+            return loss.tally(variables[ends.student[0]], target)
+        names = (
+            *ends.student,
+            *ends.teacher,
+            *([ends.target] if self._built_in and ends.target else []),
+        )
+        for name in names:
+            value = target if name == ends.target else variables[name]
+            if not isinstance(value, Tensor | PackedSequence):
+                raise InputError(f"'{name}' is a {type(value).__name__}, not a tensor.")
+        if ends.by_sample is not None and mask is not None:
+            mask = _by_sample(mask, variables[ends.student[0]], ends.by_sample)
+        others = [variables[name] for name in ends.teacher] or [target] * len(ends.student)
+        found = [
+            pairing(variables[name], other, mask)
+            for pairing, name, other in zip(self._pairings, ends.student, others, strict=True)
+        ]
+        more = {"target": target} if ends.teacher and ends.target is not None else {}
+        if not self._built_in:
+            return self._users_loss(found, more)
+        assert isinstance(loss, Loss)
+        more |= {keyword: variables[name] for keyword, name in ends.weights.items()}
+        columns: Any = zip(*(each for each, _ in found), strict=True)
+        aligned: Any = map(list, columns) if ends.listed else found[0][0]
+        student, other, keep, axis = aligned
+        return loss.tally(student, other, keep, axis=axis, **more)
+
+    def _users_loss(self, found: list[tuple[Aligned, Any]], more: dict[str, Any]) -> Tally:
+        pairs = [aligned for aligned, _ in found]
+        student, axis = pairs[0].student, pairs[0].axis
+        ours, theirs = [x.student for x in pairs], [x.teacher for x in pairs]
+        if found[0][1] is None:
+            axis = (1 if student.ndim >= 4 else -1) if axis is None else axis
+            size = masks.positions(student, None, axis) if student.ndim > 1 else student.numel()
+        else:
+            own = [x.plain_mask(*each) for x, each in zip(self._pairings, found, strict=True)]
+            size = own[0].count_nonzero().to(student.device)
+            if self._takes_mask:
+                more["mask"] = own if self.ends.listed else own[0]
+            else:
+                axes = [pair.axis for pair in pairs]
+                ours, theirs = (list(map(_kept, side, own, axes)) for side in (ours, theirs))
+                more = {name: _kept(value, own[0], axis) for name, value in more.items()}
+                if not len(ours[0]):
+                    return Tally(ours[0].sum(), 0)
+        sides = [ours, theirs] if self.ends.teacher or self.ends.target else [ours]
+        given: Sequence[Any]
+        if self.ends.listed:
+            given = sides if self.ends.teacher else [ours, *theirs[: len(sides) - 1]]
+        else:
+            given = [side[0] for side in sides]
+        return _as_tally(self.loss(*given, **more), size)

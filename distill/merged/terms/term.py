@@ -1,0 +1,239 @@
+"""A loss attached to variables, and the weighted sum of all such terms."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.errors import DistillError, InputError, NameClash
+from distill.graph import trees
+from distill.graph.faster.deferred import computed
+from distill.graph.faster.logits import Logits
+from distill.losses import Loss, Tally
+from distill.merged.result import Result, Waiting
+from distill.merged.terms.balance import Balance, squares
+from distill.merged.terms.fusing import Request, fuse
+from distill.merged.terms.links import Link
+from distill.merged.terms.optimizers import Clock
+from distill.schedules import Setting, value_at
+
+# The tally and the measure of each link that was computed with its head.
+Fused = Mapping[Link, tuple[Tally, Any]]
+
+
+class Term(nn.Module):
+    """One entry of `result.terms`: a loss and its weight, with a link for each teacher."""
+
+    def __init__(self, name: str, links: Sequence[Link], weight: Setting, balance: bool) -> None:
+        super().__init__()
+        self.name, self.weight = name, weight
+        # One that is not active is left out, and so are the variables that only it needs.
+        self.active = True
+        # The call that made it, to know a repeat by.
+        self.call = ""
+        self.links = nn.ModuleList(links)
+        self.balance = Balance() if balance else None
+        self._links = list(links)
+
+    def all_links(self) -> list[Link]:
+        return self._links
+
+    @property
+    def loss(self) -> Callable[..., Any]:
+        return self._links[0].loss
+
+    @property
+    def adapter(self) -> nn.Module | None:
+        """That of its first variable and teacher."""
+        return next(iter(self._links[0].adapters), None)
+
+    @property
+    def scheduled(self) -> bool:
+        return callable(self.weight) or bool(isinstance(self.loss, Loss) and self.loss.schedules)
+
+    def forward(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock, fused: Fused
+    ) -> tuple[Tally, float | Tensor] | None:
+        """Its tally and its factor; None if a variable did not run."""
+        try:
+            return self._compute(variables, inputs, clock, fused)
+        except DistillError as error:
+            raise type(error)(f"In the loss '{self.name}': {error}") from None
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            ends = self._links[0].ends
+            given = [variables.get(x, inputs.get(x)) for x in (*ends.variables, *ends.sources)]
+            shapes = [list(x.shape) for x in given if isinstance(x, Tensor)]
+            raise InputError(f"The loss '{self.name}' fails on shapes {shapes}: {error}") from error
+
+    def _weight(self, clock: Clock) -> float:
+        return (
+            value_at(self.weight, clock.step, clock.total) if callable(self.weight) else self.weight
+        )
+
+    def _ready(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock
+    ) -> tuple[list[Link], Any, Any]:
+        """The links whose variables ran, with their schedules set; the target; and the mask."""
+        ends = self._links[0].ends
+        if any(name not in inputs and variables[name] is None for name in ends.sources):
+            return [], None, None
+        target, mask = (x and inputs.get(x, variables.get(x)) for x in (ends.target, ends.mask))
+        if ends.target is not None and target is None:
+            raise InputError(f"it needs '{ends.target}', but it is None.")
+        links = [
+            x
+            for x in self._links
+            if x.share and all(variables[n] is not None for n in x.ends.variables)
+        ]
+        for link in links:
+            if isinstance(link.loss, Loss) and link.loss.schedules:
+                link.loss.follow_schedules(clock.step, clock.total)
+        return links, target, ends.mask_from(mask)
+
+    @property
+    def is_fusable(self) -> bool:
+        """Several teachers' influences on one variable do not add up."""
+        return self.balance is None or len(self._links) == 1
+
+    def requests(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock
+    ) -> list[Request]:
+        try:
+            links, target, mask = self._ready(variables, inputs, clock)
+            weight = self._weight(clock)
+        except DistillError:
+            return []  # `forward` says so, with the term's name
+        balance, total = self.balance, sum(link.share for link in links)
+        factor = weight * (1 if balance is None else balance.factor)
+        measure = squares if balance is not None and balance.is_due else None
+        return [Request(x, target, mask, factor * x.share / total, measure) for x in links]
+
+    def _compute(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock, fused: Fused
+    ) -> tuple[Tally, float | Tensor] | None:
+        links, target, mask = self._ready(variables, inputs, clock)
+        if not links:
+            return None
+        tallies = [fused[x][0] if x in fused else x(variables, target, mask) for x in links]
+        tally = tallies[0]
+        if len(links) > 1:
+            mean: Any = sum(x.share * each.mean for x, each in zip(links, tallies, strict=True))
+            tally = Tally(mean * tally.size / sum(link.share for link in links), tally.size)
+        if self.balance is None:
+            return tally, self._weight(clock)
+        own = trees.tensors_in([variables[name] for name in links[0].ends.student])
+        measured = fused[links[0]][1] if links[0] in fused else None
+        own = [x for x in own if x.requires_grad]
+        return tally, self.balance(
+            tally, own if links[0] in fused else computed(own), measured
+        ) * self._weight(clock)
+
+
+def _key(term: Term) -> str:
+    """By name, so that a state dict does not depend on the order of `add_loss` calls."""
+    return "term_" + term.name.replace("%", "%25").replace(".", "%2E")
+
+
+class Terms(nn.Module):
+    """The terms of a merged program, in the order added."""
+
+    def __init__(self, student: nn.Module) -> None:
+        super().__init__()
+        self.clock = Clock(student)
+        self._reported: set[str] = set()
+
+    def add(self, term: Term) -> None:
+        self.add_module(_key(term), term)
+
+    def remove(self, term: Term) -> None:
+        del self._modules[_key(term)]
+
+    def free_names(self, loss: Any, name: str | None, parts: list[str] | None) -> list[str]:
+        """For a new term, or for one on each of the `parts`."""
+        taken = {term.name for term in self.all()}
+
+        def spelled(stem: str) -> list[str]:
+            return [stem] if parts is None else [f"{stem}/{part}" for part in parts]
+
+        if name is None:
+            stem = getattr(loss, "__name__", type(loss).__name__).strip("<>")
+            numbered = (f"{stem}_{number}" for number in range(2, len(taken) + 3))
+            return next(x for x in map(spelled, (stem, *numbered)) if taken.isdisjoint(x))
+        if not isinstance(name, str) or not name:
+            raise InputError(f"A loss's name is a string, not {name!r}.")
+        if clashing := taken.intersection(spelled(name)):
+            raise NameClash(
+                f"There is already a loss named '{min(clashing)}'. Choose another name, or call "
+                "remove_loss first."
+            )
+        return spelled(name)
+
+    def all(self) -> list[Term]:
+        return [term for term in self._modules.values() if isinstance(term, Term)]
+
+    def active(self) -> list[Term]:
+        return [term for term in self.all() if term.active]
+
+    def _scheduled(self) -> bool:
+        return any(term.scheduled for term in self.all())
+
+    def forward(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], output: Any
+    ) -> Result:
+        result = self.weighted(variables, inputs, output)
+        if not torch.compiler.is_compiling():
+            self._watch(result)
+        return result
+
+    def weighted(
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], output: Any
+    ) -> Result:
+        """`variables` holds None for one that did not run; `inputs`, for one that is absent."""
+        values, sums, counts, weights, skipped = {}, {}, {}, {}, []
+        total: Tensor | None = None
+        fused: Fused = {}
+        if waiting := any(isinstance(value, Logits) for value in variables.values()):
+            own = (x for x in self.active() if x.is_fusable)
+            fused = fuse(
+                [x for term in own for x in term.requests(variables, inputs, self.clock)], variables
+            )
+        for term in self.active():
+            name, outcome = term.name, term(variables, inputs, self.clock, fused)
+            if outcome is None:
+                skipped.append(name)
+                continue
+            tally, weight = outcome
+            sums[name], size, weights[name] = tally.sum, tally.size, weight
+            value = values[name] = tally.mean
+            is_tensor = isinstance(size, Tensor)
+            counts[name] = size if is_tensor else torch.full((), size, device=value.device)
+            value = value * weight if isinstance(weight, Tensor) or weight != 1 else value
+            total = value if total is None else total + value
+        if total is None:
+            total = torch.zeros((), requires_grad=bool(skipped) and torch.is_grad_enabled())
+        output = Waiting(output) if waiting else output
+        return Result(total, values, output, tuple(skipped), sums, counts, weights)
+
+    def _watch(self, result: Result) -> None:
+        if self.training and result.loss.requires_grad:
+            self.clock.note_call(not self.clock.step and self._scheduled())
+        # Elsewhere, looking would make every step wait for the device.
+        if result.loss.is_cpu and not math.isfinite(result.loss.item()):
+            for name, value in result.non_finite().items():
+                if name not in self._reported:
+                    self._reported.add(name)
+                    warnings.warn(f"The loss '{name}' is {value}.", RuntimeWarning, stacklevel=8)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self._scheduled():
+            destination[prefix + "step"] = torch.tensor(self.clock.step)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *more: Any) -> None:
+        if prefix + "step" in state_dict:
+            self.clock.step = int(state_dict.pop(prefix + "step"))
+        super()._load_from_state_dict(state_dict, prefix, *more)

@@ -1,0 +1,1 @@
+"""The printout, the diagram and the pictures."""

@@ -1,0 +1,216 @@
+"""A model as a tree of modules, ops and blocks, folded to fit a printout or a diagram."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+from distill.graph.describe import described, sized
+from distill.graph.naming.names import Variable
+from distill.graph.program import Block, Call, values_in
+from distill.merged.members import Member
+
+# A run of repeats may have this many members in each.
+_LONGEST_PERIOD = 4
+
+
+@dataclass(eq=False)
+class Node:
+    # The model's own name for it.
+    name: str
+    # A module's class, "op", "loop" or "branch".
+    kind: str
+    # Its calls: one, or one for each step of a loop. A block has none.
+    calls: list[Call] = field(default_factory=list)
+    block: Block | None = None
+    children: list["Node"] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    # The nodes that it stands for, if it is a fold; and whether those are alike.
+    folded: list["Node"] = field(default_factory=list)
+    note: str = ""
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    @cached_property
+    def parameters(self) -> int:
+        module = self.calls[0].module if self.calls else None
+        return 0 if module is None else sum(x.numel() for x in module.parameters())
+
+    @cached_property
+    def likeness(self) -> Any:
+        shapes = [x.shape for call in self.calls[:1] for x in values_in(call.output)]
+        kind = self.name.rpartition("/")[2].partition("@")[0] if self.kind == "op" else self.kind
+        return self.block or (kind, shapes, self.parameters)
+
+    @property
+    def trips(self) -> int:
+        inner = (x.trips if x.block else 1 for x in self.children)
+        own = [
+            len(x.calls) if not x.calls[0].fused else x.variables[0].shape[1]
+            for x in self.children
+            if x.calls and (x.variables or not x.calls[0].fused)
+        ]
+        return max(own, default=max(inner, default=0))
+
+    def gives(self, prefix: str) -> str:
+        """Its variables, by name where that is not its own."""
+        # Deeply nested parts, such as those of a cache, are only counted.
+        shallow = [x for x in self.variables if x.name.count("[") < 4] or self.variables[:1]
+        named = [
+            (x.name != self.name) * f"{prefix}{x.name} " + sized(x.shape, x.dtype)
+            for x in shallow[:4]
+        ]
+        more = [f"{len(self.variables) - len(named)} more"] * (len(self.variables) > len(named))
+        return ", ".join([*named, *more]) or described(self.calls[0].output)
+
+
+def _within(block: Block | None, outer: Block | None) -> list[Block]:
+    """The blocks from inside `outer` down to `block`."""
+    chain: list[Block] = []
+    while (
+        block is not None and block.kind != "main" and (outer is None or block.name != outer.name)
+    ):
+        chain.insert(0, block)
+        block = block.parent
+    return chain
+
+
+def tree_of(member: Member) -> Node:
+    """Each loop once."""
+    names, calls = member.model.names, member.model.names.program.calls
+    variables: dict[Call, list[Variable]] = {}
+    for variable in names.variables().values():
+        if variable.call is not None and variable.kind != "input":
+            variables.setdefault(variable.call, []).append(variable)
+    root = Node(
+        "output",
+        type(member.model.module).__name__,
+        [calls[-1]],
+        variables=variables.get(calls[-1], []),
+    )
+    nodes, places = {calls[-1]: root}, dict[Any, Node]()
+    for call in sorted(calls[:-1], key=lambda call: call.start):
+        assert call.parent is not None
+        parent = nodes[call.parent]
+        for block in _within(call.block, call.parent.block):
+            if (parent, block.name) not in places:
+                places[parent, block.name] = Node(block.name, block.kind, block=block)
+                parent.children.append(places[parent, block.name])
+            parent = places[parent, block.name]
+        place = (parent, call.key, call.site) if call.looped else call
+        if place not in places:
+            kind = "op" if call.module is None else type(call.module).__name__
+            places[place] = Node(call.key, kind)
+            parent.children.append(places[place])
+        nodes[call] = node = places[place]
+        node.calls.append(call)
+        if not node.variables and (own := variables.get(call)):
+            node.variables, numbered = own, own[0].name.removeprefix(call.key).partition("[")[0]
+            node.name = call.key + numbered
+    return root
+
+
+def _repeats(nodes: list[Node], start: int, pinned: Collection[Node]) -> tuple[int, int]:
+    """The period and the length of the longest run from `start`."""
+    best = 1, 1
+    for period in range(1, _LONGEST_PERIOD + 1):
+        end = start
+        while end < len(nodes) and nodes[end] not in pinned:
+            if end >= start + period and nodes[end].likeness != nodes[end - period].likeness:
+                break
+            end += 1
+        length = (end - start) // period * period
+        best = (period, length) if length >= 2 * period and length > best[1] else best
+    return best
+
+
+def _span(nodes: list[Node]) -> str:
+    """Such as `layers.0 to 11`."""
+    first, last = nodes[0].name, nodes[-1].name
+    return f"{first} to {last.removeprefix(first.rpartition('.')[0] + '.')}"
+
+
+def _folded(nodes: list[Node], pinned: Collection[Node], most: int) -> list[Node]:
+    shown, start = [], 0
+    while start < len(nodes):
+        period, length = _repeats(nodes, start, pinned)
+        run, start = nodes[start : start + length], start + length
+        kinds = ", ".join(
+            x.name.rpartition("/")[2] if x.kind == "op" else x.kind for x in run[:period]
+        )
+        kind = f"{length // period} x " + (kinds if period == 1 else f"({kinds})")
+        shown.append(run[0] if length == 1 else Node(_span(run), kind, folded=run))
+    if len(shown) <= most:
+        return shown
+    # Too many that are all different: those in the middle become one.
+    kept: list[Node] = []
+    for index, node in enumerate(shown):
+        if node in pinned or not most // 2 <= index < len(shown) - most // 2 + 1:
+            kept.append(node)
+        elif kept[-1].kind == "...":
+            kept[-1].folded += node.folded or [node]
+            kept[-1].name = _span(kept[-1].folded)
+        else:
+            kept.append(Node(node.name, "...", folded=list(node.folded or [node])))
+    return kept
+
+
+@dataclass(frozen=True)
+class View:
+    # How many modules deep, and whether ops show.
+    depth: float
+    ops: bool
+    # Fold repeats, and leave at most so many children under one parent. None folds nothing.
+    most: int | None = None
+
+
+def viewed(node: Node, view: View, pinned: Collection[Node], depth: int = 0) -> Node:
+    """A copy with only what the view shows. The `pinned` nodes always show."""
+    depth += node.block is None
+    children = [
+        x
+        for x in node.children
+        if x in pinned or (depth <= view.depth and (view.ops or x.kind != "op"))
+    ]
+    if depth > view.depth and children:  # with their neighbours, so that no gap goes unmarked
+        children = [x for x in node.children if x in pinned or x.kind != "op"]
+    children = children if view.most is None else _folded(children, pinned, view.most)
+    return replace(node, children=[viewed(x, view, pinned, depth) for x in children])
+
+
+def pinned_by(root: Node, keys: Collection[str]) -> set[Node]:
+    """The nodes of these modules and ops, and those around them."""
+    found: set[Node] = set()
+
+    def visit(node: Node) -> bool:
+        inner = [visit(child) for child in node.children]
+        if any(inner) or (node.calls and node.calls[0].key in keys):
+            found.add(node)
+        return node in found
+
+    visit(root)
+    return found
+
+
+def fitted(root: Node, pinned: Collection[Node], room: int) -> tuple[Node, bool]:
+    """The deepest view that has at most `room` nodes; and whether it shows everything."""
+
+    def size(node: Node) -> int:
+        return sum(1 for _ in node.walk()) - 1
+
+    if size(root) <= room:
+        return root, True
+    best = viewed(root, View(1, False, room), pinned)
+    for depth in count(2):
+        deeper = viewed(root, View(depth, False, room), pinned)
+        if size(deeper) > room:
+            break
+        if size(deeper) == size(best) and depth > 8:
+            with_ops = viewed(root, View(depth, True, room), pinned)
+            return (with_ops if size(with_ops) <= room or not size(best) else best), False
+        best = deeper
+    return best, False

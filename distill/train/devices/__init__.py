@@ -1,0 +1,1 @@
+"""Where and how a run computes: hardware, ranks, and the choices tuned to them."""

@@ -1,0 +1,93 @@
+"""Pick the precision, the memory format and whether to compile, where the settings say `auto`.
+
+No choice depends on a clock, so the same run on the same hardware always gets the same ones.
+"""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from distill.data.samples import Batch
+from distill.graph import attributes, modes, trees
+from distill.models.costs import parameter_count
+from distill.train.devices.hardware import Hardware
+from distill.train.routing import Route
+from distill.train.settings import AUTO, TrainerSettings
+
+# Smaller models spend their time in Python, where none of this helps.
+_LARGE = 2_000_000
+_CONVOLUTIONAL = 100_000
+# Compiling takes minutes.
+_LONG = 5_000
+
+
+def _runs(model: nn.Module, role: str, example: Batch, hardware: Hardware) -> bool:
+    """Whether a copy gives finite outputs, and as the student a gradient, with these choices."""
+    model, trains = attributes.runnable(model), role == "student"
+    batch = hardware.moved({key: value[:2] for key, value in example.items()})
+    args, keywords = Route(model, batch, role)(batch)
+    try:
+        with (
+            modes.preserved_random_state(),
+            modes.in_mode(model, trains),
+            torch.set_grad_enabled(trains),
+        ):
+            with hardware.autocast():
+                outputs = trees.tensors_in(model(*args, **keywords), 0)
+            if trained := [x.sum() for x in outputs if x.requires_grad]:
+                torch.autograd.backward(trained)
+    except (RuntimeError, ValueError, TypeError, AssertionError):
+        return False
+    return not any(x.isnan().any() for x in outputs)
+
+
+def tuned(
+    settings: TrainerSettings,
+    hardware: Hardware,
+    models: Sequence[nn.Module],
+    example: Batch,
+    steps: int,
+) -> Hardware:
+    """`models` are the teacher and the student."""
+    layers = [module for model in models for module in model.modules()]
+    device, size = hardware.device, sum(map(parameter_count, models))
+    is_recurrent = any(isinstance(x, nn.RNNBase | nn.RNNCellBase) for x in layers)
+    is_plain = all(x.dtype is torch.float32 for model in models for x in model.parameters())
+
+    def tried(**choice: object) -> Hardware:
+        chosen = replace(hardware, **choice)  # type: ignore[arg-type]
+        roles = zip(models, ("teacher", "student"), strict=True)
+        return chosen if all(_runs(*each, example, chosen) for each in roles) else hardware
+
+    if (
+        settings.precision == AUTO
+        and size >= _LARGE
+        and is_plain
+        and not is_recurrent
+        and modes.has_bfloat16(device)
+    ):
+        hardware = tried(dtype=torch.bfloat16)
+    kernels = sum(parameter_count(x) for x in layers if isinstance(x, nn.Conv2d))
+    has_maps = any(isinstance(x, Tensor) and x.ndim == 4 for x in example.values())
+    gains = device.type == "cpu" or (device.type == "cuda" and hardware.dtype is not None)
+    if settings.memory_format == "channels_last":
+        hardware = replace(hardware, channels_last=True)
+    elif (
+        settings.memory_format == AUTO
+        and gains
+        and has_maps
+        and kernels >= max(_CONVOLUTIONAL, size / 2)
+    ):
+        hardware = tried(channels_last=True)
+    can_compile = device.type == "cuda" and importlib.util.find_spec("triton") is not None
+    pays = (
+        can_compile
+        and size >= _LARGE
+        and steps >= _LONG
+        and settings.strategy == "ddp"
+        and not settings.recompute
+    )
+    return replace(hardware, compiles=pays if settings.compile is None else settings.compile)

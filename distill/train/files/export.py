@@ -1,0 +1,181 @@
+"""Write the plain student for use elsewhere, and check what was written against it."""
+
+import copy
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.data.samples import Batch
+from distill.errors import DistillError, ExportError, MissingPackage
+from distill.graph.opened.recurrent import exportable_at_any_length
+from distill.models.weights import load_weights, save_weights
+from distill.optional import require
+from distill.train.routing import Route, main_output
+
+# Each format's file in the folder of exports.
+FORMATS = {
+    "safetensors": "student.safetensors",
+    "huggingface": "student",
+    "torch": "student.pt2",
+    "onnx": "student.onnx",
+}
+Run = Callable[[Batch], Tensor]
+
+
+class _Flat(nn.Module):
+    """The student with tensors by position, and its logits alone as output."""
+
+    def __init__(self, student: nn.Module, route: Route) -> None:
+        super().__init__()
+        self.student, self._route = student, route
+        key, name = route.first
+        # The batch's entry for each input, by the input's name.
+        self.keys = ({name or key: key} if key else {}) | route.keywords
+
+    def inputs(self, batch: Batch) -> tuple[Tensor, ...]:
+        return tuple(batch[key] for key in self.keys.values())
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        args, keywords = self._route(dict(zip(self.keys.values(), inputs, strict=True)))
+        return main_output(self.student(*args, **keywords))
+
+
+def _safetensors(flat: _Flat, path: Path, *_: Any) -> Run:
+    save_weights(flat.student, path)
+    again = copy.deepcopy(flat)
+    for parameter in again.parameters():
+        parameter.zero_()
+    load_weights(again.student, path)
+    return lambda batch: again(*flat.inputs(batch))
+
+
+def _huggingface(flat: _Flat, path: Path, *_: Any) -> Run:
+    student: Any = flat.student
+    if not hasattr(student, "save_pretrained"):
+        raise ExportError(f"{type(student).__name__} is no Hugging Face model. Use safetensors.")
+    if hasattr(student, "merge_and_unload"):  # LoRA's updates go into the weights
+        student = copy.deepcopy(student).merge_and_unload()
+    student.save_pretrained(path)
+    again = copy.copy(flat)
+    again._modules = {"student": type(student).from_pretrained(path).eval()}
+    return lambda batch: again(*flat.inputs(batch))
+
+
+def _torch(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Run:
+    inputs = flat.inputs(example)
+    shapes = tuple({axis: torch.export.Dim.AUTO for axis in free if axis < x.ndim} for x in inputs)
+    with exportable_at_any_length():
+        torch.export.save(torch.export.export(flat, inputs, dynamic_shapes=(shapes,)), path)
+    again = torch.export.load(path).module()
+    return lambda batch: again(*flat.inputs(batch))
+
+
+def _onnx(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Run:
+    runtime, _ = require("onnxruntime"), require("onnx")
+    inputs, names = flat.inputs(example), list(flat.keys)
+    titles = [{axis: ("batch", "length")[axis] for axis in free if axis < x.ndim} for x in inputs]
+    common: dict[str, Any] = {"input_names": names, "output_names": ["output"]}
+    if any(isinstance(module, nn.RNNBase) for module in flat.modules()):
+        # Only the tracing exporter writes an RNN as one op for any length.
+        axes = dict(zip(names, titles, strict=True))
+        torch.onnx.export(
+            flat, inputs, path, dynamo=False, dynamic_axes=axes | {"output": {0: "batch"}}, **common
+        )
+    else:
+        require("onnxscript")
+        shapes = tuple(dict.fromkeys(own, torch.export.Dim.AUTO) for own in titles)
+        small = sum(x.nbytes for x in flat.state_dict().values()) < 2**30
+        torch.onnx.export(
+            flat,
+            inputs,
+            path,
+            dynamic_shapes=(shapes,),
+            external_data=not small,
+            verbose=False,
+            **common,
+        )
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(batch: Batch) -> Tensor:
+        feed = {each.name: batch[flat.keys[each.name]].numpy() for each in session.get_inputs()}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
+_WRITERS = {
+    "safetensors": _safetensors,
+    "huggingface": _huggingface,
+    "torch": _torch,
+    "onnx": _onnx,
+}
+
+
+def _check(run: Run, flat: _Flat, batches: Sequence[Batch]) -> None:
+    for batch in batches:
+        expected, got = flat(*flat.inputs(batch)), run(batch)
+        scale = float(expected.nan_to_num(0, 0, 0).abs().max())
+        if got.shape != expected.shape or not torch.allclose(
+            got, expected, 1e-3, 1e-3 * scale + 1e-6
+        ):
+            shapes = [list(x.shape) for x in flat.inputs(batch)]
+            raise ExportError(
+                f"On inputs of the shapes {shapes}, it gives other outputs than the student."
+            )
+
+
+def export(
+    student: nn.Module, batches: Sequence[Batch], kind: str, folder: Path, tokenizer: Any = None
+) -> Path:
+    """Write a copy of `student` for the CPU. It is kept only if it gives the student's outputs.
+
+    The first batch is the example. The check also runs the others, and a smaller and shorter one.
+    """
+    if kind not in FORMATS:
+        raise ExportError(f"The format is one of {', '.join(FORMATS)}, not '{kind}'.")
+    example = batches[0]
+    flat = _Flat(copy.deepcopy(student), Route(student, example, "student")).cpu().eval()
+    mask = example.get("attention_mask", example.get("mask"))
+    free = (0,) if mask is None else (0, 1)
+    smaller = {key: value[:1] for key, value in example.items()}
+    if mask is not None and mask.shape[1] > 2:
+        cut = (key for key in flat.keys.values() if example[key].shape[:2] == mask.shape)
+        smaller |= {key: smaller[key][:, :-1] for key in cut}
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as trial,
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        try:
+            _check(
+                _WRITERS[kind](flat, Path(trial, FORMATS[kind]), example, free),
+                flat,
+                [*batches, smaller],
+            )
+        except MissingPackage:
+            raise
+        except Exception as error:  # the exporters raise many kinds of their own
+            reason = (
+                str(error)
+                if isinstance(error, DistillError)
+                else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            )
+            raise ExportError(
+                f"The export as {kind} failed, and nothing was kept. {reason}"
+            ) from error
+        if tokenizer is not None:
+            tokenizer.save_pretrained(
+                Path(trial, "student" if kind == "huggingface" else "tokenizer")
+            )
+        for made in Path(trial).iterdir():
+            if made.is_dir():
+                shutil.rmtree(folder / made.name, ignore_errors=True)
+            made.replace(folder / made.name)
+    return folder / FORMATS[kind]
