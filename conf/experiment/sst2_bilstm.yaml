@@ -6,7 +6,7 @@ defaults:
   - override /student: bilstm
   - override /losses: auto
 
-data: {augment: {copies: 8}}
+data: {augment: {copies: 4}}
 student: {embedding: 96}
 trainer: {epochs: 3}
 optimizer: {lr: 0.005}

@@ -8,4 +8,4 @@ defaults:
 
 student: {layers: 0.5}
 trainer: {epochs: 1, batch_size: 32}
-optimizer: {lr: 0.0001}
+optimizer: {lr: 0.00005}

@@ -83,6 +83,12 @@ def _messages(row: dict[str, Any]) -> list[dict[str, str]]:
     messages = [{plain(key): value for key, value in each.items()} for each in given]
     if not all(isinstance(each.get(key), str) for each in messages for key in ("role", "content")):
         raise ValueError("each message needs a `role` and a `content`, as text")
+    for each in messages:
+        is_answer = plain(each["role"]) == "assistant"  # which may hold a tool's call instead
+        if not each["role"].strip() or (
+            is_answer and not (each["content"].strip() or len(each) > 2)
+        ):
+            raise ValueError(f"a message is empty: {each}")
     return [each | {"role": plain(each["role"])} for each in messages]
 
 

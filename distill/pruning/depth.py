@@ -1,8 +1,9 @@
 """Remove whole layers from a stack of repeated ones."""
 
+import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +17,7 @@ from distill.graph import attributes, hooks, modes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.program import Call, Program, values_in
 from distill.graph.running.intercept import Interception
+from distill.losses import KD
 from distill.pruning.amounts import check_ratio
 from distill.pruning.analysis import in_mode, recorded, results_in
 from distill.pruning.check import MISFITS, TOLERANCE, first_difference, sample
@@ -25,6 +27,8 @@ from distill.pruning.plan import Plan
 # One share for every stack; or for each by name, a share or the positions to keep.
 Wanted = float | Mapping[str, float | Sequence[int]]
 
+# Each layer is tried this many times at most, on this many batches.
+_ROUNDS, _BATCHES = 6, 2
 _COUNT = re.compile(r"(layers?|blocks|depth)$")
 _INDEX = re.compile(r"layer_(idx|id|index|number)$")
 _PER_LAYER = re.compile(r"layer_types$|_layers$")
@@ -80,44 +84,70 @@ def _stacks(model: nn.Module, program: Program) -> dict[str, _Stack]:
     return found
 
 
-def _around(stack: ExitStack, layer: nn.Module, change: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Replace the first tensor that `layer` gives, by a function of the first it took and that."""
+def _skip(stack: ExitStack, layer: nn.Module) -> None:
+    """Replace the first tensor that `layer` gives by the first that it took."""
     taken: list[Tensor] = []
 
     def after(_: nn.Module, __: Any, output: Any) -> Any:
         first = trees.tensors_in(output)[0]
-        changed = change(taken.pop(), first)
+        changed = taken.pop()
         return trees.map_tensors(lambda x: changed if x is first else x, output, 0)
 
     hooks.before_call(stack, layer, lambda x: taken.append(trees.tensors_in(x)[0].clone()))
     stack.callback(layer.register_forward_hook(after).remove)
 
 
-def _influence(
-    model: nn.Module, stacks: Mapping[str, _Stack], batches: Sequence[Arguments]
-) -> dict[nn.Module, float]:
-    """How far each layer turns its input: one less the cosine (Men et al. 2024, ShortGPT)."""
-    found: dict[nn.Module, float] = defaultdict(float)
+def _run_without(model: nn.Module, layers: Iterable[nn.Module], arguments: Arguments) -> Any:
+    with ExitStack() as stack:
+        for layer in layers:
+            _skip(stack, layer)
+        return Interception().run(model, arguments)
 
-    def measuring(layer: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
-        def measure(taken: Tensor, given: Tensor) -> Tensor:
-            before, after = (x.float().reshape(len(x), -1) for x in (taken, given))
-            found[layer] += float(1 - torch.cosine_similarity(before, after).mean())
-            return given
 
-        return measure
+def _harm(whole: Any, cut: Any) -> float:
+    """The KL divergence of logits; or else the outputs' relative squared error."""
+    theirs, ours = (getattr(x, "logits", x) for x in (whole, cut))
+    is_logits = isinstance(theirs, Tensor) and (theirs is not whole or theirs.ndim == 2)
+    if is_logits and theirs.shape[-1] > 1 and theirs.ndim < 4:
+        return float(KD(1.0)(ours, theirs).nan_to_num(math.inf))
+    pairs = list(zip(*(trees.tensors_in(results_in(x)) for x in (whole, cut)), strict=False))
+    errors = (
+        (x.float() - y.float()).square().sum() / x.float().square().sum().clamp(min=1e-12)
+        if x.shape == y.shape
+        else torch.ones(())
+        for x, y in pairs
+        if x.is_floating_point()
+    )
+    return sum(float(error.nan_to_num(math.inf)) for error in errors)
 
-    with ExitStack() as stack, modes.frozen(model):
-        for own in stacks.values():
-            for position in own.optional:
-                _around(stack, own.layers[position], measuring(own.layers[position]))
-        for arguments in batches:
-            Interception().run(model, on_device(model, arguments))
-    return found
+
+def _least_missed(
+    model: nn.Module, stack: _Stack, spare: int, batches: Sequence[Arguments]
+) -> list[int]:
+    """Remove those whose absence changes the outputs least (Song et al. 2024, SLEB).
+
+    It is measured again as layers go, since neighbours that each can go often cannot both.
+    """
+    left, gone = list(stack.optional), list[nn.Module]()
+    for rounds in range(_ROUNDS, 0, -1):
+        if len(left) <= spare:
+            break
+        harms = dict.fromkeys(left, 0.0)
+        with modes.frozen(model):
+            for arguments in (on_device(model, each) for each in batches[:_BATCHES]):
+                whole = _run_without(model, (), arguments)
+                for x in left:
+                    harms[x] += _harm(
+                        whole, _run_without(model, [*gone, stack.layers[x]], arguments)
+                    )
+        for position in sorted(left, key=harms.__getitem__)[: -((spare - len(left)) // rounds)]:
+            left.remove(position)
+            gone.append(stack.layers[position])
+    return left
 
 
 def _positions(
-    name: str, stack: _Stack, wanted: Any, influence: Mapping[nn.Module, float]
+    model: nn.Module, name: str, stack: _Stack, wanted: Any, batches: Sequence[Arguments]
 ) -> list[int]:
     count = len(stack.layers)
     needed = set(range(count)).difference(stack.optional)
@@ -131,8 +161,8 @@ def _positions(
         return sorted(kept)
     share = check_ratio(wanted, "layers")
     spare = max(count - int(count * share + 0.5), len(needed), 1) - len(needed)
-    if influence:
-        chosen = sorted(stack.optional, key=lambda x: -influence[stack.layers[x]])[:spare]
+    if batches:
+        chosen = _least_missed(model, stack, spare, batches)
     else:  # evenly, from the last to the first
         gaps = max(spare - 1 + bool(needed), 1)
         last = len(stack.optional) - 1 + bool(needed)
@@ -168,18 +198,19 @@ def _renumber(plan: Plan, shallow: nn.Module, stacks: Mapping[str, _Stack]) -> N
 def _check(model: nn.Module, stacks: Mapping[str, _Stack], plan: Plan, example: Arguments) -> None:
     """The shallower model must equal the whole one with those layers skipped."""
 
-    def outputs(each: nn.Module) -> Any:
+    def outputs(each: nn.Module, skipped: Sequence[nn.Module] = ()) -> Any:
         with in_mode(each, training=False):
-            output = Interception().run(each, example)
+            output = _run_without(each, skipped, example)
         return {("", 0): list(map(sample, trees.tensors_in(results_in(output))))}
 
+    gone = [
+        stacks[name].layers[position]
+        for name, kept in plan.layers.items()
+        for position in set(stacks[name].optional).difference(kept)
+    ]
     try:
         found = outputs(plan.shallower(model))
-        with ExitStack() as stack:
-            for name, kept in plan.layers.items():
-                for position in set(stacks[name].optional).difference(kept):
-                    _around(stack, stacks[name].layers[position], lambda taken, _: taken)
-            failure = first_difference(outputs(model), found, TOLERANCE, 0)
+        failure = first_difference(outputs(model, gone), found, TOLERANCE, 0)
         what = failure and failure.what
     except MISFITS as error:
         what = f"it fails with {type(error).__name__}: {error}"
@@ -193,7 +224,7 @@ def _check(model: nn.Module, stacks: Mapping[str, _Stack], plan: Plan, example: 
 def plan_depth(
     model: nn.Module, example: Arguments, wanted: Wanted, batches: Sequence[Arguments]
 ) -> Plan:
-    """With batches, the layers that change their input least go. Else they go at even gaps."""
+    """With batches, the layers that are missed least go. Else they go at even gaps."""
     model = attributes.runnable(model)
     with in_mode(model, training=False):
         stacks = _stacks(model, recorded(model, example))
@@ -207,8 +238,7 @@ def plan_depth(
         raise InputError(
             f"'{name}' is no stack of layers. Nearest: {', '.join(nearest(str(name), stacks))}."
         )
-    influence = _influence(model, stacks, batches)
-    kept = {name: _positions(name, stacks[name], own, influence) for name, own in each.items()}
+    kept = {name: _positions(model, name, stacks[name], own, batches) for name, own in each.items()}
     plan = Plan(layers={x: own for x, own in kept.items() if len(own) < len(stacks[x].layers)})
     plan.depths = {name: len(stacks[name].layers) for name in plan.layers}
     _renumber(plan, plan.shallower(model), stacks)

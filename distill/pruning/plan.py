@@ -156,6 +156,6 @@ def read_versioned(path: Path, format: str, version: int, title: str) -> dict[st
         raise InputError(f"'{path}' is no {title}.")
     if (found := entries.pop("version", None)) != version:
         raise InputError(
-            f"'{path}' has format version {found}, but this distill reads {version}. Upgrade it."
+            f"'{path}' has format version {found!r}, but this distill reads {version}. Upgrade it."
         )
     return entries

@@ -78,6 +78,7 @@ def test_only_the_assistants_tokens_have_labels(tmp_path):
         (said("a"), "no answer"),
         (said("a " * 50, "b"), "no answer within"),
         (said("a", 3), "as text"),
+        (said("a", " "), "is empty"),
     ],
 )
 def test_a_bad_chat_is_named_by_its_row(tmp_path, row, message):
