@@ -1,5 +1,5 @@
 # @package _global_
-# mdistiller's recipe, for the teacher and then the student. See docs/experiments.md.
+# mdistiller's recipe, for the teacher and then the student. See docs/results.md.
 defaults:
   - override /data: torchvision
   - override /optimizer: sgd

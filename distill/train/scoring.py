@@ -1,10 +1,15 @@
 """Score a model on the held-out data."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+
+from distill.data.batches import is_stream
 from distill.data.samples import LABELS, Batch
 from distill.graph.modes import frozen, preserved_random_state
 from distill.merged.views.pictures import paired_maps
@@ -13,32 +18,61 @@ from distill.train.files.journal import Journal
 from distill.train.loop import Setup
 from distill.train.metrics import Metric, Scores, Tallies
 from distill.train.programs import Distilled, Program
+from distill.train.routing import main_output
 
-Predict = Callable[[Batch], Any]
+_MOST_KEPT = 2**28
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scorer:
     setup: Setup
     metrics: Mapping[str, Metric]
     # Gives the teacher's output, and stands for the teacher.
     distilled: Distilled
+    # The teacher's main output for each held-out batch, and the bytes that are left for more.
+    _kept: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    _room: int = 0
+
+    @contextmanager
+    def settled(self) -> Iterator[None]:
+        """While the teacher stays as it is, it need only answer each batch once."""
+        # Under FSDP, all ranks must run it together, whatever each has room for.
+        is_sharded = self.setup.settings.strategy == "fsdp" and self.setup.ranks.grouped
+        self._room = 0 if is_sharded else _MOST_KEPT
+        try:
+            yield
+        finally:
+            self._kept, self._room = {}, 0
+
+    def _teachers(self, batch: Batch, key: tuple[int, int], whole: bool) -> Any:
+        if key in self._kept and not whole:
+            return self._kept[key].to(self.setup.hardware.device)
+        output = self.distilled.teachers_output(batch)
+        if (
+            self._room
+            and key not in self._kept
+            and (own := main_output(output)).nbytes < self._room
+        ):
+            self._kept[key], self._room = own.to("cpu", copy=True), self._room - own.nbytes
+        return output
 
     def _tallied(
         self, program: Program | None, samples: Any, compare: Callable[[Batch], bool]
     ) -> Scores:
-        setup, teacher = self.setup, self.distilled.teachers_output
+        setup = self.setup
         if program is not None:
             setup.ranks.share(program.buffers())
         tallies = Tallies(setup.batches.data.task, self.metrics)
         with frozen(program or self.distilled), preserved_random_state():
-            for batch, size in setup.batches.evaluation(samples):
+            for place, (batch, size) in enumerate(setup.batches.evaluation(samples)):
                 batch = setup.hardware.moved(batch)
+                teacher = partial(self._teachers, batch, (id(samples), place))
                 if program is None and LABELS not in batch and not self.metrics:
                     return {}
                 with setup.hardware.autocast():
-                    output = teacher(batch) if program is None else program(program.output, batch)
-                    theirs = teacher(batch) if compare(batch) else None
+                    output = teacher(True) if program is None else program(program.output, batch)
+                    # A stream need not give the same batches twice.
+                    theirs = teacher(is_stream(samples)) if compare(batch) else None
                 tallies.update(output, theirs, batch, bool(size))
         if program is not None:
             reshard(program)

@@ -173,7 +173,7 @@ class Trainer:
         """
         if not self.merged.terms.all():
             raise ConfigError("losses needs at least one term.")
-        with self._running(resume, config) as (loop, journal):
+        with self._running(resume, config) as (loop, journal), self._cast.scorer.settled():
             return self._fit(loop, journal)
 
     def prune(self, resume: bool = False, config: str | None = None) -> Metrics:

@@ -11,6 +11,7 @@ from distill import DistillError, losses, merge, models
 from distill.models import ResNet, RowRNN, ViT
 from tests.by_hand import close
 from tests.models import MLP, Net
+from tests.pruning.test_sequences import TEXT_MODELS
 
 LABELS = torch.tensor([0, 1, 1, 0])
 
@@ -196,7 +197,7 @@ def test_a_language_model_gets_its_own_loss_and_the_shared_vocabulary():
         merged(**inputs, labels=inputs["input_ids"]).terms,
         student(**inputs, labels=inputs["input_ids"]),
     )
-    kd = losses.KD(2)(
+    kd = losses.KD(1)(
         own.logits, teacher.eval()(**inputs).logits[..., :50], inputs["attention_mask"]
     )
     close([terms["task"], terms["logits"]], [own.loss, kd])
@@ -379,3 +380,16 @@ def test_more_padding_on_a_decoders_labels_changes_no_term(kind):
     first, second = (merged(**inputs, labels=x) for x in (labels, longer))
     torch.testing.assert_close(first.terms, second.terms)
     assert first.counts["logits"] == 4
+
+
+def test_a_language_models_kd_keeps_its_weight_whatever_the_logits_offset():
+    teacher, student, ids = TEXT_MODELS["gpt2"](), TEXT_MODELS["gpt2"](), torch.randint(50, (2, 6))
+    student.lm_head.bias = torch.nn.Parameter(torch.full((50,), -100.0))
+    merged = merge(teacher, student, ids)
+    merged.add_default_losses("labels", task="language_model")
+    result = merged(ids, labels=ids)
+    logs = [
+        x.logits[:, :-1].flatten(0, 1).log_softmax(1) for x in (result.output, teacher.eval()(ids))
+    ]
+    wanted = torch.nn.functional.kl_div(*logs, reduction="batchmean", log_target=True)
+    torch.testing.assert_close(result.weights["logits"] * result.terms["logits"], wanted)

@@ -108,3 +108,20 @@ def test_small_models_stay_in_fp32(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuning.modes, "has_bfloat16", lambda device: True)
     trainer(tmp_path, epochs=1, progress=True).fit()
     assert "Running on cpu in fp32." in capsys.readouterr().err
+
+
+def test_the_teacher_answers_held_out_data_once_and_agreement_is_its_own(tmp_path):
+    teacher, student, sizes = nn.Linear(4, 3), nn.Linear(4, 3), []
+    held = torch.randn(13, 4)
+    data = Splits(TensorDataset(torch.randn(16, 4)), validation=TensorDataset(held))
+    settings = {"epochs": 3, "batch_size": 8, "progress": False, "device": "cpu"}
+    run = Trainer(teacher, student, data, output_dir=tmp_path, **settings)
+    teacher.register_forward_hook(lambda _, __, output: sizes.append(len(output)))
+
+    def agreement():
+        return pytest.approx(int((teacher(held).argmax(1) == student(held).argmax(1)).sum()) / 13)
+
+    found = run.fit()["student"]["agreement"]
+    assert sizes.count(5) == 1 and found == agreement()
+    teacher.weight.data.neg_()
+    assert run.evaluate()["student"]["agreement"] == agreement()

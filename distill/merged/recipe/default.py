@@ -32,6 +32,8 @@ _TASK_WEIGHT = 0.5
 _TEMPERATURE = 2.0
 # KD's part of the output's influence, where MSE has the rest.
 _KD_SHARE = 0.75
+# Beside a language model's KD, the other terms get this much of their usual influence.
+_BESIDE_TOKENS = 0.1
 # The inputs under which Hugging Face models take their masks.
 _MASKS = "attention_mask", "decoder_attention_mask"
 _LABELS = "labels"
@@ -113,6 +115,10 @@ def _task_entry(survey: Survey, masks: _Masks, target: str, task: str) -> Entry:
     return Entry("task", loss, ending.variable.name, "the labels", more)
 
 
+def _is_on_tokens(members: Members, pair: Proposal) -> bool:
+    return pair.role == "output" and tokens.predicts_tokens(members.student.model, pair.student)
+
+
 def _output_losses(
     members: Members, teacher: Member, pair: Proposal, labelled: bool
 ) -> list[tuple[str, Loss, float]]:
@@ -128,7 +134,9 @@ def _output_losses(
         return [("logits", KD(_TEMPERATURE, sigmoid=True), 1.0)]
     if ours.shape[ours.layout.features or -1] == 1:
         return plain
-    if "masked" in pair.kinds or tokens.predicts_tokens(members.student.model, ours):
+    if _is_on_tokens(members, pair):
+        return [("logits", KD(1.0), 1.0)]
+    if "masked" in pair.kinds:
         return [("logits", KD(_TEMPERATURE), 1.0)]
     # The outputs may be no classes at all. MSE is right for any, and pins what a softmax ignores.
     return [("logits", KD(_TEMPERATURE), _KD_SHARE), ("output", MSE(), 1 - _KD_SHARE)]
@@ -161,20 +169,24 @@ def _distillation_entries(
     several = len(members.teachers) > 1
     for match, share in zip(matches, _shares(members, matches, teacher_weights), strict=True):
         roles = [proposal.role for proposal in match.proposals]
+        rest = _BESIDE_TOKENS if any(_is_on_tokens(members, x) for x in match.proposals) else 1
         for index, pair in enumerate(match.proposals if share else ()):
             inner, place = pair.role in ("hint", "memory"), roles[: index + 1].count(pair.role)
             losses: list[tuple[str, Loss, float]] = [(pair.role, MSE(), 1.0)]
             if pair.role == "output":
                 losses = _output_losses(members, match.teacher, pair, labelled)
             for name, loss, part in losses:
-                weight = share * part * _INFLUENCE[pair.role] / roles.count(pair.role)
-                weight = float(f"{weight:.3g}")
+                # Balancing divides by the logits' length, which over a vocabulary would silence KD.
+                # It is on the task loss's scale as it is.
+                is_plain = isinstance(loss, KD) and _is_on_tokens(members, pair)
+                influence = rest * _INFLUENCE[pair.role] / roles.count(pair.role)
+                weight = float(f"{share * part * (1 if is_plain else influence):.3g}")
                 more = {
                     "teacher": match.teacher.prefix * several + pair.teacher.name,
                     **masks.of(pair.student),
                     # Hints help most early on, and in the end only hold the student back.
                     "weight": Cosine(2 * weight, 0.0) if fades and inner else weight,
-                    "balance": True,
+                    "balance": not is_plain,
                 }
                 if answers is not None and pair.role == "output":
                     more["mask"] = answers + NEXT
