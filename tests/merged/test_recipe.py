@@ -392,4 +392,4 @@ def test_a_language_models_kd_keeps_its_weight_whatever_the_logits_offset():
         x.logits[:, :-1].flatten(0, 1).log_softmax(1) for x in (result.output, teacher.eval()(ids))
     ]
     wanted = torch.nn.functional.kl_div(*logs, reduction="batchmean", log_target=True)
-    torch.testing.assert_close(result.weights["logits"] * result.terms["logits"], wanted)
+    torch.testing.assert_close(result.weights["logits"] * result.terms["logits"], 4 * wanted)

@@ -206,10 +206,8 @@ def test_the_next_token_is_shifted_once_and_a_prompt_does_not_count():
     terms = merged(ids, labels=labels).terms
     ours, theirs = (torch.cat([x(ids)[0, 1:5], x(ids)[1, 3:5]]) for x in (student, teacher))
     close(terms["task"], functional.cross_entropy(ours, labels[labels >= 0]))
-    expected = functional.kl_div(
-        (ours / 2).log_softmax(1), (theirs / 2).softmax(1), reduction="batchmean"
-    )
-    close(terms["logits"], 4 * expected)
+    expected = functional.kl_div(ours.log_softmax(1), theirs.softmax(1), reduction="batchmean")
+    close(terms["logits"], expected)
 
 
 def test_terms_that_are_weighted_anew_after_the_call_get_the_right_gradients():

@@ -179,8 +179,8 @@ def _distillation_entries(
                 # Balancing divides by the logits' length, which over a vocabulary would silence KD.
                 # It is on the task loss's scale as it is.
                 is_plain = isinstance(loss, KD) and _is_on_tokens(members, pair)
-                influence = rest * _INFLUENCE[pair.role] / roles.count(pair.role)
-                weight = float(f"{share * part * (1 if is_plain else influence):.3g}")
+                scale = 1 if is_plain else rest / roles.count(pair.role)
+                weight = float(f"{share * part * scale * _INFLUENCE[pair.role]:.3g}")
                 more = {
                     "teacher": match.teacher.prefix * several + pair.teacher.name,
                     **masks.of(pair.student),
