@@ -236,7 +236,8 @@ def test_the_limit_holds_and_an_old_teacher_makes_room(tmp_path):
 def test_lossy_forms_keep_the_top_logits_with_the_rest_of_the_mass_and_features_to_a_byte():
     teacher, x = nn.Sequential(nn.Linear(3, 40), nn.Linear(40, 30)), torch.randn(4, 5, 3)
     student = copy.deepcopy(teacher)
-    merged = merge(teacher, student, x).store_teachers(top_k=4, int8=True)
+    merged = merge(teacher, student, x, optimize=["store"])  # a fused head would make no logits
+    merged.store_teachers(top_k=4, int8=True)
     merged.add_loss(losses.KD(1.0), "output", "output")
     merged.add_loss(losses.MSE(), "0", "0")
     chances = by_hand(teacher, x).softmax(2)
