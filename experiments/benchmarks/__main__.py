@@ -1,6 +1,8 @@
-"""Prints the speed tables of docs/results.md."""
+"""Prints the tables of docs/benchmarks.md."""
 
 import argparse
+import os
+import tempfile
 
 import torch
 
@@ -14,6 +16,9 @@ parser.add_argument("--rounds", type=int, default=8)
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
 parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 options = parser.parse_args()
+# An earlier run's compiled code would hide the time that compiling takes.
+cache = tempfile.TemporaryDirectory()
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
 device, chosen = torch.device(options.device), options.only
 print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads\n")
 

@@ -91,8 +91,8 @@ def table(work: Workload, rounds: int, device: torch.device, compiles: bool) -> 
     peaks = {x: peak_bytes(partial(made[x].step, *_batch(work, device)), device) for x in made}
     best = min(own for name, own in times.items() if name.startswith("B"))
 
-    def row(name: str, time: float, more: str = "|") -> str:
-        ratios = f"{times[A] / time:.2f} | {best / time:.2f} | {time / times[FLOOR]:.2f}"
+    def row(name: str, time: float, floor: float, more: str = "|") -> str:
+        ratios = f"{times[A] / time:.2f} | {best / time:.2f} | {time / floor:.2f}"
         return f"| {name} | {time * 1e3:.1f} ms | {ratios} | {more} |"
 
     yield (
@@ -101,7 +101,7 @@ def table(work: Workload, rounds: int, device: torch.device, compiles: bool) -> 
         + "|"
     )
     for name, time in times.items():
-        yield row(name, time, f"{starts[name]:.1f} s | {peaks[name] / 1e6:.0f} MB")
+        yield row(name, time, times[FLOOR], f"{starts[name]:.1f} s | {peaks[name] / 1e6:.0f} MB")
 
     if work.lengths:
         lengths = itertools.cycle(work.lengths)
@@ -110,6 +110,8 @@ def table(work: Workload, rounds: int, device: torch.device, compiles: bool) -> 
         yield f"| distill, a new length each batch | | {sum(own[A]) / sum(own[OURS]):.2f} | | | | |"
 
     anew = {OURS: merged()} | ({TUNED: merged(tuned=True)} if gains else {})
-    for name, own in _in_turns(anew, _epochs(work, device)).items():
-        yield row(f"{name}, {EPOCHS} epochs over fixed inputs", statistics.mean(own))
-        yield row(f"{name}, a step from the store", statistics.median(own[2:]))
+    epochs = _in_turns(anew | {FLOOR: made[FLOOR]}, _epochs(work, device))
+    floor = statistics.median(epochs.pop(FLOOR))
+    for name, own in epochs.items():
+        yield row(f"{name}, {EPOCHS} epochs over fixed inputs", statistics.mean(own), floor)
+        yield row(f"{name}, a step from the store", statistics.median(own[2:]), floor)
