@@ -71,8 +71,7 @@ def table(rows: Mapping[str, Sequence[Scores]], score: str = "accuracy") -> Iter
     def mean(title: str, key: str) -> float:
         return statistics.mean(scores[key] for scores in rows[title])
 
-    yield f"| Model | Test {score} | Gap closed | Validation | Parameters | MFLOPs | Latency |"
-    yield "|---" * 7 + "|"
+    yield f"| Model | Test {score} | Gap closed | Validation |\n|---|---|---|---|"
     teacher, alone = mean(TEACHER, score), mean(ALONE, score)
     for title, own in rows.items():
         each = f" ({', '.join(f'{scale * x[score]:.1f}' for x in own)})" * (len(own) > 1)
@@ -82,8 +81,11 @@ def table(rows: Mapping[str, Sequence[Scores]], score: str = "accuracy") -> Iter
             f"{(mean(title, score) - alone) / (teacher - alone):.0%}"
             * (title not in (TEACHER, ALONE)),
             f"{scale * mean(title, f'validation_{score}'):.2f}",
-            f"{own[0]['parameters']:,}",
-            f"{own[0]['flops'] / 1e6:,.1f}",
-            f"{min(x['latency_ms'] for x in own):.2f} ms",
         ]
         yield f"| {' | '.join(cells)} |"
+    # Both from the first run, so that they are for the same sample.
+    student = next(title for title in rows if title not in (TEACHER, ALONE))
+    yield "\n| Model | Parameters | MFLOPs | Latency |\n|---|---|---|---|"
+    for title, first in ((TEACHER, rows[TEACHER][0]), ("Student", rows[student][0])):
+        sizes = f"{first['parameters']:,} | {first['flops'] / 1e6:,.2f}"
+        yield f"| {title} | {sizes} | {first['latency_ms']:.2f} ms |"

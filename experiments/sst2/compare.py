@@ -11,8 +11,8 @@ RUNS = {
     "sst2_bilstm": {
         "auto": Run([], f"{AUTO}, with reworded text"),
         "kd": Run(["losses=kd"], "Plain KD, with reworded text"),
-        # Reworded text has no labels, so the student alone gets its best number of epochs instead.
-        "plain": Run(["data.augment=null", "trainer.epochs=4"], AUTO, ALONE),
+        # Reworded text has no labels, so the student alone gets the epochs that validate best.
+        "plain": Run(["data.augment=null", "trainer.epochs=2"], AUTO, ALONE),
     },
 }
 
