@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from sklearn import metrics
 from torch.nn import functional
 
 from distill.train.metrics import Tallies
+
+metrics = pytest.importorskip("sklearn.metrics")
 
 
 def scored(output, labels, task="auto", teachers=None, own=None):

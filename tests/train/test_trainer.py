@@ -238,6 +238,8 @@ def test_teacher_and_student_get_their_own_form_of_one_view(tmp_path):
     ],
 )
 def test_a_student_learns_from_the_teacher_alone(tmp_path, where, precision):
+    pytest.importorskip("sklearn")
+
     def attach(merged):
         merged.add_default_losses()
 
