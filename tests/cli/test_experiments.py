@@ -58,4 +58,6 @@ def test_a_claim_reads_finished_runs_and_gives_the_gap_closed(tmp_path):
         (folder / "report.html").touch()
     options = comparing.parser("claim", "", 2).parse_args(["--folder", str(tmp_path)])
     lines = list(comparing.table(comparing.results(options, "claim", [], comparing.USUAL)))
-    assert "| 88.00 (80.0, 96.0) | 70% | 50.00 |" in lines[-2] and "| 25% |" in lines[-1]
+    assert "| `losses=auto` | 88.00 (80.0, 96.0) | 70% | 50.00 |" in lines
+    assert "| Plain KD | 70.00 (70.0, 70.0) | 25% | 50.00 |" in lines
+    assert lines[-1] == "| Student | 1,000 | 2.00 | 1.00 ms |"
