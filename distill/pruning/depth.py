@@ -129,20 +129,20 @@ def _least_missed(
     It is measured again as layers go, since neighbours that each can go often cannot both.
     """
     left, gone = list(stack.optional), list[nn.Module]()
-    for rounds in range(_ROUNDS, 0, -1):
-        if len(left) <= spare:
-            break
-        harms = dict.fromkeys(left, 0.0)
-        with modes.frozen(model):
-            for arguments in (on_device(model, each) for each in batches[:_BATCHES]):
-                whole = _run_without(model, (), arguments)
-                for x in left:
-                    harms[x] += _harm(
-                        whole, _run_without(model, [*gone, stack.layers[x]], arguments)
-                    )
-        for position in sorted(left, key=harms.__getitem__)[: -((spare - len(left)) // rounds)]:
-            left.remove(position)
-            gone.append(stack.layers[position])
+    given = [on_device(model, each) for each in batches[:_BATCHES]]
+
+    def harm(position: int) -> float:
+        cuts = (_run_without(model, [*gone, stack.layers[position]], each) for each in given)
+        return sum(map(_harm, wholes, cuts))
+
+    with modes.frozen(model):
+        wholes = [_run_without(model, (), each) for each in given]
+        for rounds in range(_ROUNDS, 0, -1):
+            if len(left) <= spare:
+                break
+            for position in sorted(left, key=harm)[: math.ceil((len(left) - spare) / rounds)]:
+                left.remove(position)
+                gone.append(stack.layers[position])
     return left
 
 
