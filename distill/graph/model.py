@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distill.errors import DistillError, RecordingError
-from distill.graph import hooks, modes, trees
+from distill.graph import examples, hooks, modes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.describe import arguments_described
 from distill.graph.faster.ahead import Ahead, looped_layers
@@ -79,27 +80,15 @@ class Model:
                 self.module(*args, **kwargs)
 
     def _record_example(self) -> Program:
-        try:
-            return self.record(self.example)
-        except (ValueError, AssertionError, RuntimeError) as error:
-            # BatchNorm refuses to train on a batch of 1, and a detector without targets.
-            try:
-                with modes.in_mode(self.module, training=False):
-                    return self.record(self.example)
-            except (ValueError, AssertionError, RuntimeError):
-                raise error from error.__cause__
+        return examples.first_run(self.module, partial(self.record, self.example))
 
     def try_other_mode(self) -> bool:
         """Learn the names that only exist in train or in eval mode. False if already done."""
         if self._tried_both_modes:
             return False
         self._tried_both_modes = True
-        for training in (True, False):
-            try:
-                with modes.in_mode(self.module, training):
-                    self.names.learn(self.record(self.example))
-            except (ValueError, AssertionError, RuntimeError, TypeError):
-                continue  # the example does not suit that mode, so it has no names to give
+        for program in examples.other_runs(self.module, partial(self.record, self.example)):
+            self.names.learn(program)
         return True
 
     def resolve(self, wanted: Sequence[str]) -> tuple[list[Tap], dict[str, Tensor]]:
