@@ -1,46 +1,18 @@
 """The loops and branches of a Python function, read from its bytecode.
 
 Bytecode, because a loop that ran once leaves no other sign, and a function may have no source.
+The answers are the same on every version of Python.
 """
 
-import dis
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
 from functools import cached_property
 from types import CodeType
 
-_JUMPS = frozenset(dis.hasjrel) | frozenset(dis.hasjabs)
-_RETURNS = ("RETURN_VALUE", "RETURN_CONST")
-_ENDS = (*_RETURNS, "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
-_LOOKUPS = frozenset({"getattr", "__getattr__", "get_submodule", "get_parameter"})
+from distill.graph.clues import find_clues
+from distill.graph.instructions import read_instructions
+from distill.graph.loops import ControlFlowGraph, Loop, reachable
 
-
-@dataclass(eq=False)
-class Loop:
-    """A `for` or `while`, with the clues that tell a loop over layers from one over steps."""
-
-    start: int
-    end: int
-    targets: list[str] = field(default_factory=list)
-    # Dotted names, such as ("self", "layers"), that it indexes by one of its own variables.
-    indexed: list[tuple[str, ...]] = field(default_factory=list)
-    # It gives one of its variables to `getattr` or the like.
-    looks_up: bool = False
-    # Its targets that it uses as something other than an index.
-    passed_on: set[str] = field(default_factory=set)
-
-
-def _variables(instruction: dis.Instruction, verb: str) -> list[str]:
-    """The local variables that an instruction loads or stores; a fused one has two."""
-    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-    if "FAST" not in instruction.opname and not instruction.opname.endswith("_DEREF"):
-        return []
-    verbs = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
-    return [name for name, used in zip(names, verbs, strict=False) if used == verb]
-
-
-def _is_subscript(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+__all__ = ["Flow", "Loop"]
 
 
 class Flow:
@@ -48,157 +20,136 @@ class Flow:
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
-        self._instructions = list(dis.get_instructions(code))
-        self._at = {item.offset: place for place, item in enumerate(self._instructions)}
-        self._places = self._canonical_places()
+        self._instructions, places = read_instructions(code)
+        self._graph = ControlFlowGraph(self._instructions)
+        self._copies = self._find_copies()
+        self._places = [self._copies[place][-1] for place in places]
         self._loops_at: dict[int, tuple[Loop, ...]] = {}
+        self._ahead_of: dict[int, frozenset[int]] = {}
 
-    def _canonical_places(self) -> list[int]:
-        # The compiler writes a `while` test twice, and a running call may point at its PRECALL
-        # or its caches. All of those are one place: the last, which is inside the loop.
-        def identity(item: dis.Instruction) -> object:
-            if item.positions is None or item.positions.col_offset is None:
-                return item.offset
-            kind = "JUMP" if item.opcode in _JUMPS else item.opname.removeprefix("PRE")
-            return item.positions, kind
+    def _find_copies(self) -> list[list[int]]:
+        """For each place, all that stand for the same source. The last one names them all.
 
-        last = {identity(item): place for place, item in enumerate(self._instructions)}
-        places: list[int] = []
-        for offset in range(0, len(self.code.co_code), 2):
-            own = self._at.get(offset)
-            places.append(places[-1] if own is None else last[identity(self._instructions[own])])
-        return places
+        The compiler may repeat a `while` test, a `finally` or a short `return`. Of a test, the
+        last copy is the one inside the loop.
+        """
+        identities: list[object] = [
+            place if item.positions.col_offset is None else (item.positions, item.kind)
+            for place, item in enumerate(self._instructions)
+        ]
+        without_errors = reachable([0], self._graph.successors)
+        copies: dict[object, list[int]] = defaultdict(list)
+        for place, identity in enumerate(identities):
+            copies[identity].append(place)
+        for identity, places in copies.items():
+            copies[identity] = [place for place in places if place in without_errors] or places
+        return [copies[identity] for identity in identities]
 
     def place(self, offset: int) -> int:
         """The place of a frame's `f_lasti`."""
         return self._places[offset >> 1]
 
     def where(self, place: int) -> str:
-        positions = self._instructions[place].positions
-        line = positions.lineno if positions else None
+        line = self._instructions[place].positions.lineno
         return f"{self.code.co_filename}:{line or self.code.co_firstlineno}"
-
-    def _successors(self, place: int) -> Iterator[int]:
-        item = self._instructions[place]
-        if item.opcode in _JUMPS and not item.opname.endswith("NO_INTERRUPT"):
-            yield self._at[item.argval]
-        if not item.opname.startswith(_ENDS) and place + 1 < len(self._instructions):
-            yield place + 1
 
     @cached_property
     def loops(self) -> list[Loop]:
         """Every loop, outer ones first."""
-        # Only what runs without an exception counts: a handler also jumps backwards.
-        reached, waiting, spans = {0}, [0], []
-        while waiting:
-            place = waiting.pop()
-            for successor in self._successors(place):
-                if successor <= place:
-                    spans.append((successor, place))
-                if successor not in reached:
-                    reached.add(successor)
-                    waiting.append(successor)
-        loops: list[Loop] = []
-        for start, end in sorted(spans):
-            # `continue` adds spans that share a head or overlap without nesting.
-            for loop in reversed(loops):
-                if loop.start == start or start <= loop.end < end:
-                    loop.end = max(loop.end, end)
-                    break
-            else:
-                loops.append(Loop(start, end))
+        loops = self._graph.find_loops()
         for loop in loops:
-            self._find_clues(loop, loops)
+            elsewhere = set(range(len(self._instructions))) - loop.places
+            trip = reachable([loop.start], self._graph.successors, avoid=elsewhere)
+            inner = [other.places for other in loops if loop.holds(other)]
+            find_clues(loop, self._instructions, trip.difference(*inner))
         return loops
 
     def loops_at(self, place: int) -> tuple[Loop, ...]:
         """The loops around `place`, outermost first."""
         if place not in self._loops_at:
-            self._loops_at[place] = tuple(x for x in self.loops if x.start <= place <= x.end)
+            self._loops_at[place] = tuple(loop for loop in self.loops if place in loop.places)
         return self._loops_at[place]
 
-    def _find_clues(self, loop: Loop, loops: Sequence[Loop]) -> None:
-        items = self._instructions
-        inner = [x for x in loops if x is not loop and loop.start <= x.start <= loop.end]
-        body = range(loop.start, loop.end + 1)
-        own = [p for p in body if not any(x.start <= p <= x.end for x in inner)]
-        stored = {name for place in own for name in _variables(items[place], "STORE")}
-        for item in items[loop.start : loop.end]:
-            if not item.opname.startswith(("EXTENDED_ARG", "FOR_ITER", "UNPACK", "STORE")):
-                break
-            loop.targets += _variables(item, "STORE")
+    def hidden_from(self, loop: Loop, place: int) -> set[str]:
+        """The names that at `place` mean a variable of a comprehension inlined inside `loop`."""
+        return self._instructions[place].hidden_from(self._instructions[loop.start])
 
-        def loaded(places: Sequence[int]) -> set[str]:
-            return {name for place in places for name in _variables(items[place], "LOAD")}
-
-        in_index: set[int] = set()
-        for place in body:
-            if _is_subscript(items[place]):
-                index = range(self._operand_start(place, 1), place)
-                in_index.update(index)
-                if loaded(index) & stored:
-                    loop.indexed.append(self._dotted_name(self._operand_start(place, 2), index[0]))
-            elif isinstance(items[place].argval, str) and items[place].argval in _LOOKUPS:
-                call = next((p for p in body if p > place and "CALL" in items[p].opname), place)
-                loop.looks_up |= bool(loaded(range(place, call)) & stored)
-        loop.passed_on = loaded([p for p in body if p not in in_index]) & set(loop.targets)
-
-    def _operand_start(self, place: int, count: int) -> int:
-        """Where the code starts that pushes the last `count` operands of `place`."""
-        pushed = 0
-        while place > 0 and pushed < count:
-            place -= 1
-            item = self._instructions[place]
-            loads = len(_variables(item, "LOAD"))  # a fused store and load nets nothing
-            pushed += loads or dis.stack_effect(item.opcode, item.arg, jump=False)
-        return place
-
-    def _dotted_name(self, start: int, end: int) -> tuple[str, ...]:
-        first = self._instructions[start]
-        loads = _variables(first, "LOAD") or [str(first.argval)]
-        # A fused load pairs the name with what comes before it, or with its index.
-        names = [loads[0] if start == end else loads[-1]]
-        for item in self._instructions[start + 1 : end]:
-            if item.opname != "LOAD_ATTR":
-                break
-            names.append(item.argval)
-        return tuple(names)
+    def _end_of_trip(self, loop: Loop) -> int:
+        """A place with no instruction, which stands for having finished a trip of `loop`."""
+        return len(self._instructions) + self.loops.index(loop)
 
     @cached_property
-    def _ahead(self) -> list[int]:
-        """For each place, a bit for every place that can follow it in the same trip or later."""
-        ahead = [0] * (len(self._instructions) + 1)
-        for place in reversed(range(len(self._instructions))):
-            ahead[place] = 1 << place
-            for successor in self._successors(place):
-                if successor > place:
-                    ahead[place] |= ahead[successor]
-                elif around := self.loops_at(place):
-                    ahead[place] |= ahead[around[-1].end + 1] | 1 << around[-1].end
-        return ahead
+    def _onward(self) -> dict[int, list[int]]:
+        """The graph without cycles: a jump back ends the trip, and from there the loop is left."""
+        ends = {edge: self._end_of_trip(loop) for loop in self.loops for edge in loop.back_edges}
+        onward = {
+            place: [ends.get((place, to), to) for to in self._graph.successors(place)]
+            for place in range(len(self._instructions))
+        }
+        for loop in self.loops:
+            inner_ends = {self._end_of_trip(x) for x in self.loops if x is loop or loop.holds(x)}
+            following = {to for place in loop.places for to in onward[place]}
+            onward[self._end_of_trip(loop)] = list(following - loop.places - inner_ends)
+        return onward
+
+    def _ahead(self, place: int) -> frozenset[int]:
+        """`place`, and every place that can follow it in the same trip or after its loops."""
+        if place not in self._ahead_of:
+            reached = reachable([place], self._onward.__getitem__)
+            count = len(self._instructions)
+            named = (self._copies[p][-1] if p < count else p for p in reached)
+            self._ahead_of[place] = frozenset(named)
+        return self._ahead_of[place]
+
+    def _is_repeated(self, place: int) -> bool:
+        return len(self._copies[place]) > 1
+
+    def _leads_to(self, first: int, second: int) -> bool:
+        # Two places that were repeated together are compared within one of their copies.
+        copies = self._copies[first]
+        early, late = sorted([copies, self._copies[second]])
+        if late[0] < early[-1] < late[-1]:
+            copies = copies[-1:]
+        return any(second in self._ahead(copy) for copy in copies)
 
     def exclusive(self, first: int, second: int) -> bool:
         """Whether two places lie on different sides of a branch."""
-        return not self._ahead[min(first, second)] >> max(first, second) & 1
+        return not (self._leads_to(first, second) or self._leads_to(second, first))
+
+    def _test_of(self, place: int) -> int | None:
+        """The conditional jump that the value computed at `place` decides, if any."""
+        depth = len(self._instructions[place].hidden)
+        while True:
+            item, successors = self._instructions[place], self._graph.successors(place)
+            # Pass over an inlined comprehension, as over the call that 3.11 has in its place.
+            if len(item.hidden) > depth and item.stores in (None, *item.hidden):
+                place += 1
+            elif item.opname.startswith(("STORE", "POP_TOP", "FOR_ITER")):
+                return None
+            elif len(successors) == 2:
+                return place
+            elif successors and successors[0] > place:
+                place = successors[0]
+            else:
+                return None
 
     def branch_from(self, place: int) -> frozenset[int]:
         """The places that run or not by the test that `place` is part of.
 
         Empty when it is no test, or one that only raises or leaves a loop.
         """
-        items = self._instructions
-        while items[place].opcode not in _JUMPS:
-            if items[place].opname.startswith(("STORE", "POP_TOP", *_ENDS)):
-                return frozenset()
-            place += 1
-        successors = list(self._successors(place))
-        if len(successors) != 2 or items[place].opname == "FOR_ITER" or min(successors) <= place:
+        test = self._test_of(place)
+        if test is None:
             return frozenset()
-        if around := self.loops_at(place):
-            goals = 1 << around[-1].end
+        if around := self.loops_at(test):
+            goals = {self._end_of_trip(around[-1])}
         else:
-            goals = sum(1 << p for p, item in enumerate(items) if item.opname in _RETURNS)
-        one, other = (self._ahead[successor] for successor in successors)
-        if not (one & goals and other & goals):
+            goals = {p for p, item in enumerate(self._instructions) if item.returns}
+        one, other = (self._ahead(side) for side in self._onward[test])
+        if goals.isdisjoint(one) or goals.isdisjoint(other):
             return frozenset()
-        return frozenset(p for p in range(place, len(items)) if (one ^ other) >> p & 1)
+        region = {p for p in one ^ other if p < len(self._instructions)}
+        # A `while` test that is repeated below its body belongs to the next trip.
+        return frozenset(
+            p for p in region if not (self._is_repeated(p) and self._leads_to(p, place))
+        )

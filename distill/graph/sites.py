@@ -52,6 +52,11 @@ def is_ours(code: CodeType) -> bool:
     )
 
 
+def is_comprehension(flow: Flow) -> bool:
+    """Whether `flow` is a generator expression's or, before Python 3.12, a comprehension's."""
+    return flow.code.co_name in ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
+
+
 def is_module_call(frame: FrameType) -> bool:
     return frame.f_code is _MODULE_CALL
 
@@ -64,15 +69,19 @@ def frames(root: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _flow_of(code: CodeType) -> Flow | None:
+    """The control flow of `code`, or None if that is not the model's."""
+    if id(code) not in _flows:
+        _flows[id(code)] = code, None if is_library(code) else Flow(code)
+    return _flows[id(code)][1]
+
+
 def current_site(root: FrameType | None) -> Site:
     steps = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not root:
-        code = frame.f_code
-        known = _flows.get(id(code))
-        if known is None:
-            known = _flows[id(code)] = code, None if is_library(code) else Flow(code)
-        if flow := known[1]:
+        known = _flows.get(id(frame.f_code))  # this runs for every frame of every tapped call
+        if flow := known[1] if known else _flow_of(frame.f_code):
             steps.append((flow, flow.place(frame.f_lasti)))
         frame = frame.f_back
     return tuple(steps[::-1])
@@ -148,9 +157,17 @@ def _holds_layers(value: Any) -> bool:
     return isinstance(value, (nn.Module, nn.Parameter))
 
 
-def _picks_layers(loop: Loop, frame: FrameType) -> bool:
-    variables = frame.f_locals
-    targets = [variables.get(name) for name in loop.targets]
+def _targets(loop: Loop, frame: FrameType) -> dict[str, Any]:
+    """The values of a loop's targets, but for those that an inlined comprehension now hides."""
+    flow = _flow_of(frame.f_code)
+    hidden = flow.hidden_from(loop, flow.place(frame.f_lasti)) if flow else set()
+    return {name: frame.f_locals.get(name) for name in loop.targets if name not in hidden}
+
+
+def _picks_layers(loop: Loop, frame: FrameType, inner: Mapping[str, Any]) -> bool:
+    """Whether `loop` picks a layer. `inner` has the variables of the comprehensions it runs."""
+    variables = {**frame.f_locals, **inner}
+    targets = _targets(loop, frame).values()
     if loop.looks_up or any(_holds_layers(x) or inspect.isroutine(x) for x in targets):
         return True
     for first, *attributes in loop.indexed:
@@ -165,9 +182,11 @@ def _picks_layers(loop: Loop, frame: FrameType) -> bool:
 
 def step_loops_in(frame: FrameType, offset: int) -> list[str]:
     """Where the loops over steps start that lie around an instruction of a frame."""
-    flow = Flow(frame.f_code)
+    flow = _flow_of(frame.f_code)
+    if flow is None:
+        return []
     loops = flow.loops_at(flow.place(offset))
-    return [flow.where(loop.start) for loop in loops if not _picks_layers(loop, frame)]
+    return [flow.where(loop.header) for loop in loops if not _picks_layers(loop, frame, {})]
 
 
 class LoopKinds:
@@ -185,13 +204,20 @@ class LoopKinds:
         if site not in self._seen:
             self._seen.add(site)
             own = filter(_is_in_sites, frames(root))
+            inner: dict[str, Any] = {}
             for frame, (flow, place) in zip(own, reversed(site), strict=True):
                 for loop in flow.loops_at(place):
-                    if loop in self.over_layers or _picks_layers(loop, frame):
-                        self.over_layers.add(loop)
-                    elif any(type(frame.f_locals.get(name)) is int for name in loop.passed_on):
-                        self.counting.add(loop)
+                    self._classify(loop, frame, inner)
+                inner = {**frame.f_locals, **inner} if is_comprehension(flow) else {}
         return site
+
+    def _classify(self, loop: Loop, frame: FrameType, inner: Mapping[str, Any]) -> None:
+        if loop in self.over_layers or _picks_layers(loop, frame, inner):
+            self.over_layers.add(loop)
+            return
+        targets = _targets(loop, frame)
+        if any(type(targets.get(name)) is int for name in loop.passed_on):
+            self.counting.add(loop)
 
     def over_steps(self, site: Site) -> list[Loop]:
         return [loop for loop in loops_around(site) if loop not in self.over_layers]

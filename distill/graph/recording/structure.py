@@ -24,6 +24,13 @@ def _local(site: Site, parent: Call | None) -> Site:
     return site[len(parent.site) :] if parent else site
 
 
+def _callers(site: Site) -> Site:
+    """A site without its innermost function. A comprehension is part of the function around it."""
+    while site and sites.is_comprehension(site[-1][0]):
+        site = site[:-1]
+    return site[:-1]
+
+
 class _Structure:
     def __init__(
         self, calls: Sequence[Call], reads: Sequence[tuple[Call, Site]], kinds: LoopKinds
@@ -60,7 +67,7 @@ class _Structure:
         members = {child for container in containers for child in container.children()}
         for call in calls:
             if call.module in members and not isinstance(call.module, nn.RNNCellBase):
-                callers = _local(call.site, call.parent)[:-1]
+                callers = _callers(_local(call.site, call.parent))
                 self._kinds.over_layers |= self._kinds.counting & set(sites.loops_around(callers))
 
     def _is_step(self, loop: Loop, call: Call | None) -> bool:
@@ -76,7 +83,7 @@ class _Structure:
                 yield site[:depth], kind, name, sites.where(site[:depth])
                 continue
             found: list[tuple[int, tuple[Any, BlockKind, str, str]]] = [
-                (loop.start, (loop, "loop", "loop", flow.where(loop.start)))
+                (loop.start, (loop, "loop", "loop", flow.where(loop.header)))
                 for loop in flow.loops_at(place)
                 if self._is_step(loop, call)
             ]
@@ -114,7 +121,9 @@ class _Structure:
         """List a data-dependent test as a block even if nothing ran under it."""
         flow, place = site[-1]
         origin = flow.where(place)
-        if origin in self._branches.get(flow, ()) and _local(site, scope):
+        region = self._branches.get(flow, {}).get(origin)
+        # In `if a and b`, `b` already lies in the block that `a` opens.
+        if region and place not in region and _local(site, scope):
             self.block(self.block_at(site, scope), scope, (flow, origin), "branch", "if", origin)
 
 

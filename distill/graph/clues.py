@@ -1,0 +1,91 @@
+"""Read from a loop's code how it uses its variables, which tells layers from steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType
+
+from distill.graph.instructions import Instruction, read_instructions
+from distill.graph.loops import Loop
+
+_LOOKUPS = frozenset({"getattr", "__getattr__", "get_submodule", "get_parameter"})
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """Some code inside a loop: its body, or a comprehension or function defined in that."""
+
+    items: Sequence[Instruction]
+    places: Sequence[int]
+    # The loop's variables that this code can see.
+    variables: frozenset[str]
+    start: int = 0
+
+    def sees(self, name: str, place: int) -> bool:
+        """Whether at `place` a name still means the variable that it means at the start."""
+        return name not in self.items[place].hidden_from(self.items[self.start])
+
+    def loaded(self, places: Sequence[int]) -> set[str]:
+        """The loop's variables that are read at `places`."""
+        names = {name for p in places if (name := self.items[p].loads) and self.sees(name, p)}
+        return names & self.variables
+
+    def with_nested(self) -> Iterator["_Scope"]:
+        """This scope and those in it. Whether one is inlined depends on the version of Python."""
+        yield self
+        for place in self.places:
+            code = self.items[place].argval
+            if isinstance(code, CodeType):
+                captured = self.variables & {x for x in code.co_freevars if self.sees(x, place)}
+                items, _ = read_instructions(code)
+                yield from _Scope(items, range(len(items)), captured).with_nested()
+
+
+def _operand_start(items: Sequence[Instruction], place: int, count: int) -> int:
+    """Where the code starts that pushes the last `count` operands of `place`."""
+    pushed = 0
+    while place > 0 and pushed < count:
+        place -= 1
+        pushed += items[place].stack_effect
+    return place
+
+
+def _dotted_name(items: Sequence[Instruction]) -> tuple[str, ...]:
+    names = [str(items[0].argval)] if items else [""]
+    for item in items[1:]:
+        if item.opname != "LOAD_ATTR":
+            break
+        names.append(item.argval)
+    return tuple(names)
+
+
+def _read_uses(loop: Loop, scope: _Scope) -> None:
+    items = scope.items
+    in_index: set[int] = set()
+    for place in scope.places:
+        item = items[place]
+        if item.index_operands:
+            index = _operand_start(items, place, item.index_operands)
+            in_index.update(range(index, place))
+            if scope.loaded(range(index, place)):
+                indexed = _operand_start(items, place, item.index_operands + 1)
+                loop.indexed.append(_dotted_name(items[indexed:index]))
+        elif isinstance(item.argval, str) and item.argval in _LOOKUPS:
+            calls = (p for p in scope.places if p > place and "CALL" in items[p].opname)
+            loop.looks_up |= bool(scope.loaded(range(place, next(calls, place))))
+    elsewhere = [place for place in scope.places if place not in in_index]
+    loop.passed_on |= scope.loaded(elsewhere) & set(loop.targets)
+
+
+def find_clues(loop: Loop, items: Sequence[Instruction], own_places: set[int]) -> None:
+    """Fill in a loop's clues. `own_places` are those of a trip that lie in no inner loop."""
+    if items[loop.start].opname == "FOR_ITER":
+        for item in items[loop.start + 1 :]:
+            if not item.opname.startswith(("UNPACK", "STORE")):
+                break
+            if item.stores:
+                loop.targets.append(item.stores)
+    places = sorted(loop.places)
+    body = _Scope(items, places, frozenset(), loop.start)
+    stored = {name for p in own_places if (name := items[p].stores) and body.sees(name, p)}
+    for scope in _Scope(items, places, frozenset(stored), loop.start).with_nested():
+        _read_uses(loop, scope)
