@@ -3,7 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CLAIMS := digits fashion skim pruning sst2 gpt2
 
-.PHONY: run test test-speedups test-gpu test-oldest test-install lint bench $(CLAIMS)
+# For test-oldest and test-newest. The newest torch is whichever is the latest release.
+OLDEST_PYTHON := 3.11
+OLDEST_TORCH := 2.11
+NEWEST_PYTHON := 3.15
+VERSION_PACKAGES := numpy PyYAML safetensors tqdm xxhash matplotlib transformers hypothesis pytest pytest-xdist
+VERSION_TESTS ?= tests/graph tests/merged tests/losses tests/matching
+
+.PHONY: run test test-speedups test-gpu test-oldest test-newest test-install lint bench $(CLAIMS)
 
 # Extra arguments for the command, e.g. make run ARGS="trainer.epochs=5"
 ARGS ?=
@@ -32,13 +39,17 @@ test-speedups: $(VENV)/.extra-test
 test-gpu:
 	$(if $(wildcard $(VENV)/.extra-test),$(BIN)/python,$(PYTHON)) -m pytest -m gpu -q -rs $(ARGS)
 
-$(VENV)-oldest/.ready:
-	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/python -m pip install --quiet 'torch==2.11.*' numpy PyYAML safetensors tqdm xxhash matplotlib hypothesis pytest pytest-xdist
+$(VENV)-oldest/.ready: Makefile
+	bash .ci/make-env $(OLDEST_PYTHON) $(@D) 'torch==$(OLDEST_TORCH).*' $(VERSION_PACKAGES)
 	@touch $@
 
-test-oldest: $(VENV)-oldest/.ready
-	$(VENV)-oldest/bin/python -m pytest -n auto --maxprocesses 4 -q tests/graph tests/merged tests/losses tests/matching
+$(VENV)-newest/.ready: Makefile
+	bash .ci/make-env $(NEWEST_PYTHON) $(@D) torch $(VERSION_PACKAGES)
+	@touch $@
+
+test-oldest test-newest: test-%: $(VENV)-%/.ready
+	@$(<D)/bin/python -c 'import sys, torch; print("Python", sys.version.split()[0], "and torch", torch.__version__)'
+	$(<D)/bin/python -m pytest -n auto --maxprocesses 4 -q $(VERSION_TESTS) $(ARGS)
 
 test-install: $(VENV)/.core
 	bash tests/install.sh $(BIN)/python $(ARGS)
