@@ -15,6 +15,15 @@ IGNORED = -100
 _WIDEST_ASPECT = 4 / 3
 
 
+def _are_maps(labels: Tensor, images: Tensor) -> bool:
+    """Whether labels are for an image's pixels: at its size, or at one stride each way."""
+    if labels.ndim < 3:
+        return False
+    smaller, larger = sorted([labels.shape[-2:], images.shape[2:]])
+    stride = max(round(larger[0] / max(smaller[0], 1)), 1)
+    return all(x in (y // stride, -(-y // stride)) for x, y in zip(smaller, larger, strict=True))
+
+
 @dataclass(frozen=True)
 class Augment:
     # The least share of the area that a random crop keeps. 1 is no crop.
@@ -73,10 +82,11 @@ class Augment:
         views = (
             functional.grid_sample(images - self.fill, grid, "bilinear", edge, False) + self.fill
         )
-        if labels is not None and labels.ndim > 2 and labels.shape[-2:] == images.shape[2:]:
+        if labels is not None and _are_maps(labels, images):
             outside = 0 if labels.is_floating_point() else IGNORED
             planes = (labels.long() if outside else labels).sub(outside).to(grid.dtype)
             planes = planes.reshape(len(labels), -1, *labels.shape[-2:])
+            grid = functional.affine_grid(matrices, list(planes.shape), align_corners=False)
             planes = functional.grid_sample(planes, grid, "nearest", edge, False)
             labels = (
                 (planes + outside).reshape(labels.shape).to(torch.long if outside else labels.dtype)

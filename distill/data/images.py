@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from distill.data.labels import Classes
+from distill.data.samples import in_eight_bits
 from distill.data.splits import Splits, read_splits
 from distill.errors import DataError, InputError
 from distill.optional import require
@@ -19,9 +20,7 @@ def squared(picture: Any, size: int) -> Any:
     """Upright, in RGB, and cut to the central square at this size."""
     operations = require("PIL.ImageOps")
     picture.draft("RGB", (size, size))  # a JPEG then decodes at a fraction of its size
-    picture = operations.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
-        picture = picture.convert("I").point(lambda value: value / 257)
+    picture = in_eight_bits(operations.exif_transpose(picture))
     return operations.fit(picture.convert("RGB"), (size, size))
 
 

@@ -1,6 +1,7 @@
 """Labels as people write them, and the numbers of their classes."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 from distill.errors import DataError
@@ -21,24 +22,34 @@ class Classes:
 
         Folders are sorted by their exact names, as torchvision does for the teachers it trains.
         """
-        self._seen = {plain(name): str(name) for name in names or ()}
+        self._seen: dict[str, str] = {}
         self._as_folders = as_folders
         self._indices: dict[str, int] | None = None
+        self._plain_indices: dict[str, int] = {}
         self.names: list[str] = []
         if names is not None:
-            self._settle(list(self._seen))
+            self._settle(list(map(str, names)))
 
-    def _settle(self, keys: list[str]) -> None:
-        self._indices = {key: index for index, key in enumerate(keys)}
-        self.names = [self._seen.get(key, key) for key in keys]
+    def _settle(self, names: list[str]) -> None:
+        """A name may be spelled in any way, unless two classes differ only in that: `a` and `A`."""
+        self.names, self._indices = names, {name: index for index, name in enumerate(names)}
+        if len(self._indices) < len(names):
+            raise DataError(f"classes has '{Counter(names).most_common(1)[0][0]}' twice.")
+        spellings = Counter(map(plain, names))
+        self._plain_indices = {plain(x): i for i, x in enumerate(names) if spellings[plain(x)] == 1}
+
+    def _find(self, name: str) -> int | None:
+        assert self._indices is not None
+        return (
+            self._indices[name] if name in self._indices else self._plain_indices.get(plain(name))
+        )
 
     def note(self, name: str, where: str) -> None:
-        key = plain(name)
         if self._indices is None:
-            self._seen.setdefault(key, name)
+            self._seen.setdefault(name if self._as_folders else plain(name), name)
             if len(self._seen) > MOST_CLASSES:
                 raise DataError(f"By {where} there are over {MOST_CLASSES:,} different labels.")
-        elif key not in self._indices:
+        elif self._find(name) is None:
             shown = ", ".join(self.names[:8]) + ", ..." * (len(self.names) > 8)
             raise DataError(f"{where} has the class '{name}', which is not one of: {shown}.")
 
@@ -47,12 +58,13 @@ class Classes:
         if self._indices is None and self._seen:
             numbers = [int(key) for key in self._seen if key.isdecimal()]
             if self._as_folders:
-                self._settle(sorted(self._seen, key=self._seen.__getitem__))
+                self._settle(sorted(self._seen))
             elif len(numbers) == len(self._seen) and max(numbers) < MOST_CLASSES:
                 self._settle([str(index) for index in range(max(numbers) + 1)])
             else:
-                self._settle(sorted(self._seen))
+                self._settle([self._seen[key] for key in sorted(self._seen)])
 
     def index(self, name: str) -> int:
-        assert self._indices is not None
-        return self._indices[plain(name)]
+        index = self._find(name)
+        assert index is not None, "every name is noted before it is used"
+        return index

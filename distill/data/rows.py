@@ -56,11 +56,22 @@ def _header(path: Path, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
     return found[0]
 
 
+def _by_plain_name(cells: Sequence[tuple[str, Any]], where: str) -> dict[str, Any]:
+    """A row's cells by their columns' plain names, which must differ."""
+    row: dict[str, Any] = {}
+    for name, cell in cells:
+        if (key := plain(name)) in row:
+            raise DataError(
+                f"{where} has the column '{key}' twice, if case is ignored. Rename one."
+            )
+        row[key] = cell
+    return row
+
+
 def _delimited(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     start, mark, names = _header(path, wanted)
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise DataError(f"{path}, line {start} has the column '{twice[0]}' twice.")
+    _by_plain_name([(name, None) for name in names if name], f"{path}, line {start}")
     lines = islice(lines_of(path), start, None)
     if mark == "\t":
         records: Iterator[tuple[int, list[str]]] = enumerate(map(_tab_cells, lines), start + 1)
@@ -104,9 +115,10 @@ def _json_lines(path: Path) -> Iterator[Row]:
     for number, line in enumerate(lines_of(path), 1):
         if line.strip():
             try:
-                yield number, {plain(key): value for key, value in json.loads(line).items()}
+                cells = list(json.loads(line).items())
             except (ValueError, AttributeError, RecursionError):
                 raise DataError(f"{path}, line {number} is not one JSON object.") from None
+            yield number, _by_plain_name(cells, f"{path}, line {number}")
 
 
 def _parquet(path: Path) -> Iterator[Row]:
@@ -114,10 +126,8 @@ def _parquet(path: Path) -> Iterator[Row]:
     try:
         parts = parquet.ParquetFile(path).iter_batches(1024)
         for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
-            yield (
-                number,
-                {plain(key): x for key, x in row.items() if not key.startswith("__index_")},
-            )
+            cells = [(key, x) for key, x in row.items() if not key.startswith("__index_")]
+            yield number, _by_plain_name(cells, str(path))
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot read {path} as Parquet: {error}") from None
 

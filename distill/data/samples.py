@@ -21,10 +21,18 @@ def _is_picture(value: Any) -> bool:
     return type(value).__module__.startswith("PIL.")
 
 
+def in_eight_bits(picture: Any) -> Any:
+    """A picture, with any 16-bit pixels scaled down to 8 bits. `convert` would clip them."""
+    if not picture.mode.startswith("I"):
+        return picture
+    return picture.convert("I").point(lambda value: value / 257).convert("L")
+
+
 def _value(key: str, value: Any) -> Any:
     if _is_picture(value):
         if key == LABELS:  # a palette's indices are the classes
             return torch.from_numpy(np.array(value))
+        value = in_eight_bits(value)
         pixels = np.array(value if value.mode == "L" else value.convert("RGB"))
         return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
     if isinstance(value, np.ndarray | np.number | np.bool_):
@@ -47,10 +55,17 @@ def as_sample(given: Any) -> Batch:
     return {key: _value(key, value) for key, value in given.items() if value is not None}
 
 
+def _differ_in_length(values: Sequence[Tensor]) -> bool:
+    lengths = {value.shape[:1] for value in values}
+    # Grey images beside colour ones are no sequences. Padded, they would turn red.
+    are_images = values[0].ndim == 3 and lengths <= {(1,), (3,)}
+    return len(lengths) > 1 and not are_images
+
+
 def are_ragged(samples: Sequence[Batch]) -> bool:
     keys = [key for key, value in samples[0].items() if isinstance(value, Tensor) and value.ndim]
     return any(
-        len({x[key].shape[:1] for x in samples if isinstance(x.get(key), Tensor)}) > 1
+        _differ_in_length([x[key] for x in samples if isinstance(x.get(key), Tensor)])
         for key in keys
     )
 
@@ -62,7 +77,8 @@ def _stacked(key: str, values: list[Tensor], padded: bool, where: Callable[[int]
         odd = next(index for index, shape in enumerate(shapes) if shape != usual)
         raise DataError(
             f"In {where(odd)}, '{key}' has the shape {list(values[odd].shape)}, unlike the other "
-            "samples. Resize them; or, if they are sequences, give Splits(padded=True)."
+            "samples. Give them one size and one number of channels; or, if they are sequences, "
+            "give Splits(padded=True)."
         )
     if padded and values[0].ndim:
         ignored = key == LABELS and not values[0].is_floating_point()

@@ -87,8 +87,17 @@ class _Reader:
             for x in (cell if isinstance(cell, list) else [cell])
         ]
 
+    def _refuse_late_label(self, new_columns: set[str], where: str) -> None:
+        """Stop at a label in a file whose first row had none, as rows of JSON may."""
+        late = [name for name in _LABEL_NAMES if name in new_columns]
+        if late and self._label == "auto" and self._task != "language_model":
+            raise DataError(
+                f"{where} has a '{late[0]}', but the first row has none. Give every row one, "
+                "or give label=null to use none."
+            )
+
     def _records(self, path: Path) -> Iterator[tuple[int, Any, int]]:
-        labelled = None
+        labelled, first_columns = None, set[str]()
         for number, row in rows_of(
             path,
             self._text + self._features + _names(None if self._label == "auto" else self._label),
@@ -99,6 +108,9 @@ class _Reader:
             # A test file often comes without its labels.
             if labelled is None:
                 labelled = bool(self._labels) and (self._label != "auto" or self._labels[0] in row)
+                first_columns = set(row)
+            if not labelled:
+                self._refuse_late_label(row.keys() - first_columns, where)
             texts = [str(self._cell(row, name, where)).strip() for name in self._text]
             value = texts or self._numbers(row, self._features, where)
             label: Any = None
