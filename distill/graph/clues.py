@@ -80,9 +80,10 @@ def find_clues(loop: Loop, items: Sequence[Instruction], own_places: set[int]) -
     """Fill in a loop's clues. `own_places` are those of a trip that lie in no inner loop."""
     if items[loop.start].opname == "FOR_ITER":
         for item in items[loop.start + 1 :]:
-            if not item.opname.startswith(("UNPACK", "STORE")):
+            # Of two targets with one name, as in `for _, _, layer`, the first may be popped.
+            if not item.opname.startswith(("UNPACK", "STORE", "POP_TOP")):
                 break
-            if item.stores:
+            if item.stores and item.stores not in loop.targets:
                 loop.targets.append(item.stores)
     places = sorted(loop.places)
     body = _Scope(items, places, frozenset(), loop.start)

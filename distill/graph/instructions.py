@@ -151,7 +151,7 @@ def read_instructions(code: CodeType) -> tuple[list[Instruction], list[int]]:
     """The instructions of `code`, and for each two bytes of it, the place of their instruction."""
     bytecode: Any = dis.Bytecode(code)  # its `exception_entries` has no type stub
     raw = list(bytecode)
-    moved = _inlined_calls(raw)
+    moved = _inlined_calls([item for item in raw if item.opname not in _PADDING])
     items: list[Instruction] = []
     place_at: dict[int, int] = {}
     jumps: list[tuple[Instruction, int]] = []

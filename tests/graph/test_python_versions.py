@@ -125,6 +125,8 @@ def test_layers_and_steps_nested_either_way_give_one_step_axis(body):
         "for i in range(2):\n    h = self.layers[i : i + 1][0](h)",
         "layers = self.layers\nfor i in range(2): h = layers[i](h)",
         "for i, layer in enumerate(self.layers): h = layer(h)",
+        "for _, _, layer in zip(rows, rows, self.layers):\n    h = layer(h)",
+        "tuple(layer(h) for layer in self.layers[" + "x.ndim - x.ndim + " * 30 + "0 :])",
         "i = -1\nwhile (i := i + 1) < 2:\n    h = self.layers[i](h)",
         "for layer in self.layers:\n    with contextlib.nullcontext():\n        h = layer(h)",
     ],
