@@ -10,8 +10,8 @@ from distill.models.sizes import require_sizes
 class BiLSTM(nn.Module):
     """Embeddings, an LSTM each way, and a head on each feature's maximum over the tokens.
 
-    Padding must be on the right, and changes nothing. It packs no sequences, so it needs no
-    lengths on the host and exports to ONNX.
+    Padding changes nothing: wherever it is, it moves to the right before the embedding. It packs no
+    sequences, so it needs no lengths on the host and exports to ONNX.
     """
 
     def __init__(
@@ -32,6 +32,11 @@ class BiLSTM(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         steps = torch.arange(input_ids.shape[1], device=input_ids.device)
+        tokens_first = torch.where(attention_mask == 0, steps + input_ids.shape[1], steps).argsort(
+            1
+        )
+        input_ids = input_ids.gather(1, tokens_first)
+        attention_mask = attention_mask.gather(1, tokens_first)
         mirrored = attention_mask.sum(1, keepdim=True) - 1 - steps
         order = torch.where(mirrored >= 0, mirrored, steps).unsqueeze(2)
 
