@@ -53,9 +53,9 @@ def huggingface(
     if lora is not None:
         peft = require("peft")
         settings = peft.LoraConfig(**{"task_type": _TASKS.get(head), **lora})
-        adapted: nn.Module = peft.get_peft_model(
-            huggingface(name, head, pretrained, **options), settings
-        )
+        base = huggingface(name, head, pretrained, **options)
+        adapted: nn.Module = peft.get_peft_model(base, settings)
+        vars(adapted)["untrained_keys"] = untrained_keys(base)
         return adapted
     if head not in _HEADS:
         raise InputError(f"head is one of {', '.join(_HEADS)}, not {head!r}.")

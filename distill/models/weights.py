@@ -76,7 +76,16 @@ def load_weights(model: nn.Module, path: str | Path, prefix: str = "") -> None:
     stored = _read(Path(path).expanduser())
     tensors = {key.removeprefix(prefix): x for key, x in stored.items() if key.startswith(prefix)}
     own = model.state_dict(keep_vars=True)
-    tied = {id(own[key]): x for key, x in tensors.items() if key in own}
-    tensors = {key: tied[id(x)] for key, x in own.items() if id(x) in tied} | tensors
-    check_fit(tensors, own, f"'{path}' does not fit {type(model).__name__}")
+    misfit = f"'{path}' does not fit {type(model).__name__}"
+    # For each of the model's tensors, one of its names that the file has.
+    named = {id(own[key]): key for key in tensors if key in own}
+    tensors = {key: tensors[named[id(x)]] for key, x in own.items() if id(x) in named} | tensors
+    check_fit(tensors, own, misfit)
+    for key, tensor in own.items():
+        twin = named[id(tensor)]
+        if twin != key and not torch.equal(tensors[key], tensors[twin]):
+            raise InputError(
+                f"{misfit}: the model ties {key} to {twin}, but their values in the file differ. "
+                "Build the model with these weights untied."
+            )
     model.load_state_dict(tensors)
