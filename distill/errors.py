@@ -79,7 +79,7 @@ class GuardFailed(DistillError):
 
 
 class ReplayMismatch(DistillError):
-    """A teacher's copied ops and its own Python gave different values."""
+    """A teacher's folded weights or stored values came from weights that had since changed."""
 
 
 class NothingToPrune(DistillError):

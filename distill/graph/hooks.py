@@ -1,20 +1,27 @@
-"""Module names, and hooks: ours, which never outlast a run, and the user's."""
+"""Module names, and hooks: the user's, and ours, which last for one run and serve one thread."""
 
+import copy
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
+from distill.graph import private
 from distill.graph.modes import all_modules
 
 OUTPUT = "output"
 # The hooks of these packages only observe, or are part of how their models work.
-_TRUSTED = ("transformers.", "torch.utils.module_tracker")
+_TRUSTED = ("transformers.", "torch.utils.module_tracker", __name__)
 _FORWARD = ("_forward_pre_hooks", "_forward_hooks")
 _BACKWARD = ("_backward_pre_hooks", "_backward_hooks")
+
+# Is given a module's `forward`, and then its arguments.
+StandIn = Callable[..., Any]
+_replacing = threading.Lock()
 
 
 def plain_path(path: str) -> str:
@@ -60,17 +67,29 @@ def is_compiled(model: nn.Module) -> bool:
 def first_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if args or not kwargs:
         return args[0] if args else None
-    code = getattr(module.forward, "__code__", None)
+    code = getattr(original_forward(module), "__code__", None)
     declared = code.co_varnames[1 : code.co_argcount] if code else ()
     return kwargs[next((name for name in declared if name in kwargs), next(iter(kwargs)))]
+
+
+class _Hook:
+    """A module hook that does nothing in other threads, nor in a copy of the module."""
+
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        self._function, self._thread = function, threading.get_ident()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+    def __call__(self, module: nn.Module, *given: Any) -> None:
+        if self._function is not None and threading.get_ident() == self._thread:
+            self._function(*given)
 
 
 def on_call(stack: ExitStack, module: nn.Module, hook: Callable[[Any, Any], None]) -> None:
     """Give `hook` the module's arguments and keywords at each call, until `stack` closes."""
     # Unbound, because a scripted module disables the method, though hooks work on it.
-    handle = nn.Module.register_forward_pre_hook(
-        module, lambda _, args, kwargs: hook(args, kwargs), with_kwargs=True
-    )
+    handle = nn.Module.register_forward_pre_hook(module, _Hook(hook), with_kwargs=True)
     stack.callback(handle.remove)
 
 
@@ -83,24 +102,69 @@ def after_call(
     stack: ExitStack, module: nn.Module, hook: Callable[[Any], None], always: bool = False
 ) -> None:
     """Give `hook` the module's output at each call, until `stack` closes."""
-    handle = nn.Module.register_forward_hook(
-        module, lambda _, __, output: hook(output), always_call=always
-    )
+    on_output = _Hook(lambda _, output: hook(output))
+    handle = nn.Module.register_forward_hook(module, on_output, always_call=always)
     stack.callback(handle.remove)
 
 
-@contextmanager
-def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Each module's hooks still run, around the stand-in."""
-    before = {module: vars(module).get("forward") for module in forwards}
-    try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, own in before.items():
+class _Forward:
+    """A module's `forward` while some threads have stand-ins for it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.original, self.was_attribute = module.forward, "forward" in vars(module)
+        self.__wrapped__ = self.original
+        self.by_thread: dict[int, list[Callable[..., Any]]] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.original, memo)
+
+    def current(self) -> Callable[..., Any]:
+        return self.by_thread.get(threading.get_ident(), [self.original])[-1]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.current()(*args, **kwargs)
+
+
+def original_forward(module: nn.Module) -> Callable[..., Any]:
+    forward = module.forward
+    return forward.original if isinstance(forward, _Forward) else forward
+
+
+def _replace(module: nn.Module, stand_in: StandIn) -> None:
+    with _replacing:
+        if not isinstance(module.forward, _Forward):
+            vars(module)["forward"] = _Forward(module)
+        forward = vars(module)["forward"]
+        replaced = partial(stand_in, forward.current())
+        forward.by_thread.setdefault(threading.get_ident(), []).append(replaced)
+
+
+def _put_back(module: nn.Module, forward: _Forward) -> None:
+    with _replacing:
+        stand_ins = forward.by_thread[threading.get_ident()]
+        stand_ins.pop()
+        if not stand_ins:
+            del forward.by_thread[threading.get_ident()]
+        if not forward.by_thread and vars(module).get("forward") is forward:
             del vars(module)["forward"]
-            vars(module).update({} if own is None else {"forward": own})
+            if forward.was_attribute:
+                vars(module)["forward"] = forward.original
+
+
+@contextmanager
+def replaced_forwards(stand_ins: Mapping[nn.Module, StandIn]) -> Iterator[None]:
+    """In this thread only. Each module's hooks still run, around its stand-in."""
+    with ExitStack() as stack:
+        for module, stand_in in stand_ins.items():
+            _replace(module, stand_in)
+            stack.callback(_put_back, module, vars(module)["forward"])
+        yield
+
+
+def has_nested_encoder(model: nn.Module) -> bool:
+    """Whether a function mode around `model` could change what it gives for padding."""
+    encoders = (x for x in all_modules(model) if isinstance(x, nn.TransformerEncoder))
+    return any(encoder.use_nested_tensor and not encoder.training for encoder in encoders)
 
 
 def forward_hooks(model: nn.Module) -> list[Callable[..., Any]]:
@@ -116,7 +180,7 @@ def user_hook(model: nn.Module, backward: bool = False) -> str | None:
         return any(not home.startswith(_TRUSTED) for home in homes)
 
     kinds = _BACKWARD if backward else _FORWARD
-    if any(is_users(getattr(torch_module, f"_global{kind}")) for kind in kinds):
+    if any(is_users(private.global_hooks(kind)) for kind in kinds):
         return "every module"
     for module in all_modules(model):
         if any(getattr(module, kind) and is_users(getattr(module, kind)) for kind in kinds):
@@ -126,4 +190,4 @@ def user_hook(model: nn.Module, backward: bool = False) -> str | None:
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(torch_module, f"_global{kind}") for kind in _FORWARD)
+    return any(private.global_hooks(kind) for kind in _FORWARD)

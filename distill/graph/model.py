@@ -1,6 +1,6 @@
 """A model inside a merged program: its names, and running it live."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -8,24 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distill.errors import DistillError, RecordingError
-from distill.graph import examples, hooks, modes, trees
+from distill.errors import DistillError, RecordingError, Unsupported
+from distill.graph import examples, hooks, modes, private, trees
 from distill.graph.arguments import Arguments
 from distill.graph.describe import arguments_described
-from distill.graph.faster.ahead import Ahead, looped_layers
 from distill.graph.faster.deferred import computed
+from distill.graph.faster.live_loops import GRADIENT_VIEWERS, LiveLoops
 from distill.graph.faster.logits import Logits
 from distill.graph.faster.regions import Regions
 from distill.graph.faster.speedups import Speedups
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
-from distill.graph.passes.find_heads import Found, deferring
+from distill.graph.passes.find_heads import Found, deferring, find_head
+from distill.graph.passes.run_loops_ahead import looped_layers, returns_inner_states
 from distill.graph.program import Op, Program
-from distill.graph.recording.reach import reaches_control_flow
+from distill.graph.recording.reach import reach
 from distill.graph.recording.record import record
 from distill.graph.recording.recorder import Options, log
 from distill.graph.running.failures import explained, explanation
 from distill.graph.running.live import Stop, run_live
+
+
+def only_deferred(values: Mapping[str, Any], deferred: Collection[str]) -> dict[str, Any]:
+    """`values`, in which only those with the `deferred` names may still be `Logits`."""
+    return {
+        name: value if name in deferred and isinstance(value, Logits) else computed(value)
+        for name, value in values.items()
+    }
 
 
 class Model:
@@ -37,11 +46,12 @@ class Model:
         self, module: nn.Module, role: str, example: Arguments, debug: bool, speedups: Speedups
     ) -> None:
         self.module, self.role, self.example, self.debug = module, role, example, debug
-        self.speedups, self._ahead, self._regions = speedups, Ahead(), Regions()
+        self.speedups, self._regions = speedups, Regions()
         self.live = True
         self.why = "only its own Python is sure to give its gradients"
-        self._control_flow = reaches_control_flow(module)
-        self._compiled = modes.compiler_is_loaded() and hooks.is_compiled(module)
+        code = reach(module)
+        self._control_flow = code.has_control_flow
+        self._compiled = private.compiler_is_loaded() and hooks.is_compiled(module)
         self._tried_both_modes = self.frozen
         try:
             self._materialise()
@@ -53,7 +63,12 @@ class Model:
                 f"{role} fails on the example inputs: {explanation(error, module)}"
             ) from error
         self.names = Names(module, role, self.program)
-        self._looped = list(looped_layers(self.program).values())
+        # A gradient does not pass through the states of steps that were computed ahead.
+        views_gradients = not self.frozen and (
+            not GRADIENT_VIEWERS.isdisjoint(code.names) or returns_inner_states(self.program)
+        )
+        self._has_loops = bool(looped_layers(self.program)) and not views_gradients
+        self._heads: dict[str, tuple[Program, Found | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Programs refer to code objects and to the identity of tensors, so a copy records anew.
@@ -94,6 +109,12 @@ class Model:
     def resolve(self, wanted: Sequence[str]) -> tuple[list[Tap], dict[str, Tensor]]:
         """The taps among `wanted`, and the parameters and buffers."""
         taps = {name: self.names.tap(name) for name in wanted}
+        for tap in taps.values() if self.program.starts_threads else ():
+            if tap is not None and not tap.slots:
+                raise Unsupported(
+                    f"{self.role} starts threads, and '{tap.name}' does not run in the calling "
+                    "one. Name a module around them; of nn.DataParallel, merge its `.module`."
+                )
         untapped = (name for name, tap in taps.items() if tap is None)
         stored = {name: x for name in untapped if (x := self.names.stored_at(name)) is not None}
         return [tap for tap in taps.values() if tap is not None], stored
@@ -117,34 +138,49 @@ class Model:
         """Whether neither the user's compiler nor a control-flow op has a say in its run."""
         return not (self._compiled or self._control_flow or torch.compiler.is_compiling())
 
+    def heads(self, names: Collection[str]) -> dict[str, Found]:
+        """The head behind each of these variables that has one, as the last recording shows it."""
+        for name in names:
+            if self._heads.get(name, (None,))[0] is not self.program:
+                self._heads[name] = self.program, find_head(self.program, self.names.tap(name))
+        heads = ((name, self._heads[name][1]) for name in names)
+        return {name: head for name, head in heads if head is not None}
+
+    def _may_run_loops_ahead(self) -> bool:
+        if not (self.speedups.loops and self._has_loops) or hooks.has_nested_encoder(self.module):
+            return False
+        return not (hooks.user_hook(self.module) or hooks.user_hook(self.module, backward=True))
+
     def _run_live(
         self,
         arguments: Arguments,
         taps: Sequence[Tap],
-        stop: Stop | None = None,
-        heads: Sequence[Found] = (),
+        stop: Stop | None,
+        deferred: Collection[str],
     ) -> tuple[Any, dict[str, Any]]:
-        loops = self.speedups.loops and self._looped
-        if not (loops or heads or self.speedups.compile) or not self.is_eager:
+        """Its output and its variables, which may hold tensors that are not computed yet."""
+        if not self.is_eager:
             return self.run_plainly(arguments, taps, stop)
+        heads = {head.op: head for head in self.heads(deferred).values()}.values()
         with ExitStack() as stack:
-            if loops:
-                stack.enter_context(self._ahead.within(self._looped))
+            if self._may_run_loops_ahead():
+                stack.enter_context(LiveLoops(self.role))
             for head in heads:
                 stack.enter_context(deferring(self.module, head))
             if self.speedups.compile:
                 spared = [head.op.scope for head in heads]
                 stack.enter_context(self._regions.compiled(self.names, taps, spared))
-            output, found = self.run_plainly(arguments, taps, stop)
-        if heads and any(isinstance(value, Logits) for value in found.values()):
-            return output, found
-        return computed((output, found))  # type: ignore[no-any-return]
+            return self.run_plainly(arguments, taps, stop)
 
     def run(
-        self, arguments: Arguments, wanted: Sequence[str], heads: Sequence[Found] = ()
+        self, arguments: Arguments, wanted: Sequence[str], deferred: Collection[str] = ()
     ) -> tuple[Any, dict[str, Any]]:
-        """The model's output, and the wanted variables by name. The `heads` give `Logits`."""
+        """The model's output, and the wanted variables by name. The `deferred` may be `Logits`."""
         taps, stored = self.resolve(wanted)
         with explained(self.role, self.module):
-            output, found = self._run_live(arguments, taps, None, heads)
+            output, found = self._run_live(arguments, taps, None, deferred)
+        if deferred or self._has_loops:
+            found = only_deferred(found, deferred)
+            if not any(isinstance(value, Logits) for value in found.values()):
+                output = computed(output)
         return output, found | stored

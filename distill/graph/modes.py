@@ -1,15 +1,17 @@
 """The ambient state that ops run under: eval flags, gradients, autocast and random numbers."""
 
 import random
-import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from distill.graph import private
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
@@ -78,20 +80,53 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             _set_flag(module, flag)
 
 
+class _EvalMode:
+    """Keeps each model in eval mode until the last thread that needs it so is done."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        # For each model: how many runs need it, and how to give its flags back.
+        self._held: dict[nn.Module, tuple[int, ExitStack]] = {}
+
+    @contextmanager
+    def of(self, model: nn.Module) -> Iterator[None]:
+        with self._lock:
+            count, flags = self._held.get(model, (0, ExitStack()))
+            if not count:
+                flags.enter_context(in_mode(model, training=False))
+            self._held[model] = count + 1, flags
+        try:
+            with in_mode(model, training=False) if count else nullcontext():
+                yield
+        finally:
+            with self._lock:
+                count = self._held.pop(model)[0] - 1
+                if count:
+                    self._held[model] = count, flags
+                else:
+                    flags.close()
+
+
+_eval_mode = _EvalMode()
+
+
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients: how a teacher always runs."""
     try:
-        with in_mode(model, training=False), torch.no_grad():
+        with _eval_mode.of(model), torch.no_grad():
             yield
     finally:
         # Autocast would hand the student a shared weight's cached cast, which has no gradient.
         torch.clear_autocast_cache()
 
 
-def compiler_is_loaded() -> bool:
-    """False means that nothing is compiled yet. Loading the compiler takes a second or two."""
-    return "torch._dynamo" in sys.modules
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, such that a `torch.compile` around its caller does not reach into it."""
+    return torch.compiler.disable(function) if private.compiler_is_loaded() else function  # type: ignore[no-any-return]
+
+
+compiler_is_loaded = private.compiler_is_loaded
 
 
 class RandomState:
@@ -124,4 +159,4 @@ def preserved_random_state() -> Iterator[None]:
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cpu" and private.cpu_has_bfloat16()

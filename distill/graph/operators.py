@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 
-from distill.graph import trees
+from distill.graph import private, trees
 
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _AUGMENTED = frozenset(f"__i{name}__" for name in _ARITHMETIC)
@@ -18,7 +17,7 @@ _SPELLINGS = {f"__{kind}{name}__": name for name in _ARITHMETIC for kind in ("",
 METADATA = frozenset(
     """dim ndim ndimension dtype device layout type is_cuda is_cpu is_meta is_mps is_xpu is_xla
     is_sparse is_nested is_quantized is_mkldnn is_floating_point is_complex is_signed
-    element_size itemsize get_device result_type is_inference _version""".split()
+    element_size itemsize get_device result_type is_inference""".split()
 )
 # The same, unless the tensor's shape depends on data.
 SIZES = frozenset(
@@ -39,15 +38,16 @@ ESCAPES = {
 _SHAPED_BY_DATA = ("nonzero", "argwhere", "unique", "arange", "range", "histogram", "lstsq")
 # These take integer or boolean tensors, yet never as sizes.
 _SHAPED_BY_SHAPES = frozenset(
-    """embedding gather index_select masked_fill add sub mul div eq ne lt le gt ge and or
-    invert to float long bool clone cumsum unsqueeze scaled_dot_product_attention""".split()
+    """embedding gather index_select masked_fill and or xor invert to type_as float long int bool
+    clone cat concat stack expand_as view_as cross_entropy scaled_dot_product_attention""".split()
 )
-
-
-def is_bookkeeping(func: Any) -> bool:
-    """Whether a call only switches gradients, which each op records, or marks a profile."""
-    is_profiler = getattr(func, "__module__", None) == "torch._ops.profiler"
-    return is_profiler or func is torch._C._set_grad_enabled
+# The same, as long as only the first argument is such a tensor.
+_SHAPED_BY_FIRST = frozenset(
+    """view reshape expand repeat flatten squeeze unsqueeze transpose permute t T contiguous detach
+    unbind split chunk narrow select flip roll pad tril triu diff cumsum sum all any argmax half
+    double type cpu new_ones new_zeros new_full ones_like zeros_like full_like""".split()
+)
+_DRAWING = ("dropout", "gumbel_softmax", "rrelu", "fractional_max_pool")
 
 
 def reads_a_size(func: Any) -> bool:
@@ -56,17 +56,30 @@ def reads_a_size(func: Any) -> bool:
 
 def is_stock(func: Any) -> bool:
     """False for an extension's op, whose name says nothing of what it does."""
-    if not isinstance(func, (OpOverload, OpOverloadPacket)):
-        return True
-    return str(func).startswith(("aten.", "torchvision."))
+    if private.is_operator(func):
+        return str(func).startswith(("aten.", "torchvision."))
+    home = getattr(func, "__module__", None) or "torch"  # a method written in C has none
+    return str(home).partition(".")[0] in ("torch", "torchvision")
+
+
+def _has_tag(name: str, tag: torch.Tag) -> bool:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if private.is_overload_packet(packet) else ()
+    return any(tag in getattr(packet, overload).tags for overload in overloads)
 
 
 @cache
 def is_pointwise(name: str) -> bool:
     """Whether PyTorch says so of its op of this name."""
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if isinstance(packet, OpOverloadPacket) else ()
-    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+    return _has_tag(name, torch.Tag.pointwise)
+
+
+@cache
+def may_draw(name: str) -> bool:
+    """Whether PyTorch's function of this name draws random numbers for some arguments."""
+    return any(word in name for word in _DRAWING) or _has_tag(
+        name, torch.Tag.nondeterministic_seeded
+    )
 
 
 def attribute_name(accessor: Any) -> str:
@@ -85,32 +98,49 @@ def variable_name(raw: str) -> str:
     return _SPELLINGS.get(raw, raw).strip("_").replace("truediv", "div")
 
 
+def may_write(func: Any, raw: str) -> bool:
+    """False if the function changes a tensor only where a keyword tells it to."""
+    is_in_place = raw.endswith("_") and not raw.endswith("__")
+    is_special = raw in _AUGMENTED or raw in ("__setitem__", "__set__")
+    return is_in_place or is_special or private.is_operator(func)
+
+
 def written(func: Any, raw: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call says it will change in place."""
-    if isinstance(func, (OpOverload, OpOverloadPacket)):
-        overload = func if isinstance(func, OpOverload) else getattr(func, func.overloads()[0])
-        schema = overload._schema.arguments
+    if private.is_operator(func):
+        schema = private.operator_arguments(func)
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         return trees.tensors_in([given.get(item.name) for item in schema if item.is_write])
     if raw.startswith("embedding") and kwargs.get("max_norm") is not None:
         return [args[1]]
-    in_place = (
-        (raw.endswith("_") and not raw.endswith("__"))
-        or raw in _AUGMENTED
-        or raw in ("__setitem__", "__set__")
-        or kwargs.get("inplace")
-    )
+    in_place = may_write(func, raw) or kwargs.get("inplace")
     return trees.tensors_in([*args, *kwargs.values()][:1] if in_place else kwargs.get("out"))
 
 
-def may_be_shaped_by_data(func: Any, name: str, tensors: Sequence[Tensor]) -> bool:
+def _indexes_by_position(index: Any) -> bool:
+    """Whether the tensors in a subscript are all lists of positions, and no masks or bounds."""
+    parts = index if type(index) is tuple else (index,)
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    are_positions = all(x.dtype not in (torch.bool, torch.uint8) for x in tensors)
+    return are_positions and len(tensors) == len(trees.tensors_in(parts))
+
+
+def may_be_shaped_by_data(
+    func: Any, name: str, args: Sequence[Any], tensors: Sequence[Tensor]
+) -> bool:
     """False only where the result's shape surely follows from the arguments' shapes."""
-    if not tensors or name in _SHAPED_BY_SHAPES:
+    if not tensors:
         return False
-    if name.startswith(_SHAPED_BY_DATA) or isinstance(func, (OpOverload, OpOverloadPacket)):
+    if name.startswith(_SHAPED_BY_DATA) or private.is_operator(func) or not is_stock(func):
         return True
-    lone_condition = name == "where" and len(tensors) == 1
-    return lone_condition or not all(tensor.is_floating_point() for tensor in tensors)
+    if name == "where":
+        return len(args) == 1 and len(tensors) == 1
+    if name == "getitem":
+        return not _indexes_by_position(args[1])
+    if name in _SHAPED_BY_SHAPES or is_pointwise(name):
+        return False
+    maybe_sizes = tensors[1:] if name in _SHAPED_BY_FIRST else tensors
+    return not all(tensor.is_floating_point() for tensor in maybe_sizes)
 
 
 def results_of(result: Any) -> Iterator[tuple[tuple[int, ...], Tensor]]:

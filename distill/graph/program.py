@@ -97,6 +97,8 @@ class Op:
     results: dict[Value, tuple[int, ...]] = field(default_factory=dict)
     writes: set[int] = field(default_factory=set)
     random: bool = False
+    # It is an extension's op, which may do anything.
+    opaque: bool = False
     context: Context | None = None
     guard: Guard | None = None
     # For a fused RNN: each layer's steps, and the order that restores a packed batch.
@@ -192,13 +194,15 @@ class Program:
     loops: LoopKinds
     # Whether the Python state and the stored tensors are still as they were recorded.
     holds: Callable[[], bool]
+    # Makes a test like `holds`, for the same state as it is now.
+    new_guard: Callable[[], Callable[[], bool]]
     # Why its ops cannot stand in for the model's Python, if they cannot.
     obstacle: str | None
-    # The clock at the last thing it did that outlasts the run; infinite where unknown.
-    last_effect: float
     # The real values that the recorder was asked to keep.
     kept: dict[tuple[Call, Side], Any]
     # The attributes and variables that the model's own code names.
     names_read: set[str]
     # The run filled a cache. This is the program of a second run, which changed nothing.
     settles: bool = False
+    # The model hands work to other threads, in which nothing is recorded or tapped.
+    starts_threads: bool = False

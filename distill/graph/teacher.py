@@ -1,49 +1,56 @@
 """A teacher: when its copied ops run, when it is recorded again, and when it runs live."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distill.errors import DistillError, ReplayMismatch
+from distill.errors import DistillError
 from distill.graph import hooks, modes, trees
 from distill.graph.arguments import Arguments
+from distill.graph.faster.checksums import Checksums
 from distill.graph.faster.speedups import Speedups, Thresholds
-from distill.graph.model import Model
+from distill.graph.model import Model, only_deferred
 from distill.graph.naming.taps import Tap, combine
-from distill.graph.passes.plan_stop import plan_stop
+from distill.graph.passes.find_heads import Found, find_head
+from distill.graph.passes.plan_stop import ProvedStop, plan_stop
 from distill.graph.program import Call, Op, Program, Side
 from distill.graph.recording.record import distinct_tensors
 from distill.graph.running import guards
 from distill.graph.running.failures import explained
 from distill.graph.running.live import Stop
-from distill.graph.running.replay import Prepared, Replay, is_worth_folding
+from distill.graph.running.replay import PreparedWeights, Replay, Variant, is_worth_folding
 
-CHECK_EVERY = 100
-# A teacher keeps this many programs. Each new one uses up one of as many credits; a replay that
-# fails midway uses an eighth, and a passed check earns one back. With none left it runs live.
+# A teacher keeps this many programs. Each new one uses up one of as many credits, and a replay
+# that fails midway an eighth. With none left it runs live.
 MOST_PROGRAMS = 8
 MOST_RECORDINGS_IN_A_ROW = 4
+_REPLAYS_A_CREDIT = 100
+# With a fused head, how often a new shape runs live before it is recorded.
+_SIGHTINGS = 2
+# How often its code is read anew to see whether it may stop, and how many shapes are remembered.
+_MOST_READINGS, _MOST_SHAPES = 64, 1024
 
 
 @dataclass(eq=False)
 class _Copy:
     signature: guards.Signature
     program: Program
-    # One graph for each set of wanted names, folded or not.
-    graphs: dict[tuple[tuple[str, ...], bool], Replay] = field(default_factory=dict)
+    graphs: dict[Variant, Replay] = field(default_factory=dict)
     worth_folding: bool | None = None
 
     def __post_init__(self) -> None:
         self.ops = [step for step in self.program.body.steps if isinstance(step, Op)]
         self.random = any(op.random for op in self.ops)
+        self.has_guards = any(op.guard or op.bodies for op in self.ops)
 
 
-def _own_copy(arguments: Arguments) -> Arguments:
+def own_copy(arguments: Arguments) -> Arguments:
     """A teacher may write to its inputs, and the student must not see that."""
-    copied: Arguments = trees.copy_tensors(arguments, Tensor.clone)
+    copied: Arguments = trees.copy_tensors(arguments, lambda x: trees.with_attributes(x, x.clone()))
     return copied
 
 
@@ -57,30 +64,35 @@ class Teacher(Model):
     def __init__(
         self, module: nn.Module, role: str, example: Arguments, debug: bool, speedups: Speedups
     ) -> None:
-        # Why the same inputs might not give the same values twice, if they might not.
-        self.fickle: str | None = None
-        self._prepared = Prepared()
+        # Why no recording can stand for its Python, if none can.
+        self.why_not_replayable: str | None = None
+        # The recording whose path the last run is known to have taken.
+        self.followed: Program | None = None
+        self.checksums = Checksums()
+        self._prepared = PreparedWeights(self.checksums)
         # Whether the run's length is known. It is then folded from its first step.
         self.is_planned = False
         self._copies: list[_Copy] = []
         self._credit = float(MOST_PROGRAMS)
-        self._in_a_row = self._replays = 0
+        self._in_a_row = self._replays = self._readings = 0
         self._for_good = False
-        self._stops: dict[tuple[str, ...], Stop | None] = {}
+        self._stops: dict[tuple[str, ...], ProvedStop | None] = {}
+        self._sightings: Counter[guards.Signature] = Counter()
         super().__init__(module, role, example, debug, speedups)
         if not self._set_live(self._temporary_obstacle(example)):
             with modes.frozen(module):
-                self._adopt(self.program, guards.signature(_own_copy(example)))
+                self._adopt(self.program, guards.signature(own_copy(example)))
         if speedups.compile and self.is_eager and not self._for_good:
             self._stay_live("compile=True compiles its own blocks")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy records anew, but must not go back to ops that were found or said to be unsafe.
-        return *super().__reduce__(), (self.why, self.fickle) if self._for_good else None
+        state = (self.why, self.why_not_replayable) if self._for_good else None
+        return *super().__reduce__(), state
 
     def __setstate__(self, state: tuple[str, str | None]) -> None:
         self._stay_live(state[0])
-        self.fickle = state[1]
+        self.why_not_replayable = state[1]
 
     def _record_example(self) -> Program:
         with modes.frozen(self.module):
@@ -92,7 +104,7 @@ class Teacher(Model):
         return self.live
 
     def keep_live(self, reason: str) -> None:
-        self.fickle = reason
+        self.why_not_replayable = reason
         self._stay_live(reason)
 
     def _stay_live(self, reason: str) -> None:
@@ -116,40 +128,73 @@ class Teacher(Model):
         return self._copies[0]
 
     def run(
-        self, arguments: Arguments, wanted: Sequence[str], heads: Any = (), once: bool = False
+        self,
+        arguments: Arguments,
+        wanted: Sequence[str],
+        deferred: Collection[str] = (),
+        once: bool = False,
     ) -> tuple[Any, dict[str, Any]]:
-        """With `once`, inputs like these are not expected again, and so it runs live.
-
-        With `heads` that are left out, it is not recorded anew, since that would run them.
-        """
+        """With `once`, inputs like these are not expected again, and so it runs live."""
         taps, stored = self.resolve(wanted)
         found = {name: tensor.detach().clone() for name, tensor in stored.items()}
+        self.followed = None
         if taps:
             with modes.frozen(self.module), explained(self.role, self.module):
                 is_live = self._for_good or once
-                copied = None if is_live else self._run_copied(arguments, taps, not heads)
-                if copied is None:
+                values = None if is_live else self._run_copied(arguments, taps, deferred)
+                if values is None:
                     taps = self.resolve(wanted)[0]
-                    copied = self._run_live(_own_copy(arguments), taps, self._stop(taps))[1]
-            found |= trees.map_tensors(_usable, copied)
+                    stop = self._stop(arguments, taps)
+                    values = self._run_live(own_copy(arguments), taps, stop, deferred)[1]
+            found |= trees.map_tensors(_usable, only_deferred(values, deferred))
         return None, found
 
     def run_as_written(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
         """Its own Python as far as it is needed, with no speed-up."""
         taps, stored = self.resolve(wanted)
-        with modes.frozen(self.module):
-            found = (
-                self.run_plainly(_own_copy(arguments), taps, self._stop(taps))[1] if taps else {}
-            )
-        return found | {name: tensor.detach() for name, tensor in stored.items()}
+        found = {name: tensor.detach() for name, tensor in stored.items()}
+        if taps:
+            with modes.frozen(self.module):
+                found |= self.run_plainly(own_copy(arguments), taps, self._stop(arguments, taps))[1]
+        return found
+
+    def path_for(self, arguments: Arguments, deferred: Collection[str]) -> Program | None:
+        """A new recording that can stand for its Python on these very inputs, if there is one."""
+        with modes.frozen(self.module), explained(self.role, self.module):
+            if self.why_not_replayable or self._temporary_obstacle(arguments):
+                return None
+            program = self._record_without_logits(arguments, (), deferred)
+        if program is not None and program.obstacle is not None:
+            self.keep_live(program.obstacle)
+        return None if program is None or program.obstacle or program.settles else program
+
+    def _record_without_logits(
+        self, arguments: Arguments, taps: Sequence[Tap], deferred: Collection[str]
+    ) -> Program | None:
+        """None if the model needs the values of the `deferred` logits on these inputs."""
+        heads = self.heads(deferred)
+        if not heads:
+            return self.record(arguments, keep=taps)
+
+        def is_head(*call: Any) -> bool:
+            return any(head.operands(*call) is not None for head in heads.values())
+
+        try:
+            program = self.record(arguments, leaves_out=is_head)
+        except Exception:  # if the fault is the model's own, its live run will meet it too
+            return None
+        return program if all(self._heads_in(program, heads)) and not program.obstacle else None
+
+    def _heads_in(self, program: Program, names: Collection[str]) -> list[Found | None]:
+        return [find_head(program, self.names.tap(name)) for name in names]
 
     def _run_copied(
-        self, arguments: Arguments, taps: Sequence[Tap], records: bool
+        self, arguments: Arguments, taps: Sequence[Tap], deferred: Collection[str]
     ) -> dict[str, Any] | None:
         """The taps' values from copied ops, or None if this run must be live."""
         if self._set_live(guards.unguardable(arguments)):
             return None
-        own = _own_copy(arguments)
+        own = own_copy(arguments)
         signature, change = guards.signature(own), "its inputs' shapes or types keep changing"
         for copy in [copy for copy in self._copies if copy.signature == signature]:
             if hooks.has_global_hooks() and self._set_live(self._temporary_obstacle(arguments)):
@@ -158,40 +203,57 @@ class Teacher(Model):
                 self._copies.remove(copy)
                 change = "its attributes, globals or closure values keep changing"
                 continue
-            if (found := self._replay(copy, own, arguments, taps)) is not None:
+            if (found := self._replay(copy, own, arguments, taps, deferred)) is not None:
                 self._in_a_row = 0
                 return found
-            own, change = _own_copy(arguments), "its path keeps changing with its inputs' values"
+            own, change = own_copy(arguments), "its path keeps changing with its inputs' values"
             self._credit -= 1 / MOST_PROGRAMS
             if self._credit < 0:
                 break
         if self._set_live(self._temporary_obstacle(arguments)):
             return None
-        if not records and self._credit >= 1:
-            self._set_live("recording these inputs would compute its logits whole")
-            return None
         if self._credit < 1 or self._in_a_row >= MOST_RECORDINGS_IN_A_ROW:
             self._stay_live(change)
             return None
-        program = self.record(arguments, keep=taps)  # a refused input costs no credit
+        if self.heads(deferred) and self._sightings[signature] < _SIGHTINGS:
+            # A recording without logits cannot serve as the step, so it waits for repeats.
+            if len(self._sightings) >= _MOST_SHAPES:
+                self._sightings.clear()
+            self._sightings[signature] += 1
+            self._set_live("inputs like these have been rare so far")
+            return None
+        return self._record_and_run(signature, own, arguments, taps, deferred)
+
+    def _record_and_run(
+        self,
+        signature: guards.Signature,
+        own: Arguments,
+        arguments: Arguments,
+        taps: Sequence[Tap],
+        deferred: Collection[str],
+    ) -> dict[str, Any] | None:
+        program = self._record_without_logits(arguments, taps, deferred)
+        self._credit -= 1  # only now, so that a refused input costs none
+        self._in_a_row += 1
+        if program is None:
+            self._set_live("it reads its own logits")
+            return None
         kept = dict(program.kept)
         program.kept.clear()
-        self._credit -= 1
-        self._in_a_row += 1
         fresh = self._adopt(program, signature)
         if fresh is None:
             return None
         taps = self.resolve([tap.name for tap in taps])[0]
         # The recording's own values will do, unless it drew numbers that were then put back,
-        # or never made the value: an RNN's inner layer, or a part of fused attention.
+        # or never made the value: an RNN's inner layer, a part of fused attention, or logits.
         calls = (call for tap in taps for call in tap.select(program.calls))
-        whole = not fresh.random and not any(call.fused or call.derived for call in calls)
-        recorded = {tap.name: _from_recording(tap, kept) for tap in taps} if whole else None
+        is_whole = kept and not fresh.random and not any(x.fused or x.derived for x in calls)
         # Or unless a speed-up gives other last digits in a planned run, which may be resumed.
-        rounds = self._folds(fresh) or (self.speedups.loops and self._looped)
-        if recorded is not None and not (rounds and self.is_planned):
-            return recorded
-        found = self._replay(fresh, own, arguments, taps)
+        rounds = self._folds(fresh) or (self.speedups.loops and self._has_loops)
+        if is_whole and not (rounds and self.is_planned):
+            self.followed = program
+            return {tap.name: _from_recording(tap, kept) for tap in taps}
+        found = self._replay(fresh, own, arguments, taps, deferred)
         if found is None:
             self.keep_live("its copied ops do not hold even for the input that they came from")
         return found
@@ -201,58 +263,57 @@ class Teacher(Model):
             copy.worth_folding = self.speedups.fold and is_worth_folding(copy.ops)
         return copy.worth_folding and (self.is_planned or self._replays >= Thresholds.replays)
 
-    def _graph(self, copy: _Copy, wanted: tuple[str, ...], inputs: Sequence[Tensor]) -> Replay:
-        key = wanted, self._folds(copy)
-        if key not in copy.graphs:
-            if len(copy.graphs) >= MOST_PROGRAMS:
-                del copy.graphs[next(iter(copy.graphs))]
-            speedups = replace(self.speedups, fold=key[1])
-            copy.graphs[key] = Replay(copy.program, self.resolve(wanted)[0], speedups, inputs)
-        return copy.graphs[key]
+    def _build(self, copy: _Copy, variant: Variant, inputs: Sequence[Tensor]) -> None:
+        if variant not in copy.graphs and len(copy.graphs) >= MOST_PROGRAMS:
+            del copy.graphs[next(iter(copy.graphs))]
+        taps, speedups = self.resolve(variant.wanted)[0], replace(self.speedups, fold=variant.folds)
+        heads = list(filter(None, self._heads_in(copy.program, variant.deferred)))
+        copy.graphs[variant] = Replay(copy.program, taps, speedups, inputs, heads, variant.stops)
 
     def _replay(
-        self, copy: _Copy, own: Arguments, arguments: Arguments, taps: Sequence[Tap]
+        self,
+        copy: _Copy,
+        own: Arguments,
+        arguments: Arguments,
+        taps: Sequence[Tap],
+        deferred: Collection[str],
     ) -> dict[str, Any] | None:
-        wanted = tuple(tap.name for tap in taps)
-        graph = self._graph(copy, wanted, distinct_tensors(own))
-        check = (self._replays + 1) % CHECK_EVERY == 0
-        before = modes.RandomState() if copy.random or check else None
+        wanted, inputs = tuple(tap.name for tap in taps), distinct_tensors(own)
+        stops = copy.has_guards and self._stop(arguments, taps) is not None
+        variant = Variant(wanted, tuple(deferred), self._folds(copy), stops)
+        if variant not in copy.graphs:
+            self._build(copy, variant, inputs)
+        graph, before = copy.graphs[variant], modes.RandomState() if copy.random else None
         try:
-            found = dict(zip(wanted, graph(distinct_tensors(own), self._prepared), strict=True))
+            found = dict(zip(wanted, graph(inputs, self._prepared), strict=True))
         except (DistillError, RuntimeError, IndexError, ValueError) as error:
             # A failed guard, or an input that the model's own Python will refuse more clearly.
             if before is not None:
                 before.restore()
             if graph.lays_out and "stride" in str(error):  # its code takes a view of a map
-                del copy.graphs[wanted, True]
-                self._graph(copy, wanted, ())
-                return self._replay(copy, _own_copy(arguments), arguments, taps)
+                self._build(copy, variant, ())
+                return self._replay(copy, own_copy(arguments), arguments, taps, deferred)
             return None
         self._replays += 1
-        self._copies.remove(copy)
-        self._copies.insert(0, copy)
-        if check and before is not None:
-            before.restore()
-            self._check(found, arguments)
+        self._credit = min(self._credit + 1 / _REPLAYS_A_CREDIT, MOST_PROGRAMS)
+        self._copies = [copy, *(other for other in self._copies if other is not copy)]
+        self.followed = copy.program
         return found
 
-    def _check(self, found: dict[str, Any], arguments: Arguments) -> None:
-        own = self.run_plainly(_own_copy(arguments), self.resolve(list(found))[0])[1]
-        for name, value in found.items():
-            if not guards.agree(value, own[name]):
-                self.keep_live(f"its copied ops gave another '{name}' than its own Python")
-                raise ReplayMismatch(
-                    f"The copied ops of {self.role} give another '{name}' than its own Python, so "
-                    f"it reads something that no guard covers, and up to {CHECK_EVERY} steps may "
-                    "be wrong. It now runs live; merged.keep_live() does so from the start."
-                )
-        self._credit = min(self._credit + 1, MOST_PROGRAMS)
-
-    def _stop(self, taps: Sequence[Tap]) -> Stop | None:
+    def _stop(self, arguments: Arguments, taps: Sequence[Tap]) -> Stop | None:
+        """Where this run may end, if all the code after that is proved to write nothing."""
         wanted = tuple(tap.name for tap in taps)
-        if wanted not in self._stops:
-            self._stops[wanted] = plan_stop(self.program, self.names, taps)
-        return self._stops[wanted] if self.may_stop else None
+        if not self.may_stop or self._stops.get(wanted, True) is None:
+            return None
+        if guards.unguardable(arguments) or hooks.has_global_hooks():
+            return None
+        proved = self._stops.get(wanted)
+        if proved is None or not proved.holds():
+            self._readings += proved is not None
+            is_allowed = self._readings < _MOST_READINGS
+            proved = plan_stop(self.module, self.program, self.names, taps) if is_allowed else None
+            self._stops[wanted] = proved
+        return None if proved is None else proved.stop
 
 
 def _from_recording(tap: Tap, kept: Mapping[tuple[Call, Side], Any]) -> Any:

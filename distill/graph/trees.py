@@ -174,3 +174,21 @@ def copy_tensors(value: Any, copier: Callable[[Tensor], Tensor]) -> Any:
         return copies[id(tensor)]
 
     return map_tensors(copy_once, value, depth=0)
+
+
+def with_attributes(original: Tensor, copy: Tensor) -> Tensor:
+    """`copy`, with the Python attributes that users have put on `original`."""
+    vars(copy).update(attributes_on(original))
+    return copy
+
+
+def attributes_on(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+
+
+def containers(value: Any) -> Iterator[tuple[Any, dict[Any, Any]]]:
+    """Each container in a call's arguments, with its parts."""
+    if (parts := parts_of(value, 0)) is not None:
+        yield value, parts
+        for part in parts.values():
+            yield from containers(part)

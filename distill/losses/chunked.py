@@ -1,7 +1,8 @@
 """Losses on logits, computed with their heads a few rows at a time. The logits never exist whole.
 
 The gradients are made in the same pass, for the factors that the losses are expected to get. If
-the backward pass brings factors in another proportion, the pass is made again.
+the backward pass brings factors in another proportion, the pass is made again. A backward pass
+that is itself to be differentiated computes the logits whole.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distill.errors import Unsupported
 from distill.graph.faster.logits import Head, Logits, finished
 from distill.losses.base import full_precision, widened
 
@@ -102,6 +104,24 @@ class _Pass:
             del ours, theirs
         return sums, gradients
 
+    def differentiable(self, upstream: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+        """The gradients of hidden, weight and bias, with a graph of their own."""
+        head, rows = self.head, self._rows
+        with full_precision(head.weight):
+            theirs = {key: _raw(source, rows) for key, source in self._teachers.items()}
+            sums = self._sums(head.whole()[rows], theirs, rows, measures=False)
+        given: Any = head.hidden, head.weight, head.bias
+        wanted = [x for x, is_needed in zip(given, needed, strict=True) if is_needed]
+        gradients = iter(torch.autograd.grad(sums, wanted, upstream.to(sums), create_graph=True))
+        return [next(gradients) if is_needed else None for is_needed in needed]
+
+    def check_unobserved(self) -> None:
+        if any(job.student.has_gradient_hook for job in self._jobs):
+            raise Unsupported(
+                "The logits were computed with their losses, in chunks, so no gradient passes "
+                "through `result.output`. To see it, merge with optimize=False."
+            )
+
     def _add(self, gradients: list[Any], slopes: Tensor, rows: Tensor) -> None:
         head, (to_hidden, to_weight, to_bias) = self.head, gradients
         if to_hidden is not None:
@@ -131,8 +151,10 @@ class _Fused(torch.autograd.Function):
         return sums
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> Any:
+        ctx.own.check_unobserved()
+        if torch.is_grad_enabled():
+            return None, None, None, *ctx.own.differentiable(upstream, ctx.needs_input_grad[3:])
         given, (factors, scale) = ctx.saved_tensors, _unit(upstream)
         expected, gradients = ctx.factors, ctx.gradients
         ctx.factors = ctx.gradients = None

@@ -4,6 +4,7 @@ import fnmatch
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -115,6 +116,13 @@ class Merged(nn.Module):
         """
         self._runner.keep(path, gigabytes, Form(top_k, int8), told=True, worth_it=always)
         return self
+
+    def owning_teachers(self) -> AbstractContextManager[Callable[[], None]]:
+        """For a loop that leaves the teachers alone: inside, their weights are not read each step.
+
+        It gives a function that reads them, and raises if one was written through `.data`.
+        """
+        return self._runner.owning_teachers()
 
     @property
     def stores(self) -> dict[str, Store]:

@@ -1,8 +1,8 @@
 """Run the teachers and the student for one step, by the quickest way to the same values."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from distill.errors import NonFiniteLoss
-from distill.graph import hooks, trees
+from distill.graph import hooks, modes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.faster import streams
 from distill.graph.faster.logits import Logits
-from distill.graph.passes.find_heads import Found
+from distill.graph.model import Model
 from distill.graph.running.non_finite import first_non_finite
 from distill.graph.teacher import Teacher
 from distill.merged import sharing
 from distill.merged.inputs import Inputs
 from distill.merged.members import Member, Members
 from distill.merged.result import Result
-from distill.merged.terms import fusing
 from distill.merged.terms.links import NEXT, Link, is_built_in
 from distill.store import Form, Shelf, Store, Use
 
 # The inputs that may mark padding, though no loss names them.
 _PADDING = "attention_mask", "mask"
-Heads = Mapping[str, tuple[Found, str]]
 
 
 def _brought(values: Any, student: nn.Module) -> Any:
@@ -66,14 +64,24 @@ def _shares_weights(members: Members) -> bool:
     return not all(map(ours.isdisjoint, theirs))
 
 
+def _with_heads(model: Model, names: Mapping[str, str]) -> list[str]:
+    """Those of the merged names whose heads can wait for their losses."""
+    if not names or not model.is_eager or hooks.user_hook(model.module, backward=not model.frozen):
+        return []
+    if isinstance(model, Teacher) and model.why_not_replayable:
+        return []  # it may keep its logits
+    heads = model.heads(names.values())
+    return [name for name, own_name in names.items() if own_name in heads]
+
+
 @dataclass
 class _Step:
     # For each model, its own name of each merged one; and the links that read each of those.
     wanted: dict[Member, dict[str, str]]
     readers: dict[str, Any]
     fusable: set[Link]
-    # The student's heads that wait for their losses.
-    heads: Heads
+    # The student's variables whose heads wait for their losses.
+    heads: Collection[str]
 
     def fusable_of(self, member: Member) -> dict[str, str]:
         own = self.wanted[member].items()
@@ -82,13 +90,13 @@ class _Step:
 
 class Runner:
     def __init__(self, members: Members) -> None:
-        self._members, self._heads = members, fusing.Heads()
+        self._members = members
         speedups = members.student.model.speedups
         self.stores: dict[Member, Store] = {}
         if speedups.store:
             self.keep(None, None, Form(), told=False, worth_it=False)
         self._shared = {
-            member: sharing.shared_modules(members.student, member) if speedups.share else {}
+            member: sharing.shared_modules(members.student, member) if speedups.share else []
             for member in members.teachers
         }
         # The student's variables whose heads were last computed with their losses.
@@ -106,6 +114,19 @@ class Runner:
         shelf, teachers = Shelf(path, gigabytes), self._members.teachers
         models = {member: member.model for member in teachers if isinstance(member.model, Teacher)}
         self.stores = {x: Store(model, shelf, form, told, worth_it) for x, model in models.items()}
+
+    @contextmanager
+    def owning_teachers(self) -> Iterator[Callable[[], None]]:
+        teachers = [x.model for x in self._members.teachers if isinstance(x.model, Teacher)]
+
+        def verify() -> None:
+            for teacher in teachers:
+                teacher.checksums.verify(teacher.role)
+
+        with ExitStack() as stack:
+            for teacher in [] if _shares_weights(self._members) else teachers:
+                stack.enter_context(teacher.checksums.owned())
+            yield verify
 
     def notes(self) -> list[str]:
         """The speed-ups that have come into play."""
@@ -128,7 +149,9 @@ class Runner:
         for member, wanted in self._members.wanted(names).items():
             if wanted:
                 arguments = own if member.feed is None else member.feed(inputs)
-                values = self._placed(member, member.model.run(arguments, list(wanted.values()))[1])
+                run = member.model.run
+                run = run if member.feed is None else modes.outside_compiler(run)
+                values = self._placed(member, run(arguments, list(wanted.values()))[1])
                 found |= {name: values[own_name] for name, own_name in wanted.items()}
         return found
 
@@ -142,44 +165,34 @@ class Runner:
         inputs: Inputs,
         wanted: Mapping[str, str],
         readers: Mapping[str, Sequence[Link]],
-        heads: Heads,
+        heads: Collection[str],
     ) -> dict[str, Any]:
-        """By its own names. With a head, what that takes stands in for the logits."""
+        """By its own names. Those among the merged names `heads` may be `Logits`."""
         assert member.feed is not None
         arguments, model, store = member.feed(inputs), member.model, self.stores.get(member)
         links = defaultdict[str, list[Link]](list)
         for name, own in wanted.items():
-            links[heads[name][1] if name in heads else own] += readers.get(name, ())
+            links[own] += readers.get(name, ())
         taps = [tap.name for tap in model.resolve(list(links))[0]]
-        spared = [head for head, _ in heads.values()]
-        if store is None or not taps or torch.compiler.is_compiling():
-            values = model.run(arguments, list(links), spared)[1]
+        deferred = [wanted[name] for name in heads]
+        if store is None or not taps:
+            values = model.run(arguments, list(links), deferred)[1]
         else:
             uses = {name: _use(links[name], inputs) for name in taps}
-            uses |= {x: uses[x]._replace(is_logits=False) for _, x in heads.values()}
             # What no loss reads is for the student to use as its own, and so must be whole.
             uses |= {x: Use(None, False) for n, x in wanted.items() if x in uses and not readers[n]}
             padding = next((inputs.values[x] for x in _PADDING if x in inputs.values), None)
-            values = store.run(
-                arguments, uses, padding, lambda: model.run(arguments, taps, spared)[1]
-            )
+            values = store.run(arguments, uses, deferred, padding)
             if rest := [name for name in links if name not in uses]:
                 values = values | model.run(arguments, rest)[1]
-        for name, (head, hidden) in heads.items():
-            values[wanted[name]] = (
-                None if values[hidden] is None else head.applied_to(values[hidden])
-            )
         return self._placed(member, values)  # type: ignore[no-any-return]
-
-    def _heads_of(self, member: Member, wanted: Mapping[str, str]) -> Heads:
-        every = {name: self._heads.behind(member.model, own) for name, own in wanted.items()}
-        return {name: head for name, head in every.items() if head is not None}
 
     def _teach(
         self, member: Member, inputs: Inputs, step: _Step
-    ) -> tuple[dict[str, Any], dict[nn.Module, Any]]:
+    ) -> tuple[dict[str, Any], list[sharing.Answer]]:
         """A teacher's variables, and its answers for the modules that the student shares."""
-        assert member.feed is not None
+        teacher = member.model
+        assert member.feed is not None and isinstance(teacher, Teacher)
         wanted, is_here = step.wanted[member], member.feed.placement is None
         fusable = {
             name: own
@@ -187,19 +200,14 @@ class Runner:
             if is_here and all(link.ends.student[0] in step.heads for link in step.readers[name])
         }
         tapped = list(step.wanted[self._members.student].values())
-        shared = {
-            module: key
-            for module, (known_as, key) in self._shared[member].items()
-            if is_here and sharing.is_frozen(module, known_as, tapped)
-        }
-        more = {member.prefix + x: x for key in shared.values() for x in (f"{key}:input", key)}
+        shared = [x for x in self._shared[member] if is_here and x.is_frozen(tapped)]
+        more = {member.prefix + name: name for x in shared for name in x.variables}
         readers = step.readers | dict.fromkeys(more, ())
-        heads = self._heads_of(member, fusable) if step.heads else {}
+        teacher.followed = None
+        heads = _with_heads(teacher, fusable)
         values = self._run_teacher(member, inputs, wanted | more, readers, heads)
-        return {name: values[own] for name, own in wanted.items()}, {
-            module: sharing.answering(module, values[f"{key}:input"], values[key])
-            for module, key in shared.items()
-        }
+        answers = (x.answer(teacher.followed, *map(values.get, x.variables)) for x in shared)
+        return {name: values[own] for name, own in wanted.items()}, list(filter(None, answers))
 
     def _beside(
         self, inputs: Inputs, until: ExitStack
@@ -222,21 +230,23 @@ class Runner:
         fusable: set[Link],
     ) -> tuple[Any, dict[str, Any]]:
         """The student's output, and the variables. Only links that are `fusable` get `Logits`."""
-        student, found, answers = self._members.student, dict[str, Any](), dict[nn.Module, Any]()
-        step = _Step(self._members.wanted(names), defaultdict(list), fusable, {})
+        student, found, answers = self._members.student, dict[str, Any](), list[sharing.Answer]()
+        step = _Step(self._members.wanted(names), defaultdict(list), fusable, ())
         for link in links:
             for name in (*link.ends.variables, *link.ends.sources):
                 step.readers[name].append(link)
-        step.heads = self._heads_of(student, step.fusable_of(student)) if fusable else {}
+        step.heads = _with_heads(student.model, step.fusable_of(student))
         with ExitStack() as stack:
             theirs, stream = self._beside(inputs, stack)
             with stream:
                 for member in (x for x in self._members.teachers if step.wanted[x]):
-                    values, more = self._teach(member, theirs, step)
-                    found, answers = found | values, answers | more
-            stack.enter_context(hooks.replaced_forwards(answers))
-            heads = list({id(head.op): head for head, _ in step.heads.values()}.values())
-            output, values = student.model.run(own, list(step.wanted[student].values()), heads)
-        found |= {name: values[own_name] for name, own_name in step.wanted[student].items()}
+                    values, more = modes.outside_compiler(self._teach)(member, theirs, step)
+                    found, answers = found | values, answers + more
+            for answer in answers:
+                answer.offer(stack, student.model.module)
+            wanted = step.wanted[student]
+            deferred = [wanted[name] for name in step.heads]
+            output, values = student.model.run(own, list(wanted.values()), deferred)
+        found |= {name: values[own_name] for name, own_name in wanted.items()}
         self.fused = [name for name in step.heads if isinstance(found[name], Logits)]
         return output, found

@@ -1,6 +1,8 @@
 """A frozen module that is in both the student and a teacher runs once, in the teacher."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,8 +10,21 @@ from torch import Tensor, nn
 
 from distill.errors import DistillError
 from distill.graph import hooks, modes, trees
-from distill.graph.program import Op
+from distill.graph.faster.checksums import checksum
+from distill.graph.passes.fingerprint import Fingerprint
+from distill.graph.program import Call, Mark, Op, Program, Value
+from distill.graph.recording.record import record
+from distill.graph.recording.recorder import Options
+from distill.graph.running import guards
 from distill.merged.members import Member
+
+
+@dataclass(frozen=True)
+class _Proof:
+    """Shows that one call in the teacher's recording is what the module does when called alone."""
+
+    alone: Program
+    signature: guards.Signature
 
 
 def _outermost(module: nn.Module, theirs: Mapping[nn.Module, str]) -> Iterator[nn.Module]:
@@ -18,55 +33,130 @@ def _outermost(module: nn.Module, theirs: Mapping[nn.Module, str]) -> Iterator[n
         yield from [child] if child in theirs and is_called else _outermost(child, theirs)
 
 
-def shared_modules(student: Member, teacher: Member) -> dict[nn.Module, tuple[str, str]]:
-    """Each with the student's name for it and the teacher's, who calls it once on one tensor."""
-    found: dict[nn.Module, tuple[str, str]] = {}
-    names = teacher.model.names
+def _ops_of(program: Program, call: Call) -> list[Op]:
+    steps = program.body.steps
+    marks = [i for i, step in enumerate(steps) if isinstance(step, Mark) and step.call is call]
+    return [step for step in steps[marks[0] : marks[-1]] if isinstance(step, Op)] if marks else []
+
+
+def _fingerprint(given: Any, ops: Sequence[Op], output: Any) -> tuple[bytes, list[int]]:
+    fingerprint = Fingerprint()
+    fingerprint.add(given)
+    fingerprint.add_ops(ops)
+    fingerprint.add(output)
+    return fingerprint.digest(), list(map(id, fingerprint.weights))
+
+
+def _only_call(program: Program, module: nn.Module) -> Call | None:
+    """The module's call, if there is just one, and it only computes from its first input."""
+    calls = [call for call in program.calls if call.module is module]
+    if len(calls) != 1 or not isinstance(calls[0].input, Value):
+        return None
+    given, ops = calls[0].input, _ops_of(program, calls[0])
+    made = {value for op in ops for value in op.results}
+    taken = {x for op in ops for x in op.reads if x.stored is None} - made
+    outside = {given.storage, *(value.storage for value in program.stored)}
+    is_steady = not any(op.random or op.opaque or op.bodies or op.writes & outside for op in ops)
+    aliases = any(
+        x.storage in outside for x in trees.leaves(calls[0].output) if isinstance(x, Value)
+    )
+    return calls[0] if taken == {given} and is_steady and not aliases else None
+
+
+class SharedModule:
+    """A module in both models, with the student's name for it and the teacher's."""
+
+    def __init__(self, module: nn.Module, students_key: str, teachers_key: str) -> None:
+        self.module, self._students_key = module, students_key
+        # The teacher's variables that make up its answer.
+        self.variables = f"{teachers_key}:input", teachers_key
+        self._proved: tuple[Program, _Proof | None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedModule, (self.module, self._students_key, self.variables[1])
+
+    def is_frozen(self, wanted: Sequence[str] = ()) -> bool:
+        """Whether the student would run it just as the teacher does, and taps nothing inside it."""
+        module, key = self.module, self._students_key
+        inside = any(name.startswith((f"{key}.", f"{key}/")) for name in wanted)
+        trains = any(x.requires_grad for x in module.parameters()) and torch.is_grad_enabled()
+        is_eval = not any(part.training for part in modes.all_modules(module))
+        return is_eval and not (inside or trains or hooks.user_hook(module))
+
+    def _prove(self, program: Program, taken: Tensor) -> _Proof | None:
+        call = _only_call(program, self.module)
+        if call is None:
+            return None
+        try:
+            alone = record(self.module, ((taken,), {}), Options(frozen=True))
+        except Exception:  # it needs more arguments
+            return None
+        ops = [step for step in alone.body.steps if isinstance(step, Op)]
+        ours = _fingerprint(alone.body.inputs[0], ops, alone.calls[-1].output)
+        theirs = _fingerprint(call.input, _ops_of(program, call), call.output)
+        if (
+            alone.obstacle
+            or alone.settles
+            or "is_grad_enabled" in alone.names_read
+            or ours != theirs
+        ):
+            return None
+        return _Proof(alone, guards.signature(taken, strides=False))
+
+    def answer(self, program: Program | None, taken: Any, given: Any) -> "Answer | None":
+        """`program` is the recording that the teacher has just followed, if that is known."""
+        if program is None or not isinstance(taken, Tensor):
+            return None
+        if self._proved is None or self._proved[0] is not program:
+            self._proved = program, self._prove(program, taken)
+        proof = self._proved[1]
+        is_proved = proof is not None and proof.alone.holds()
+        return Answer(self.module, proof, taken, given) if proof and is_proved else None
+
+
+class Answer:
+    """The teacher's result for a shared module, which the student gets if all is still the same."""
+
+    def __init__(self, module: nn.Module, proof: _Proof, taken: Tensor, given: Any) -> None:
+        self._module, self._proof, self._taken, self._given = module, proof, taken, given
+        self._weights = [x.stored for x in proof.alone.stored if x.stored is not None]
+        self._checksum = checksum(self._weights)
+        self._is_unchanged: Callable[[], bool] = lambda: False
+
+    def offer(self, stack: ExitStack, student: nn.Module) -> None:
+        """To the student's next run, until `stack` closes."""
+        stack.enter_context(hooks.replaced_forwards({self._module: self._forward}))
+        hooks.before_call(stack, student, self._watch_state)
+
+    def _watch_state(self, _: Any) -> None:
+        """Only now, when the run's own hooks are all in place."""
+        self._is_unchanged = self._proof.alone.new_guard()
+
+    def _forward(self, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        x, *rest = *args, *kwargs.values()
+        is_same = (
+            not rest
+            and isinstance(x, Tensor)
+            and not (x.requires_grad or guards.unguardable(x))
+            and guards.signature(x, strides=False) == self._proof.signature
+            and self._is_unchanged()
+            and torch.equal(x, self._taken)
+            and checksum(self._weights) == self._checksum
+        )
+        return trees.map_tensors(Tensor.clone, self._given) if is_same else plain(*args, **kwargs)
+
+
+def shared_modules(student: Member, teacher: Member) -> list[SharedModule]:
+    """Those that the teacher calls once, on one tensor."""
+    names, shared = teacher.model.names, []
     if teacher.model.program.obstacle or student.model.program.obstacle:
-        return found
+        return []
     for module in _outermost(student.model.module, names.keys):
         key = names.keys[module]
-        calls = [call for call in names.program.calls if call.module is module]
-        ops = [
-            x
-            for x in names.program.body.steps
-            if isinstance(x, Op) and f"{x.scope}.".startswith(f"{key}.")
-        ]
-        made = {value for op in ops for value in op.results}
-        taken = {x for op in ops for x in op.reads if x.stored is None} - made
-        if len(calls) != 1 or taken != {calls[0].input} or any(op.random for op in ops):
-            continue
-        try:
-            is_kept = all(calls[0].input.storage not in op.writes for op in ops)
-            if is_kept and list(module.parameters()) and names.variable(f"{key}:input"):
-                found[module] = student.model.names.keys[module], key
-        except (DistillError, AttributeError):
-            continue
-    return found
-
-
-def is_frozen(module: nn.Module, key: str, wanted: Sequence[str]) -> bool:
-    """Whether the student would run it just as the teacher does, and taps nothing inside it."""
-    inside = any(name.startswith((f"{key}.", f"{key}/")) for name in wanted)
-    trains = any(x.requires_grad for x in module.parameters()) and torch.is_grad_enabled()
-    is_eval = not any(each.training for each in modes.all_modules(module))
-    return is_eval and not (inside or trains or hooks.user_hook(module))
-
-
-def answering(module: nn.Module, taken: Any, given: Any) -> Callable[..., Any]:
-    """A `forward` that gives the teacher's result, if its input is the teacher's."""
-    own = module.forward
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        x, *rest = *args, *kwargs.values()
-        is_tensor = not rest and isinstance(x, Tensor) and isinstance(taken, Tensor)
-        alike = (
-            is_tensor and not x.requires_grad and (x.dtype, x.device) == (taken.dtype, taken.device)
-        )
-        return (
-            trees.map_tensors(Tensor.clone, given)
-            if alike and torch.equal(x, taken)
-            else own(*args, **kwargs)
-        )
-
-    return forward
+        if list(module.parameters()) and _only_call(names.program, module):
+            try:
+                names.variable(f"{key}:input")
+            except DistillError:
+                continue
+            shared.append(SharedModule(module, student.model.names.keys[module], key))
+    return shared

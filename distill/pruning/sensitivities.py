@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from distill.errors import InputError
 from distill.files import write_text
-from distill.graph.faster.contents import contents_of
+from distill.graph.faster.checksums import contents_of
 from distill.graph.modes import preserved_random_state
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget

@@ -9,7 +9,7 @@ import sqlite3
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +91,12 @@ class Shelf:
         connection.execute(f"PRAGMA max_page_count = {max(limit // page, 1)}")
         connection.execute(f"PRAGMA mmap_size = {limit}")
 
-    def get(self, key: bytes) -> tuple[bytes, bytes] | None:
-        """An entry's writer and data."""
-        query = "SELECT writer, checksum, data FROM entries WHERE key = ?"
+    def get(self, teacher: bytes, key: bytes) -> bytes | None:
+        """An entry's data, unless it is missing or damaged."""
+        self._teachers.add(teacher)
+        query = "SELECT checksum, data FROM entries WHERE key = ?"
         found = self._open().execute(query, (key,)).fetchall()
-        return next(((x[0], x[2]) for x in found if x[1] == xxhash.xxh3_64_digest(x[2])), None)
+        return next((data for sum_, data in found if sum_ == xxhash.xxh3_64_digest(data)), None)
 
     def put(self, teacher: bytes, entries: Mapping[bytes, bytes]) -> None:
         """All or none. Once the limit is met, other teachers' entries go, and then no more come."""
@@ -109,14 +110,11 @@ class Shelf:
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
                     raise
-                self.is_full = not self._delete("NOT IN", self._teachers)
+                self.is_full = not self._delete_others()
 
-    def _delete(self, relation: str, teachers: Iterable[bytes]) -> int:
-        own = list(teachers)
-        query = f"DELETE FROM entries WHERE teacher {relation} ({', '.join('?' * len(own))})"
+    def _delete_others(self) -> int:
+        """Drop the entries of the teachers that this process has not used. Returns their number."""
+        used = list(self._teachers)
+        query = f"DELETE FROM entries WHERE teacher NOT IN ({', '.join('?' * len(used))})"
         with self._open() as connection:
-            return connection.execute(query, own).rowcount
-
-    def forget(self, teacher: bytes) -> None:
-        self._delete("IN", [teacher])
-        self.is_full = False
+            return connection.execute(query, used).rowcount

@@ -1,30 +1,27 @@
-"""One teacher's store: whether it is on, who the teacher is, and how its batches split."""
+"""One teacher's store: whether it is on, and how it answers a batch."""
 
 import sqlite3
-import uuid
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
-import xxhash
 from torch import Tensor
 
-from distill.errors import InputError
-from distill.graph import hooks, modes
+from distill.errors import DistillError, InputError
 from distill.graph.arguments import Arguments
+from distill.graph.faster.logits import Logits
 from distill.graph.faster.speedups import Thresholds, microseconds
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
-from distill.graph.program import Program
 from distill.graph.recording.record import distinct_tensors
-from distill.graph.recording.tracker import is_ordinary
 from distill.graph.running import guards
 from distill.graph.teacher import Teacher
-from distill.store import identity
 from distill.store.forms import Form
-from distill.store.rows import Split, Values, find_split
-from distill.store.serving import Order, Server
+from distill.store.proof import Keys, Proof, Request, sizes_of
+from distill.store.proofs import Proofs, why_never_stored
+from distill.store.rows import Values, lengths_in, sample_keys, some_samples
+from distill.store.serving import Server
 from distill.store.shelf import Shelf
 
 # Unasked, a store starts at once if the teacher takes this many times as long as storing does.
@@ -44,47 +41,80 @@ class Use(NamedTuple):
 
 
 @dataclass
-class _Wanted:
-    """What is known about one set of values."""
+class _Batch:
+    """One call of the teacher, with what is known of it."""
 
-    guess: Split
-    # The teacher's time over the store's.
-    gain: float
-    # Whether a sample's values might depend on it alone; and how a batch splits, once tried.
-    by_sample: bool
-    split: Split | None = None
+    arguments: Arguments
+    # Runs the teacher, at most once.
+    run: Callable[[], Values]
+    proof: Proof
+    keys: Keys
+    server: Server
+    # The entries at hand, by their keys.
+    entries: dict[bytes, bytes]
+
+    @property
+    def missing(self) -> list[int]:
+        return [row for row, key in enumerate(self.keys.entries) if key not in self.entries]
+
+
+def _request(
+    tensors: list[Tensor],
+    uses: Mapping[str, Use],
+    deferred: Collection[str],
+    padding: Tensor | None,
+) -> Request:
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+    mask = next(
+        (x for x in (*(use.mask for use in uses.values()), padding) if id(x) in places), None
+    )
+    masked = frozenset(name for name, use in uses.items() if mask is not None and use.mask is mask)
+    return Request(tuple(uses), tuple(deferred), places.get(id(mask)), masked)
+
+
+def _to_keep(values: Values, proof: Proof) -> Values | None:
+    """With what each head takes in place of its logits. None if they are not all tensors."""
+    kept = {}
+    for name, value in values.items():
+        is_deferred = isinstance(value, Logits) and value.is_pending
+        if not isinstance(value, Tensor) or is_deferred != (name in proof.heads):
+            return None
+        kept[name] = (
+            value.family.hidden.view(proof.heads[name].shape)
+            if isinstance(value, Logits)
+            else value
+        )
+    return kept
 
 
 class Store:
+    """Serves a teacher's values from a shelf, for the calls that a recording is proved to cover."""
+
     def __init__(
         self, teacher: Teacher, shelf: Shelf, form: Form, told: bool, worth_it: bool = False
     ) -> None:
         """`told` says that inputs will repeat. With `worth_it`, even a quick teacher is stored."""
         self._arguments = teacher, shelf, form, told, worth_it
-        self._teacher, self.shelf, self._worth_it = teacher, shelf, worth_it
-        self._server, self.state, self._repeats = Server(shelf, form), "has not been used", told
-        self._program: Program | None = None
-        self._wanted: dict[Any, _Wanted] = {}
+        self._teacher, self.shelf, self._form, self._worth_it = teacher, shelf, form, worth_it
+        self.state, self._repeats, self._ended = "has not been used", told, False
+        # The samples that were served, and those that had to be computed while the store was on.
+        self.hits = self.misses = 0
+        self._proofs, self._written = Proofs(teacher), 0
+        # For each set of values: the teacher's time over the store's.
+        self._gains: dict[tuple[str, ...], float] = {}
         self._seen: set[bytes] = set()
-        self._salt = self._identity = b""
-        self._changes, self._ended = 0, False
-
-    @property
-    def hits(self) -> int:
-        """How many samples were served."""
-        return self._server.hits
-
-    @property
-    def misses(self) -> int:
-        """How many the teacher ran on while the store was on."""
-        return self._server.misses
+        # The last state of the weights under each proof's ops, and how often that has changed.
+        self._states: dict[bytes, bytes] = {}
+        self._changes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, self._arguments
 
     def __repr__(self) -> str:
-        counts = f", {self.hits:,} hits and {self.misses:,} misses" * bool(self.hits + self.misses)
-        return self.state + counts + ", and is full" * self.shelf.is_full
+        counts = (
+            f", {self.hits:,} hits and {self.misses:,} misses" if self.hits + self.misses else ""
+        )
+        return self.state + counts + (", and is full" if self.shelf.is_full else "")
 
     def close(self) -> None:
         self.shelf.close()
@@ -93,119 +123,144 @@ class Store:
     def _end(self, reason: str) -> None:
         self.state, self._ended = f"is off, since {reason}", True
 
-    def _survey(self, arguments: Arguments, names: list[str]) -> _Wanted:
+    def _gain(self, tensors: list[Tensor], request: Request) -> float:
         teacher = self._teacher
-        ops = drop_dead_ops(teacher.program, teacher.resolve(names)[0]).ops
-        if any(op.random for op in ops):
-            self._end("the teacher draws random numbers")
-        variables = {x: own for x in names if (own := teacher.names.variable(x)) is not None}
-        size = sum(abs(x.shape.numel()) * x.dtype.itemsize for x in variables.values())
-        cost = 500 + (size + sum(x.nbytes for x in distinct_tensors(arguments))) / 1000
-        axes = {name: max(x.layout.axes.find("b"), 0) for name, x in variables.items()}
-        return _Wanted(
-            Split.guess(arguments, teacher.names.batch_axis, axes),
-            microseconds(ops) / cost,
-            not identity.decides_by_values(teacher.program, ops) and len(axes) == len(names),
-        )
+        if request.names not in self._gains:
+            if reason := why_never_stored(teacher.program):
+                self._end(reason)
+            heads = teacher.heads(request.deferred)
+            kept = [
+                heads[x].hidden if x in heads else teacher.names.variable(x) for x in request.names
+            ]
+            size = sum(abs(x.shape.numel()) * x.dtype.itemsize for x in kept if x is not None)
+            cost = 500 + (size + sum(x.nbytes for x in tensors)) / 1000
+            ops = drop_dead_ops(teacher.program, teacher.resolve(request.names)[0]).ops
+            self._gains[request.names] = microseconds(ops) / cost
+        return self._gains[request.names]
 
-    def _prepare(self, arguments: Arguments, uses: Mapping[str, Use]) -> _Wanted | None:
-        """None if this call cannot be served."""
-        if self._teacher.fickle:
-            self._end(self._teacher.fickle)
-        if self._ended or guards.unguardable(arguments):
-            return None
+    def _note_repeats(self, tensors: list[Tensor], request: Request) -> None:
+        """By a guess at the samples, since nothing but the store's start depends on it."""
+        sizes = sizes_of(tensors, self._teacher.names.batch_axis, request.mask)
+        lengths: list[Any] = [None] * sizes.batch
+        if sizes.tokens is not None and request.mask is not None:
+            lengths = lengths_in(tensors[request.mask]).tolist()
+        keys = sample_keys(b"", tensors, [sizes.guess(x.shape) for x in tensors], lengths)
+        self._repeats = not self._seen.isdisjoint(keys)
+        self._seen.update(keys if len(self._seen) < _MOST_REMEMBERED else ())
+
+    def _is_on(self, arguments: Arguments, request: Request) -> bool:
+        if reason := self._teacher.why_not_replayable:
+            self._end(reason)
         tensors = distinct_tensors(arguments)
-        if not tensors or any(x.is_meta for x in tensors):
-            return None
-        key = tuple((name, use.mask is not None, use.is_logits) for name, use in uses.items())
-        if key not in self._wanted:
-            self._wanted[key] = self._survey(arguments, list(uses))
-        return None if self._ended else self._wanted[key]
-
-    def _is_on(self, wanted: _Wanted, arguments: Arguments) -> bool:
-        if wanted.gain < Thresholds.storing and not self._worth_it:
+        if self._ended or guards.unguardable(arguments) or not tensors:
+            return False
+        gain = self._gain(tensors, request)
+        if self._ended or any(x.is_meta for x in tensors):
+            return False
+        if gain < Thresholds.storing and not self._worth_it:
             self.state = "is off, since the teacher is quicker"
             return False
-        if not (self._repeats or self.hits):
-            fits = wanted.by_sample and wanted.guess.count(distinct_tensors(arguments))
-            split = wanted.guess if fits and wanted.split != Split() else Split()
-            keys = split.keys(b"", arguments)
-            self._repeats = not self._seen.isdisjoint(keys)
-            self._seen.update(keys if len(self._seen) < _MOST_REMEMBERED else ())
-        on_trial = wanted.gain >= _CHEAP and self._server.written < _ON_TRIAL
-        on = bool(self._repeats or self.hits or on_trial)
-        self.state = "is on" if on else "waits for an input to repeat"
-        return on
+        if not self._repeats:
+            self._note_repeats(tensors, request)
+        is_on = self._repeats or (gain >= _CHEAP and self._written < _ON_TRIAL)
+        self.state = "is on" if is_on else "waits for an input to repeat"
+        return is_on
 
-    def _identify(self) -> bool:
-        """Bring the teacher's identity up to date. False if it cannot be told just now."""
-        teacher = self._teacher
-        with modes.frozen(teacher.module):
-            if self._program is None or not self._program.holds():
-                if not teacher.program.holds() or hooks.user_hook(teacher.module):
-                    return False
-                # What changed may be a global, which the identity of its code would not show.
-                changed = uuid.uuid4().bytes * (self._program is not None)
-                self._salt = identity.of_code(teacher.module) + changed
-                self._program = teacher.program
-                self._weights = identity.weights_of(teacher.module, teacher.program)
-            if hooks.has_global_hooks() or not all(map(is_ordinary, self._weights)):
-                return False
-        before = self._identity
-        self._identity = xxhash.xxh3_128_digest(self._salt + identity.of_moment(self._weights))
-        self._changes += before not in (b"", self._identity)
+    def _looked_up(
+        self, proof: Proof, arguments: Arguments, run: Callable[[], Values], uses: Mapping[str, Use]
+    ) -> _Batch:
+        keys = proof.keys(distinct_tensors(arguments), self._teacher.checksums.of)
+        logits = {name: use.is_logits and name not in proof.heads for name, use in uses.items()}
+        server = Server(self.shelf, self._form, logits)
+        return _Batch(arguments, run, proof, keys, server, server.get(keys))
+
+    def _batch(
+        self,
+        request: Request,
+        arguments: Arguments,
+        run: Callable[[], Values],
+        uses: Mapping[str, Use],
+    ) -> _Batch | None:
+        """None unless the teacher's path for these very inputs is known."""
+        for proof in self._proofs.admitting(request, arguments):
+            batch = self._looked_up(proof, arguments, run, uses)
+            if proof.is_checkable or not batch.missing:  # a whole batch's entry shows its path
+                return batch
+        run()
+        proved = self._proofs.after_run(request, arguments, may_record=self._repeats)
+        return None if proved is None else self._looked_up(proved, arguments, run, uses)
+
+    def _compute(self, batch: _Batch) -> dict[bytes, bytes]:
+        """Run the teacher, and keep the entries that are missing."""
+        values = _to_keep(batch.run(), batch.proof)
+        fresh = {} if values is None else batch.server.put(batch.keys, values, batch.entries)
+        self._written += sum(map(len, fresh.values()))
+        return fresh
+
+    def _compute_missing(self, batch: _Batch, request: Request, uses: Mapping[str, Use]) -> None:
+        """Run the teacher on a smaller batch, if that proves to have the very keys that are missing."""
+        missing, count = batch.missing, len(batch.keys.entries)
+        size = max(1 << (len(missing) - 1).bit_length(), 2)  # few sizes need few recordings
+        if 2 * size > count:
+            return
+        sizes = sizes_of(distinct_tensors(batch.arguments), self._teacher.names.batch_axis, None)
+        arguments = some_samples(batch.arguments, sizes, (missing * size)[:size])
+        run = cache(
+            lambda: self._teacher.run(arguments, request.names, request.deferred, once=True)[1]
+        )
+        try:
+            part = self._batch(request, arguments, run, uses)
+        except DistillError:  # the model refuses such a batch
+            return
+        if part is not None and set(part.keys.entries) == {batch.keys.entries[x] for x in missing}:
+            batch.entries |= part.entries | self._compute(part)
+
+    def _note_weights(self, batch: _Batch) -> None:
+        ops, state = batch.keys.ops, batch.keys.teacher
+        self._changes += self._states.get(ops, state) != state
+        self._states[ops] = state
+        if batch.entries:
+            self._changes = 0
         if self._changes > _MOST_CHANGES:
             self._end("the teacher keeps changing")
-        return not self._ended
 
-    def _live(self, names: list[str], arguments: Arguments) -> Values:
-        return self._teacher.run(arguments, names, once=True)[1]
-
-    def _split(
-        self,
-        wanted: _Wanted,
-        arguments: Arguments,
-        uses: Mapping[str, Use],
-        padding: Tensor | None,
-        whole: Callable[[], Values],
-    ) -> Split:
-        tensors = distinct_tensors(arguments)
-        if wanted.split is None and wanted.by_sample and (wanted.guess.count(tensors) or 0) > 1:
-            masks = (*(use.mask for use in uses.values()), padding)
-            mask = next((x for x in masks if any(x is own for own in tensors)), None)
-            masked = {name for name, use in uses.items() if use.mask is mask}
-            run = partial(self._live, list(uses))
-            wanted.split = find_split(wanted.guess, arguments, whole(), mask, masked, run)
-        return wanted.split if wanted.split and wanted.split.count(tensors) else Split()
+    def _serve(self, batch: _Batch, request: Request, uses: Mapping[str, Use]) -> Values:
+        missing, keys, is_exact = len(batch.missing), batch.keys, not self._form.is_lossy
+        self.hits, self.misses = self.hits + len(keys.entries) - missing, self.misses + missing
+        self._note_weights(batch)
+        if batch.entries:
+            self._repeats = True
+            self._proofs.earn_credit()
+            if missing:
+                self._compute_missing(batch, request, uses)
+        elif is_exact:  # else a miss must be as lossy as a later hit
+            if not self.shelf.is_full:
+                self._compute(batch)
+            return batch.run()
+        if batch.missing:
+            batch.entries |= self._compute(batch)
+        if batch.missing:
+            return batch.run()
+        device = batch.proof.device or distinct_tensors(batch.arguments)[0].device
+        values = batch.server.values(keys, [batch.entries[key] for key in keys.entries], device)
+        return values | {name: head.apply(values[name]) for name, head in batch.proof.heads.items()}
 
     def run(
         self,
         arguments: Arguments,
         uses: Mapping[str, Use],
+        deferred: Collection[str],
         padding: Tensor | None,
-        whole: Callable[[], Values],
     ) -> Values:
-        """What `whole` gives: the teacher's values. `padding` is the inputs' usual mask, if any."""
-        wanted = self._prepare(arguments, uses)
-        if wanted is None or not self._is_on(wanted, arguments) or not self._identify():
-            return whole()
-        whole, before = cache(whole), self.hits
-        order = Order(
-            arguments,
-            self._split(wanted, arguments, uses, padding, whole),
-            {name: use.is_logits for name, use in uses.items()},
-            self._identity,
-            (self._weights or distinct_tensors(arguments))[0].device,
-            partial(self._live, list(uses)),
-        )
+        """The teacher's values, as `Teacher.run` gives them. `padding` is the inputs' usual mask."""
+        request = _request(distinct_tensors(arguments), uses, deferred, padding)
+        run = cache(lambda: self._teacher.run(arguments, request.names, deferred)[1])
+        if not self._is_on(arguments, request):
+            return run()
         try:
-            values = self._server.serve(order, whole)
+            batch = self._batch(request, arguments, run, uses)
+            return run() if batch is None else self._serve(batch, request, uses)
         except (sqlite3.Error, InputError) as error:
             warnings.warn(f"The teacher's store is off from now on: {error}", stacklevel=2)
             self._end(str(error))
-            return whole()
-        if self.hits > before:
-            self._changes = 0
-        if self._server.faults > 1:
-            self._end("its values did not hold up")
-        return values
+            return run()

@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -156,7 +156,12 @@ class Loop:
         merged = self.program.trained if isinstance(self.program.trained, Merged) else None
         saved_at, self._clock = monotonic(), (monotonic(), progress.step)
         name = title if len(self.stages) > 1 else self.name
-        with closing(batches), self.journal.bar(name, progress.done, steps) as bar:
+        owning = nullcontext(lambda: None) if merged is None else merged.owning_teachers()
+        with (
+            closing(batches),
+            self.journal.bar(name, progress.done, steps) as bar,
+            owning as verify_teachers,
+        ):
             for parts in batches:
                 # Dropout then depends on the step alone, and no random state need be saved.
                 seed_everything(int(mixed(setup.seed, ranks.rank, progress.step)[0]), device)
@@ -181,6 +186,8 @@ class Loop:
                 reading = stepper.read([self.received.signal, late])
                 signal, late_anywhere = reading.flags
                 bar.set_postfix(loss=f"{self._log(reading, stepper, rate):.4f}", refresh=False)
+                if saves or signal or late_anywhere:
+                    verify_teachers()
                 if validates and self.validate is not None:
                     self._validate(self.validate)
                 if saves or signal or late_anywhere:

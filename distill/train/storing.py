@@ -4,10 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch import nn
-
 from distill.graph.faster.speedups import Speedups
-from distill.graph.recording.tracker import is_ordinary
 from distill.merged import Merged
 from distill.train.loop import Setup
 from distill.train.settings import AUTO, NONE
@@ -15,17 +12,8 @@ from distill.train.settings import AUTO, NONE
 _FILE = "teacher_store.sqlite"
 
 
-def _in_own_memory(teacher: nn.Module) -> None:
-    """Weights that are mapped from a file would have to be hashed at every step."""
-    for weight in filter(is_ordinary, teacher.parameters()):
-        if not weight.untyped_storage().resizable():
-            weight.data = weight.data.clone()
-
-
 @contextmanager
-def storing(
-    merged: Merged, teacher: nn.Module, setup: Setup, folder: Path, steps: int
-) -> Iterator[None]:
+def storing(merged: Merged, setup: Setup, folder: Path, steps: int) -> Iterator[None]:
     """A file in the run's folder stays until the training is over, for a resumed run to use."""
     settings, own = setup.settings, folder / _FILE
     repeats = steps > setup.epoch * (settings.views or 1) and not settings.on_policy
@@ -35,7 +23,6 @@ def storing(
     ):
         yield
         return
-    _in_own_memory(teacher)
     merged.store_teachers(
         own if settings.store == AUTO else settings.store,
         gigabytes=settings.store_gigabytes,

@@ -273,7 +273,7 @@ class Trainer:
         self._score(journal, metrics, "teacher", None, sizes)
         with (
             recomputing(self.student, self.settings.recompute),
-            storing(self.merged, self.teacher, self._setup, self.path, self._script.steps),
+            storing(self.merged, self._setup, self.path, self._script.steps),
         ):
             progress = loop("student", program, self._script.stages, self._sharded).run()
             for store in self.merged.stores.values():

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from distill import DistillError, losses, merge
-from distill.graph.teacher import CHECK_EVERY
+from distill import losses, merge
 from tests.by_hand import Operations, close, forward_calls, is_copied, teacher_block
 from tests.models import MLP, Net, TwoCells
 
@@ -16,17 +15,14 @@ def taught(merged, *inputs, name="teacher_output"):
     return merged.fetch(name, *inputs)[name]
 
 
-def test_python_runs_only_for_the_occasional_check():
+def test_the_teachers_python_does_not_run():
     teacher, x = TwoCells(8), torch.randn(2, 5, 4)
     merged = merge(teacher, TwoCells(4), x)
     merged.add_loss(losses.MSE(), "cell[0]", "cell[0]")
     with forward_calls(teacher) as calls:
-        for _ in range(CHECK_EVERY - 1):
+        for _ in range(3):
             merged(torch.randn_like(x))
-        assert not calls
-        for _ in range(CHECK_EVERY + 1):
-            merged(torch.randn_like(x))
-    assert len(calls) == 2 and is_copied(merged)
+    assert not calls and is_copied(merged)
 
 
 def test_a_new_shape_is_recorded_once():
@@ -165,17 +161,14 @@ def test_a_random_teacher_draws_as_it_would_by_hand(live):
     assert is_copied(merged) != live
 
 
-def test_the_check_catches_what_no_guard_covers():
+def test_an_object_that_no_guard_can_see_into_makes_the_teacher_live():
     level = memoryview(bytearray([1]))
     teacher = Net(lambda self, x: x * level[0])
     x = torch.randn(2, 4)
     merged = merge(teacher, nn.Identity(), x)
     level[0] = 2
-    with pytest.raises(DistillError, match="another 'output' than its own Python"):
-        for _ in range(CHECK_EVERY):
-            taught(merged, x)
     close(taught(merged, x), x * 2)
-    assert not is_copied(merged)
+    assert "uses a memoryview, level" in teacher_block(merged).why
 
 
 def three_layers(self, x):
@@ -211,13 +204,12 @@ def test_a_live_teacher_stops_after_its_last_needed_value(early, name, cells):
     assert ran.names.count("linear") == 1 and ran.names.count("gru_cell") == cells
 
 
-def test_hooks_after_the_last_needed_value_do_not_fire():
+def test_a_hook_that_keeps_a_value_fires_after_the_last_needed_one():
     teacher, x, seen = MLP(), torch.randn(2, 4), {}
     teacher.head.register_forward_hook(lambda _, __, output: seen.update(head=output))
     merged = merge(teacher, nn.Identity(), x)
     taught(merged, x, name="teacher_first")
-    assert not seen
-    close(taught(merged, x), seen["head"])
+    close(seen.pop("head"), teacher.eval()(x))
 
 
 def test_a_live_teacher_is_not_stopped_before_it_updates_its_state():

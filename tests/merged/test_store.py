@@ -115,9 +115,7 @@ def test_precision_is_part_of_the_key_and_an_averaged_teacher_is_given_up():
         lambda m, x: m.layer(x - x.mean(0)),
         lambda m, x: m.layer(x) / x.abs().max(),
         lambda m, x: m.layer(x).cumsum(0),
-        lambda m, x: m.layer(x) * len(x),
-        lambda m, x: m.layer(x) if x.max() < 50 else -x,
-        lambda m, x: m.layer(x).view(6, 3),
+        lambda m, x: m.layer(x) if m.layer(x).max() < 1e3 else -x,
     ],
 )
 def test_a_teacher_that_mixes_samples_is_stored_by_whole_batches(wiring):

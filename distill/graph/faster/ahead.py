@@ -2,131 +2,87 @@
 
 Once a layer has been given two neighbouring slices of one tensor, and a cell its own last state,
 the remaining slices are its likely inputs. Each call is checked to be the expected one, so a wrong
-guess only costs time.
+guess only costs time. The answers are tensors of their own, which the model may change in place.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from distill.graph import hooks, modes, sites
+from distill.graph import modes, private, sites
 from distill.graph.faster.deferred import Deferred
 from distill.graph.faster.speedups import Thresholds
-from distill.graph.program import Op, Program
 from distill.graph.recording.tracker import is_ordinary
 
-KINDS = {
-    nn.LSTMCell: "lstm_cell",
-    nn.GRUCell: "gru_cell",
-    nn.Linear: "linear",
-    nn.Embedding: "embedding",
-}
+# The ops that can run ahead, by their names.
+KINDS = frozenset({"lstm_cell", "gru_cell", "linear", "embedding"})
 # A loop may stop long before the end of what it slices, so this many steps are the first guess.
 _FIRST_STRETCH = 128
 
 
-def _is_plain(module: Any) -> bool:
-    special = (getattr(module, x, None) for x in ("max_norm", "sparse", "scale_grad_by_freq"))
-    return type(module) in KINDS and not any(special) and "forward" not in vars(module)
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
-def looped_layers(program: Program) -> dict[str, nn.Module]:
-    """The stock layers that a loop calls, if nothing hooks or changes what they give."""
-    ops = [step for step in program.body.steps if isinstance(step, Op)]
-    if program.obstacle or any(op.name in ("register_hook", "retain_grad") for op in ops):
-        return {}
-    calls = (x for x in program.calls if x.looped and x.module is not None and _is_plain(x.module))
-    found = {call.key: call.module for call in calls if call.module is not None}
-    written = {storage for op in ops for storage in op.writes}
-    own = {x: op for op in ops if op.scope in found for x in op.results}
-    for value, op in own.items():
-        if value.storage in written or op.context:
-            found.pop(op.scope, None)
-    # A memory is handed on unseen. Whatever else reads it must be an op of PyTorch's own.
-    for op in (op for op in ops if getattr(op.target, "__name__", "") == "apply"):
-        for value in own.keys() & op.reads:
-            found.pop(own[value].scope, None)
-    return found
-
-
-def _memories(
-    steps: Tensor, outputs: Tensor, state: Sequence[Tensor], weights: Any
-) -> list[Tensor]:
-    """An LSTM's memory at each step, which its kernel does not give, from its states."""
-    before = torch.cat([state[0].unsqueeze(0), outputs[:-1]])
-    width, gates = outputs.shape[-1], 0
-    for given, weight, bias in ((steps, *weights[::2]), (before, *weights[1::2])):
-        gates += functional.linear(
-            given, weight[: 3 * width], None if bias is None else bias[: 3 * width]
-        )  # type: ignore[assignment]
-    let_in, keep, new = gates.chunk(3, -1)  # type: ignore[attr-defined]
+def _memories(steps: Tensor, outputs: Tensor, state: Sequence[Tensor], weights: Any) -> Tensor:
+    """An LSTM's memory at each step but the last, which its kernel does not give."""
+    before, width = torch.cat([state[0].unsqueeze(0), outputs[:-1]]), outputs.shape[-1]
+    from_input, from_state = (
+        functional.linear(
+            given[:-1], weight[: 3 * width], bias if bias is None else bias[: 3 * width]
+        )
+        for given, weight, bias in ((steps, *weights[::2]), (before, *weights[1::2]))
+    )
+    let_in, keep, new = (from_input + from_state).chunk(3, -1)
     memories = [state[1]]
     for added, kept in zip(let_in.sigmoid() * new.tanh(), keep.sigmoid(), strict=True):
         memories.append(torch.addcmul(added, kept, memories[-1]))
-    return memories[1:]
+    return torch.stack(memories[1:])
 
 
-def _run(kind: str, steps: Tensor, state: Any, weights: Sequence[Any]) -> tuple[Tensor, list[Any]]:
-    """All outputs, and what each call returns."""
-    if kind in ("linear", "embedding"):
-        whole: Tensor = getattr(functional, kind)(steps, *weights)
-        return whole, list(whole.unbind(0))
-    own = [weight for weight in weights if weight is not None]
-    settings = own, len(own) > 2, 1, 0.0, torch.is_grad_enabled(), False, False
-    with warnings.catch_warnings(action="ignore"):  # cuDNN's, that it has to gather the weights
-        if kind == "gru_cell":
-            whole = torch.gru(steps, state.unsqueeze(0), *settings)[0]
-            return whole, list(whole.unbind(0))
-        whole, _, last = torch.lstm(steps, [part.unsqueeze(0) for part in state], *settings)
-    memories, shape = cache(partial(_memories, steps, whole, state, weights)), whole.shape[1:]
-    later = [
-        Deferred.like(shape, whole.dtype, whole, whole.requires_grad, lambda k=k: memories()[k])
-        for k in range(len(whole) - 1)
-    ]
-    return whole, list(zip(whole.unbind(0), [*later, last[0]], strict=True))
+def _apart(steps: Tensor) -> Sequence[Tensor]:
+    """Each step as a tensor that autograd takes for no view, in the memory of `steps`."""
+    return steps.flatten(0, 1).unsafe_split(steps.shape[1])
 
 
 class _Slice(NamedTuple):
-    base: Tensor | None
+    """A layer's input, as a part of a larger tensor."""
+
+    source: Tensor | None
     offset: int
     # All else about it, which must be the same from step to step.
     kind: tuple[Any, ...]
 
-    @classmethod
-    def of(cls, x: Tensor) -> "_Slice":
-        kind = x.shape, x.stride(), x.dtype, x.requires_grad, x._version, torch.is_grad_enabled()
-        return cls(x._base, x.storage_offset(), kind)  # type: ignore[arg-type]
-
-    def follows(self, other: "_Slice") -> bool:
-        return self.base is not None and self.base is other.base and self.kind == other.kind
+    def distance_from(self, other: "_Slice") -> int:
+        is_alike = (
+            self.source is not None and self.source is other.source and self.kind == other.kind
+        )
+        return self.offset - other.offset if is_alike else 0
 
 
-def _rest(x: Tensor, stride: int, most: int) -> Tensor | None:
-    """`x` and the slices after it, along the axis of its base that has this stride."""
-    base = x._base
-    assert base is not None
-    sizes = (n for n, own in zip(base.shape, base.stride(), strict=True) if own == abs(stride))
+def _rest(x: Tensor, source: Tensor, stride: int, most: int) -> Tensor | None:
+    """A copy of `x` and the slices after it, along the axis of `source` that has this stride."""
+    sizes = (
+        n for n, step in zip(source.shape, source.stride(), strict=True) if step == abs(stride)
+    )
     size = max(sizes, default=0)
-    if not stride or not size or base.dtype != x.dtype or base.requires_grad != x.requires_grad:
+    if not size or source.dtype != x.dtype or source.requires_grad != x.requires_grad:
         return None
-    index = (x.storage_offset() - base.storage_offset()) // abs(stride) % size
+    index = (x.storage_offset() - source.storage_offset()) // abs(stride) % size
     count = min(size - index if stride > 0 else index + 1, most)
     start = x.storage_offset() + min(stride * (count - 1), 0)
-    reach = (
-        start
-        + abs(stride) * (count - 1)
-        + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
-    )
-    if count < Thresholds.steps or reach >= base.untyped_storage().nbytes() // base.itemsize:
+    extent = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    reach = start + abs(stride) * (count - 1) + extent
+    if count < Thresholds.steps or reach >= source.untyped_storage().nbytes() // source.itemsize:
         return None
-    steps = base.as_strided((count, *x.shape), (abs(stride), *x.stride()), start)
-    return steps if stride > 0 else steps.flip(0)
+    steps = source.as_strided((count, *x.shape), (abs(stride), *x.stride()), start)
+    return steps.clone(memory_format=torch.contiguous_format) if stride > 0 else steps.flip(0)
 
 
 def _is_harmless(kind: str, steps: Tensor, weights: Sequence[Any]) -> bool:
@@ -140,88 +96,173 @@ def _is_harmless(kind: str, steps: Tensor, weights: Sequence[Any]) -> bool:
     return not coarse and bool(steps.detach().sum().isfinite())
 
 
+def _stamp(tensors: Sequence[Any]) -> list[Any]:
+    """What changes when one of them is written by an op, or gets another gradient."""
+    plain = (x for x in tensors if isinstance(x, Tensor) and not isinstance(x, Deferred))
+    return [(private.version(x), x.requires_grad) for x in plain]
+
+
 class _Track:
     """One layer in one run."""
 
-    def __init__(self) -> None:
+    def __init__(self, fuser: "LoopFuser", kind: str, weights: Sequence[Any]) -> None:
+        self._fuser, self._kind, self.weights = fuser, kind, weights
         self._last: _Slice | None = None
-        self._gave: Any = None
+        # The state that it last gave, and how that and the weights then were.
+        self._state: Sequence[Tensor] = ()
+        self._stamp: list[Any] = []
         self._answers: list[Any] = []
-        self._whole: Tensor | None = None
         self._stride, self._stretch = 0, _FIRST_STRETCH
+        # The storages that the waiting answers depend on, or lie in.
+        self.storages: set[int] = set()
 
-    def _carries(self, state: Any) -> bool:
-        if isinstance(state, tuple | list):
-            return state[0] is self._gave[0] and state[1] is self._gave[1]
-        return state is None or state is self._gave
+    def stop(self) -> None:
+        self._answers, self._stretch, self.storages = [], 0, set()
 
-    def call(self, kind: str, x: Tensor, state: Any, weights: Any, plain: Callable[[], Any]) -> Any:
-        last, own = self._last, _Slice.of(x)
-        stride = (
-            own.offset - last.offset if last and own.follows(last) and self._carries(state) else 0
+    def call(self, x: Tensor, state: Sequence[Tensor], plain: Callable[[], Any]) -> Any:
+        if not (self._stretch or self._answers):
+            return plain()
+        facts = x.shape, x.stride(), x.dtype, x.requires_grad, torch.is_grad_enabled()
+        source = self._fuser.source_of(x)
+        now = _Slice(source, x.storage_offset(), (*facts, *_stamp([source])))
+        goes_on = (
+            self._last is not None
+            and all(map(is_, state, self._state))
+            and _stamp([*state, *self.weights]) == self._stamp
+            and not torch.is_autocast_enabled(x.device.type)
         )
-        if self._answers and (stride != self._stride or self._whole._version):  # type: ignore[union-attr]
-            self._answers, self._stretch = [], 0
-        elif stride and self._stretch and not self._answers:
-            steps = _rest(x, stride, self._stretch)
-            self._stretch *= 2 * (steps is not None)
-            usable = not modes.autocast_state() and not sites.is_checkpointed()
-            if steps is not None and usable and _is_harmless(kind, steps, weights):
-                self._whole, answers = _run(kind, steps, state, weights)
-                self._answers, self._stride = answers[::-1], stride
+        stride = now.distance_from(self._last) if goes_on and self._last else 0
+        if self._answers and stride != self._stride:
+            self.stop()
+        elif stride and source is not None and not self._answers:
+            self._look_ahead(x, source, stride, state)
+        if self._answers:
+            self._fuser.bypassed += [x, *state]
+        result = self._answers.pop() if self._answers else plain()
+        self._last = now
+        self._state = () if not state else result if self._kind == "lstm_cell" else (result,)
+        self._stamp = _stamp([*self._state, *self.weights])
+        return result
+
+    def _look_ahead(self, x: Tensor, source: Tensor, stride: int, state: Sequence[Tensor]) -> None:
+        weights = [weight for weight in self.weights if isinstance(weight, Tensor)]
+        usable = all(map(is_ordinary, [*weights, *state])) and weights[0].ndim == 2
+        usable = usable and not modes.autocast_state() and not sites.is_checkpointed()
+        steps = _rest(x, source, stride, self._stretch) if usable else None
+        if steps is None or not _is_harmless(self._kind, steps, self.weights):
+            self.stop()
+            return
+        self.storages = set(map(storage_of, [source, *weights]))
+        self._answers = self._run(steps, [part.clone() for part in state], weights)[::-1]
+        self._stride, self._stretch = stride, 2 * self._stretch
+
+    def _handed_out(self, steps: Tensor) -> Sequence[Tensor]:
+        parts = _apart(steps)
+        self.storages.add(storage_of(steps))
+        self._fuser.note_slices(steps, parts)
+        return parts
+
+    def _run(self, steps: Tensor, state: Sequence[Tensor], weights: list[Tensor]) -> list[Any]:
+        """What each call returns."""
+        if self._kind in ("linear", "embedding"):
+            return list(self._handed_out(getattr(functional, self._kind)(steps, *self.weights)))
+        settings = weights, len(weights) > 2, 1, 0.0, torch.is_grad_enabled(), False, False
+        start = [part.unsqueeze(0) for part in state]
+        with warnings.catch_warnings(action="ignore"):  # cuDNN's, that it has to gather the weights
+            if self._kind == "gru_cell":
+                outputs = torch.gru(steps, start[0], *settings)[0]
             else:
-                self._stretch = 0
-        self._last, self._gave = own, self._answers.pop() if self._answers else plain()
-        return self._gave
+                outputs, _, last = torch.lstm(steps, start, *settings)
+        # A copy, since the kernel needs its outputs for the backward pass.
+        states = self._handed_out(outputs.clone(memory_format=torch.contiguous_format))
+        if self._kind == "gru_cell":
+            return list(states)
+        memories = [*self._memories(steps, outputs, state), last[0].clone()]
+        return list(zip(states, memories, strict=True))
+
+    def _memories(
+        self, steps: Tensor, outputs: Tensor, state: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Most loops only hand them on. Without gradients, they can wait until they are read."""
+        if outputs.requires_grad or not private.has_wrapper_tensors():
+            return self._handed_out(_memories(steps, outputs, state, self.weights))
+        weights = [x if x is None else x.detach().clone() for x in self.weights]
+        storages = self.storages
+
+        @cache
+        def every() -> Sequence[Tensor]:
+            memories = modes.run_within(
+                modes.Context(None, ()), _memories, steps, outputs, state, weights
+            )
+            storages.add(storage_of(memories))
+            return _apart(memories)
+
+        return [
+            Deferred.like(outputs.shape[1:], outputs.dtype, outputs, False, lambda k=k: every()[k])
+            for k in range(len(steps) - 1)
+        ]
 
 
-class Ahead:
-    """Clear it after each run."""
+class LoopFuser:
+    """Computes the remaining steps of a run's looped layers in one kernel each.
+
+    It does not see a write through `.data`. Its user either rules those out, or reports them.
+    """
 
     def __init__(self) -> None:
         self._tracks: dict[int, _Track] = {}
+        # By a slice's id: the slice, its gradient's node when it was made, and its source.
+        self._sources: dict[int, tuple[Tensor, Any, Tensor]] = {}
+        # Inputs and states that the gradient does not pass through, though by hand it would.
+        self.bypassed: list[Tensor] = []
+        self._is_stopped = False
 
-    def clear(self) -> None:
+    def note_slices(self, source: Tensor, slices: Sequence[Tensor]) -> None:
+        self._sources |= {id(x): (x, x.grad_fn, source) for x in slices}
+
+    def source_of(self, x: Tensor) -> Tensor | None:
+        """The tensor that `x` is a part of, and that its gradient goes straight to."""
+        _, node, source = self._sources.get(id(x), (None, None, None))
+        if source is not None:
+            return source if x.grad_fn is node else None
+        return None if x.requires_grad else private.view_base(x)
+
+    def before_write(self, tensors: Sequence[Tensor]) -> None:
+        """Drop the answers that would not be right after a write to these."""
+        storages = {storage_of(tensor) for tensor in tensors if is_ordinary(tensor)}
+        for track in self._tracks.values():
+            if not storages.isdisjoint(track.storages):
+                track.stop()
+
+    def stop(self) -> None:
+        """Run step by step from here on."""
+        self._is_stopped = True
+
+    def close(self) -> None:
+        """Let go of the run's tensors."""
         self._tracks.clear()
 
-    def call(self, kind: str, x: Any, state: Any, weights: Any, plain: Callable[[], Any]) -> Any:
-        if not isinstance(x, Tensor) or not is_ordinary(x) or x.is_inference():
+    def op(self, kind: str, target: Any, x: Any, *rest: Any, **options: Any) -> Any:
+        """In place of `target(x, *rest, **options)`, an op of one of the `KINDS`."""
+
+        def plain() -> Any:
+            return target(x, *rest, **options)
+
+        if kind == "embedding":
+            weights = (rest[0], options.get("padding_idx"))
+            is_usual = len(rest) == 1 and not any(
+                map(options.get, ("max_norm", "sparse", "scale_grad_by_freq"))
+            )
+            state: Sequence[Tensor] = ()
+        elif kind == "linear":
+            weights, state, is_usual = rest, (), not options
+        else:
+            weights, is_usual = rest[1:], not options and len(rest) == 5
+            state = rest[0] if kind == "lstm_cell" else rest[:1]
+        if self._is_stopped or not is_usual or not is_ordinary(x) or not x.ndim or x.is_inference():
             return plain()
-        if (track := self._tracks.get(id(weights[0]))) is None:
-            track = self._tracks[id(weights[0])] = _Track()
-        if "cell" in kind and (state is None or x.ndim != 2):
-            state = object()  # which carries nothing on
-        return track.call(kind, x, state, weights, plain)
-
-    def op(self, kind: str, target: Any, x: Tensor, *rest: Any) -> Any:
-        """In place of a copied op."""
-        state, weights = (rest[0], rest[1:]) if "cell" in kind else (None, rest)
-        return self.call(kind, x, state, weights, partial(target, x, *rest))
-
-    def _forward(self, layer: Any) -> Callable[..., Any]:
-        kind, own = KINDS[type(layer)], layer.forward
-        names = {"linear": ("weight", "bias"), "embedding": ("weight", "padding_idx")}
-        weights = [
-            getattr(layer, x)
-            for x in names.get(kind, ("weight_ih", "weight_hh", "bias_ih", "bias_hh"))
-        ]
-
-        def forward(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-            state = args[0] if args else kwargs.get("hx")
-            return self.call(kind, input, state, weights, partial(own, input, *args, **kwargs))
-
-        return forward
-
-    @contextmanager
-    def within(self, layers: Sequence[nn.Module]) -> Iterator[None]:
-        """For a live model. A hook might change a layer's weights, or hook its results."""
-        usable = (
-            x
-            for x in layers
-            if _is_plain(x) and not hooks.user_hook(x) and not hooks.user_hook(x, True)
-        )
-        try:
-            with hooks.replaced_forwards({layer: self._forward(layer) for layer in usable}):
-                yield
-        finally:
-            self.clear()
+        track = self._tracks.get(id(weights[0]))
+        if track is None:
+            track = self._tracks[id(weights[0])] = _Track(self, kind, weights)
+        is_same = len(weights) == len(track.weights) and all(map(is_, weights, track.weights))
+        return track.call(x, state, plain) if is_same else plain()

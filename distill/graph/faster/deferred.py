@@ -7,34 +7,34 @@ import torch
 from torch import Tensor
 
 from distill.errors import Unsupported
-from distill.graph import operators, trees
+from distill.graph import operators, private, trees
 
 _DESCRIBING = (operators.METADATA | {"shape", "size", "numel", "requires_grad"}) - {"type"}
 
 
 def _refuse(*_: Any) -> Any:
     raise Unsupported(
-        "A custom autograd function or an extension was given logits or a cell's memory, which the "
-        "example did not show. Merge with an example that takes this path, or with optimize=False."
+        "A custom autograd function or an extension was given logits, which the example did not "
+        "show. Merge with an example that takes this path, or with optimize=False."
     )
 
 
 class Deferred(Tensor):
-    """It tells its shape and type. Any other use computes it, once, and goes to the result."""
+    """A tensor that tells its shape and type. Any other use computes it, and goes to the result."""
 
-    _make: Callable[[], Tensor]
+    _make: Callable[[], Tensor] | None
     _real: Tensor | None = None
 
     @classmethod
     def like(
         cls, shape: Sequence[int], dtype: torch.dtype, source: Tensor, gradient: bool, make: Any
     ) -> Self:
-        made = Tensor._make_wrapper_subclass(
+        made: Self = private.wrapper_tensor(
             cls, shape, dtype=dtype, device=source.device, requires_grad=gradient
         )
         made._make = make
         if gradient:  # only code that goes round `__torch_function__` could send it one
-            with torch._C.DisableTorchFunctionSubclass():
+            with private.as_plain_tensors():
                 made.register_hook(_refuse)
         return made
 
@@ -43,9 +43,10 @@ class Deferred(Tensor):
         return self._real is None
 
     def computed(self) -> Tensor:
-        if self._real is None:
+        if self._make is not None:
             with torch.set_grad_enabled(self.requires_grad):
-                self._real = self._make()
+                self._real, self._make = self._make(), None
+        assert self._real is not None
         return self._real
 
     def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Any) -> "Deferred | None":
@@ -59,7 +60,7 @@ class Deferred(Tensor):
         raw, kwargs, first = operators.raw_name(func), kwargs or {}, args[0] if args else None
         if isinstance(first, Deferred) and first._real is None:
             if raw in _DESCRIBING:
-                with torch._C.DisableTorchFunctionSubclass():
+                with private.as_plain_tensors():
                     return func(*args, **kwargs)
             if (later := first.follow(raw, func, args, kwargs)) is not None:
                 return later
@@ -67,12 +68,19 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
-        _refuse()
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """For TorchScript and extensions, which ask no `__torch_function__`."""
+        given = tuple(args), kwargs or {}
+        if any(x.requires_grad for x in trees.tensors_in(given, 0) if isinstance(x, Deferred)):
+            _refuse()
+        args, kwargs = computed(given)
+        return func(*args, **kwargs)
 
 
 def computed(value: Any) -> Any:
     """`value` with plain tensors in place of deferred ones."""
-    if not any(isinstance(tensor, Deferred) for tensor in trees.tensors_in(value, 0)):
+    if not any(isinstance(tensor, Deferred) for tensor in trees.tensors_in(value)):
         return value
-    return trees.map_tensors(lambda x: x.computed() if isinstance(x, Deferred) else x, value, 0)
+    return trees.map_tensors(lambda x: x.computed() if isinstance(x, Deferred) else x, value)

@@ -1,15 +1,16 @@
 """Logits that are not computed yet: a head's input and weights, and what is done to its result."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.graph import modes, operators, trees
+from distill.graph import modes, operators, private, trees
 from distill.graph.faster.deferred import Deferred
 
 # With numbers for their other arguments, these treat each row alike: scaling and soft-capping.
@@ -21,6 +22,8 @@ Step = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Head:
+    """The operands of a linear layer, as they were when the model called it."""
+
     # `[rows, width]`
     hidden: Tensor
     # `[classes, width]`
@@ -28,45 +31,79 @@ class Head:
     bias: Tensor | None
     # What the product is computed in: autocast's choice, or the weight's own.
     dtype: torch.dtype
-    # The weight and the bias as they are now, for logits that are read after an update.
-    kept: tuple[Tensor, Tensor | None]
 
     @cached_property
     def cast(self) -> Tensor:
         return self.weight.detach().to(self.dtype)
 
     def whole(self) -> Tensor:
-        given = (x if x is None else x.to(self.dtype) for x in (self.hidden, *self.kept))
+        given = (
+            x if x is None else x.to(self.dtype) for x in (self.hidden, self.weight, self.bias)
+        )
         return modes.run_within(modes.Context(None, ()), functional.linear, *given)  # type: ignore[no-any-return]
 
 
-class Logits(Deferred):
+@dataclass
+class _Family:
+    """All that has come of one head. Once any member is read, each is computed as it was asked for.
+
+    From then on they alias each other, and pass gradients on, just as they would have all along.
+    """
+
+    # What the head took.
+    hidden: Tensor
+    waiting: list[weakref.ref["_Member"]] = field(default_factory=list)
+    computed: list[weakref.ref[Tensor]] = field(default_factory=list)
+
+    def compute(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        for reference in waiting:
+            if (member := reference()) is not None:
+                self.computed.append(weakref.ref(member.computed()))
+
+
+class _Member(Deferred):
+    family: _Family
+
+    def joining(self, family: _Family) -> Self:
+        self.family = family
+        family.waiting.append(weakref.ref(self))
+        return self
+
+    def computed(self) -> Tensor:
+        self.family.compute()
+        return super().computed()
+
+
+class Logits(_Member):
+    """The result of a head, after any `steps` that treat each of its rows alike."""
+
     head: Head
     steps: tuple[Step, ...]
 
     @classmethod
-    def of(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, trains: bool) -> "Logits":
+    def of(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, may_change: bool) -> "Logits":
+        """`may_change` says that the weights might be written before the logits are read."""
         lowered = dict(modes.autocast_state()).get(weight.device.type)
         dtype = weight.dtype if lowered is None or weight.dtype is torch.float64 else lowered
-        kept: Any = tuple(x.clone() if trains and x is not None else x for x in (weight, bias))
-        head = Head(hidden.flatten(0, -2), weight, bias, dtype, kept)
+        if may_change:
+            weight, bias = weight.clone(), None if bias is None else bias.clone()
+        rows = hidden.clone(memory_format=torch.contiguous_format).flatten(0, -2)
+        head, shape = Head(rows, weight, bias, dtype), (*hidden.shape[:-1], len(weight))
         sources = trees.tensors_in((hidden, weight, bias))
         gradient = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
-        return cls._made(head, (), (*hidden.shape[:-1], len(weight)), dtype, gradient)
+        made = cls.like(shape, dtype, rows, gradient, lambda: head.whole().view(shape))
+        made.head, made.steps = head, ()
+        return made.joining(_Family(rows))
 
-    @classmethod
-    def _made(
-        cls, head: Head, steps: tuple[Step, ...], shape: Sequence[int], dtype: Any, gradient: bool
-    ) -> "Logits":
-        def make() -> Tensor:
-            return finished(head.whole(), steps).view(*shape)
-
-        made = cls.like(shape, dtype, head.hidden, gradient, make)
-        made.head, made.steps = head, steps
-        return made
+    @property
+    def has_gradient_hook(self) -> bool:
+        """Whether it has since been computed, by someone who wants to see its gradient."""
+        tensors = (reference() for reference in self.family.computed)
+        return any(x is not None and private.has_gradient_hook(x) for x in tensors)
 
     def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Any) -> Deferred | None:
-        if self.requires_grad and not torch.is_grad_enabled():
+        if (self.requires_grad and not torch.is_grad_enabled()) or not operators.is_stock(func):
             return None
         if name == "cross_entropy":
             return OwnLoss.of(self, func, args, kwargs)
@@ -79,10 +116,11 @@ class Logits(Deferred):
         if name not in POINTWISE | REGROUPING | {"getitem"}:
             return None
         shell = func(torch.empty(self.shape, dtype=self.dtype, device="meta"), *rest, **kwargs)
+        if not shell.is_floating_point():
+            return None
         if name in POINTWISE:
-            steps += (lambda rows: func(rows, *rest, **kwargs),) * (
-                name not in ("clone", "contiguous")
-            )
+            if name not in ("clone", "contiguous"):
+                steps += (lambda rows: func(rows, *rest, **kwargs),)
         elif name == "getitem":
             index = rest[0] if isinstance(rest[0], tuple) else (rest[0],)
             if index[:-1] == (Ellipsis,) and isinstance(window := index[-1], slice):
@@ -94,7 +132,13 @@ class Logits(Deferred):
                 return None
         elif shell.dtype != self.dtype or shell.ndim < 2 or shell.shape[-1] != self.shape[-1]:
             return None
-        return self._made(head, steps, shell.shape, shell.dtype, self.requires_grad)
+
+        def make() -> Any:
+            return func(self.computed(), *rest, **kwargs)
+
+        made = self.like(shell.shape, shell.dtype, head.hidden, self.requires_grad, make)
+        made.head, made.steps = head, steps
+        return made.joining(self.family)
 
 
 def finished(rows: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -103,7 +147,7 @@ def finished(rows: Tensor, steps: Sequence[Step]) -> Tensor:
     return rows
 
 
-class OwnLoss(Deferred):
+class OwnLoss(_Member):
     """The mean cross-entropy that a model takes of its own logits."""
 
     logits: Logits
@@ -113,29 +157,26 @@ class OwnLoss(Deferred):
 
     @classmethod
     def of(cls, logits: Logits, func: Any, args: Sequence[Any], kwargs: Any) -> "OwnLoss | None":
-        target, given = args[1], dict(kwargs)
+        given = dict(kwargs)
         ignored, smoothing = given.pop("ignore_index", -100), given.pop("label_smoothing", 0.0)
-        usual = all(
-            value in (None, "mean") for value in given.values() if not torch.is_tensor(value)
-        )
-        plain = len(args) == 2 and usual and not trees.tensors_in(given)
-        if (
-            not plain
-            or target.shape != logits.shape[:1]
-            or logits.ndim != 2
-            or logits.dtype.itemsize < 4
-        ):
+        if len(args) != 2 or trees.tensors_in(given):
             return None
-        made = cls.like(
-            (),
-            logits.dtype,
-            target,
-            logits.requires_grad,
-            lambda: func(logits.computed(), target, **kwargs),
-        )
+        is_mean = all(value in (None, "mean") for value in given.values())
+        fits = logits.ndim == 2 and args[1].shape == logits.shape[:1]
+        if not (is_mean and fits) or logits.dtype.itemsize < 4:
+            return None
+        target = args[1].clone()
+
+        def make() -> Any:
+            return func(logits.computed(), target, **kwargs)
+
+        made = cls.like((), logits.dtype, target, logits.requires_grad, make)
         made.logits, made.target = logits, target
         made.ignore_index, made.label_smoothing = ignored, smoothing
-        return made
+        return made.joining(logits.family)
 
     def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Any) -> Deferred | None:
-        return self if name == "clone" else None  # as a tap asks for
+        if name != "clone":  # as a tap asks for
+            return None
+        options = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
+        return self.of(self.logits, functional.cross_entropy, (self.logits, self.target), options)

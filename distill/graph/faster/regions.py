@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distill.graph import hooks
+from distill.graph import hooks, private
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
 
@@ -39,7 +39,13 @@ def _blocks(names: Names, taps: Sequence[Tap], spared: Sequence[str]) -> Iterato
             yield module
 
 
+def _instead(compiled: Callable[..., Any]) -> hooks.StandIn:
+    return lambda _, /, *args, **kwargs: compiled(*args, **kwargs)
+
+
 class Regions:
+    """The compiled blocks of one model."""
+
     def __init__(self) -> None:
         self._compiled: dict[nn.Module, Callable[..., Any]] = {}
         self._chosen: dict[tuple[str, ...], list[nn.Module]] = {}
@@ -52,8 +58,7 @@ class Regions:
             self._chosen[key] = list(_blocks(names, taps, spared))
         for block in self._chosen[key]:
             if block not in self._compiled:
-                self._compiled[block] = torch.compile(block.forward)
+                self._compiled[block] = _instead(torch.compile(hooks.original_forward(block)))
         forwards = {block: self._compiled[block] for block in self._chosen[key]}
-        limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS) if forwards else 0
-        with hooks.replaced_forwards(forwards), torch._dynamo.config.patch(recompile_limit=limit):
+        with hooks.replaced_forwards(forwards), private.recompile_limit(_MOST_VARIANTS):
             yield

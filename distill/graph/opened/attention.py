@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.graph import private
+
 FUSED, STOCK = "scaled_dot_product_attention", "multi_head_attention_forward"
 KERNELS = frozenset({FUSED, STOCK})
 MAP = "attention"
@@ -69,7 +71,7 @@ def _fused(part: str, given: dict[str, Any]) -> Tensor:
         scores = scores.masked_fill(later, -math.inf)
     if (mask := given.get("attn_mask")) is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask
-    return _by_head(torch._safe_softmax(scores, -1))
+    return _by_head(private.safe_softmax(scores))
 
 
 def _stock(part: str, given: dict[str, Any]) -> Tensor:

@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator
-from torch.utils import _pytree as pytree
 
 from distill.errors import Unsupported
+from distill.graph import private
 
 Outcome = tuple[Sequence[Any], list[Any]]
 BodyFunction = Callable[..., Outcome]
@@ -97,7 +95,7 @@ RUNNERS: dict[str, Callable[..., Outcome]] = {
 
 def control_name(func: Any) -> str | None:
     """The key in `RUNNERS` of what a function mode was handed, if it has one."""
-    if not isinstance(func, HigherOrderOperator):
+    if not private.is_higher_order(func):
         return None
     name = func.name().removesuffix("_impl")
     return name if name in RUNNERS else None
@@ -106,18 +104,12 @@ def control_name(func: Any) -> str | None:
 @contextmanager
 def intercepting() -> Iterator[None]:
     """Make `torch.compile` a no-op, so that a function mode sees these ops, and hooks fire."""
-    # `torch.cond` takes nested operands, but counts on the compiler to flatten them for this check.
-    home: Any = import_module("torch._higher_order_ops.cond")
-    check, home.validate_subgraph_args_types = home.validate_subgraph_args_types, lambda _: None
-    try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        home.validate_subgraph_args_types = check
+    with private.nested_cond_operands(), torch.compiler.set_stance("force_eager"):
+        yield
 
 
-def _call_nested(function: Callable[..., Any], structure: pytree.TreeSpec, *flat: Any) -> Any:
-    return function(*pytree.tree_unflatten(flat, structure))
+def _call_nested(function: Callable[..., Any], structure: Any, *flat: Any) -> Any:
+    return function(*private.pytree().tree_unflatten(flat, structure))
 
 
 @dataclass
@@ -129,12 +121,12 @@ class ControlCall:
     functions: tuple[Callable[..., Any], ...]
     operands: tuple[list[Any], ...]
     # The structure that each function last returned.
-    structures: dict[int, pytree.TreeSpec] = field(default_factory=dict)
+    structures: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
     def unpack(cls, name: str, args: Sequence[Any]) -> "ControlCall":
         if name == "cond":
-            flat, structure = pytree.tree_flatten(tuple(args[3]))
+            flat, structure = private.pytree().tree_flatten(tuple(args[3]))
             branches = tuple(partial(_call_nested, branch, structure) for branch in args[1:3])
             return cls(name, (args[0],), branches, (flat,))
         count = 2 if name == "while_loop" else 1
@@ -146,7 +138,9 @@ class ControlCall:
 
     def body(self, index: int, *operands: Any) -> Outcome:
         """Call one of the user's functions."""
-        results, self.structures[index] = pytree.tree_flatten(self.functions[index](*operands))
+        results, self.structures[index] = private.pytree().tree_flatten(
+            self.functions[index](*operands)
+        )
         return results, []
 
     def run(self, bodies: Sequence[BodyFunction], *lead: Any) -> Sequence[Any]:
@@ -156,6 +150,6 @@ class ControlCall:
         """The flat results, in the structure that the user's functions return."""
         if self.name == "while_loop" and 1 not in self.structures:
             given = inspect.getclosurevars(self.functions[1]).nonlocals.get("in_spec")
-            return pytree.tree_unflatten(results, given)[0] if given else tuple(results)
+            return private.pytree().tree_unflatten(results, given)[0] if given else tuple(results)
         index = 1 if self.name == "while_loop" else next(iter(self.structures))
-        return pytree.tree_unflatten(results, self.structures[index])
+        return private.pytree().tree_unflatten(results, self.structures[index])

@@ -1,7 +1,6 @@
 """Open up the fused kernel of `nn.LSTM`, `nn.GRU` and `nn.RNN`, to reach its inner layers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from distill.graph import sites
+from distill.graph import private, sites
 
 KERNELS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _FORWARDS = frozenset(kind.forward.__code__ for kind in (nn.LSTM, nn.GRU, nn.RNN))
@@ -73,13 +72,4 @@ def run_by_layer(
     return (output, *map(torch.cat, zip(*finals, strict=True))), layers
 
 
-@contextmanager
-def exportable_at_any_length() -> Iterator[None]:
-    """Otherwise `torch.export` fixes the number of steps of an LSTM or a GRU."""
-    from torch.export import _patches
-
-    with (
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
-    ):
-        yield
+exportable_at_any_length = private.rnns_exportable_at_any_length

@@ -1,17 +1,30 @@
 """Drop the ops that no tap needs.
 
 Dataflow alone is not enough: an op with no users may write through a view, or draw random
-numbers that the student would draw otherwise, or be a guard that chose a needed op.
+numbers that the student would draw otherwise, or be a guard. Even a guard after the last
+needed op counts, since the path that it rules out might write state.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from distill.graph import sites
 from distill.graph.bytecode import Loop
 from distill.graph.naming.taps import Tap
 from distill.graph.program import Body, Mark, Op, Program, Value, values_in
+
+
+class Keep(Enum):
+    """What to keep beside the ops that the taps' values come from."""
+
+    # For a path that is known in some other way to be the one taken.
+    NO_GUARDS = auto()
+    # For a model whose code after the last needed op is proved to write nothing.
+    EARLIER_GUARDS = auto()
+    GUARDS = auto()
+    EVERYTHING = auto()
 
 
 @dataclass
@@ -42,16 +55,23 @@ def _find_marks(program: Program, taps: Sequence[Tap]) -> dict[Mark, list[tuple[
     return tapped
 
 
+def _can_fail(op: Op) -> bool:
+    """Whether it is a guard, or holds one, or holds a body that could not be traced."""
+    inner = (step for body in op.bodies for step in body.steps if isinstance(step, Op))
+    is_untraced = any(body.outputs is None for body in op.bodies)
+    return op.guard is not None or is_untraced or any(map(_can_fail, inner))
+
+
 class _Liveness:
-    def __init__(self, plan: Plan, program: Program, keep_all: bool) -> None:
+    def __init__(self, plan: Plan, program: Program, keep: Keep) -> None:
         self._plan = plan
-        self._keep_all = keep_all
+        self._keep = keep
         self._read: set[int] = set()
         # The student or its optimiser may change a stored tensor while a tap is still held.
         self._written = {value.storage for value in program.stored}
-        # A guard after the last needed op only matters if it could bring more calls of a tap.
+        # A later guard also matters if it could bring more calls of a tap.
         found = {index for parts in plan.tapped.values() for index, _ in parts}
-        self._every_guard = len(found) < len(plan.taps)
+        self._every_guard = keep is Keep.GUARDS or len(found) < len(plan.taps)
         self._tapped_loops: set[Loop] = {
             loop
             for mark, parts in plan.tapped.items()
@@ -65,13 +85,16 @@ class _Liveness:
 
     def _is_needed(self, op: Op) -> bool:
         plan = self._plan
-        if self._keep_all or op.random or op.writes & self._read:
+        if self._keep is Keep.EVERYTHING or op.random or op.opaque or op.writes & self._read:
             return True
         if not plan.values.isdisjoint((*op.results, *op.layers, *op.parts.values())):
             return True
-        if op.guard is not None:
-            return self._every_guard or bool(self._tapped_loops & set(sites.loops_around(op.site)))
-        return any(step in plan.tapped for body in op.bodies for step in body.walk())
+        inner = [step for body in op.bodies for step in body.walk()]
+        if any(step in plan.tapped for step in inner):
+            return True
+        if self._keep is Keep.NO_GUARDS or not _can_fail(op):
+            return False
+        return self._every_guard or bool(self._tapped_loops & set(sites.loops_around(op.site)))
 
     def sweep(self, body: Body) -> None:
         self._need(values_in(body.outputs))
@@ -94,7 +117,18 @@ class _Liveness:
                     self.sweep(inner)
 
 
-def drop_dead_ops(program: Program, taps: Sequence[Tap], keep_all: bool = False) -> Plan:
-    plan = Plan(taps, _find_marks(program, taps))
-    _Liveness(plan, program, keep_all).sweep(program.body)
+def drop_dead_ops(
+    program: Program,
+    taps: Sequence[Tap],
+    keep: Keep = Keep.GUARDS,
+    cut_at: Mapping[str, Op] | None = None,
+) -> Plan:
+    """`cut_at` has, by a tap's name, an op whose first operand to take in place of the tap."""
+    tapped = _find_marks(program, taps)
+    for parts in tapped.values() if cut_at else ():
+        for place, (index, _) in enumerate(parts):
+            if cut_at and taps[index].name in cut_at:
+                parts[place] = index, cut_at[taps[index].name].reads[0]
+    plan = Plan(taps, tapped)
+    _Liveness(plan, program, keep).sweep(program.body)
     return plan

@@ -1,6 +1,6 @@
 """Find the linear head behind a variable, and put off computing it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +8,21 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from distill.graph import hooks, operators, sites, trees
+from distill.graph import hooks, operators, private, sites, trees
 from distill.graph.faster.logits import POINTWISE, REGROUPING, Logits
 from distill.graph.faster.speedups import Thresholds
+from distill.graph.naming.taps import Tap
 from distill.graph.program import Op, Program, Value
 from distill.graph.recording.tracker import is_ordinary
+from distill.graph.running.copy import Builder, invoke
 
 _FOLLOWED = POINTWISE | REGROUPING | {"getitem"}
 
 
 @dataclass(frozen=True)
 class Found:
+    """A head in one recording."""
+
     # The product, and the ops from there to the variable.
     op: Op
     after: Sequence[Op]
@@ -26,26 +30,56 @@ class Found:
     weight: Tensor
     bias: Tensor | None
 
-    def is_large(self, hidden: Tensor) -> bool:
-        return hidden.ndim > 1 and hidden.shape[:-1].numel() * len(self.weight) >= Thresholds.logits
+    def is_large(self, hidden_shape: Any) -> bool:
+        rows = hidden_shape[:-1].numel()
+        return len(hidden_shape) > 1 and rows * len(self.weight) >= Thresholds.logits
 
-    def applied_to(self, hidden: Tensor) -> Tensor:
-        """For a frozen model. Ops that changed no shape on the example only select all."""
-        logits: Tensor = Logits.of(hidden, self.weight, self.bias, trains=False)
-        for op in (op for op in self.after if op.name in POINTWISE):
-            logits = op.target(logits, *op.args[1:], **op.kwargs)
-        return logits
+    def operands(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The input, weight and bias of a call that is this head's and is large; else None."""
+        if func is not self.op.target or len(args) < 2 or kwargs.keys() - {"bias"}:
+            return None
+        hidden, weight, bias = [*args, *kwargs.values(), None][:3]
+        if not all(map(is_ordinary, trees.tensors_in((hidden, weight, bias)))) or weight.ndim != 2:
+            return None
+        weight = weight if self.op.name == "linear" else weight.T
+        fits = weight.shape == self.weight.shape and hidden.shape[-1:] == weight.shape[1:]
+        fits = fits and (bias is None or bias.shape == weight.shape[:1])
+        return (hidden, weight, bias) if fits and self.is_large(hidden.shape) else None
+
+    def stand_in(self, *args: Any, **kwargs: Any) -> Tensor:
+        """In place of the product, in a graph that shows that nothing writes its weights."""
+        operands = self.operands(self.op.target, args, kwargs)
+        return self.op.target(*args, **kwargs) if operands is None else Logits.of(*operands, False)
+
+    def from_hidden(self) -> Callable[[Tensor], Tensor]:
+        """A function from what the head takes to the variable, that does not hold the recording."""
+        weight, bias = self.weight, self.bias
+        steps = [(op.target, op.args[1:], op.kwargs) for op in self.after]
+
+        def apply(hidden: Tensor) -> Tensor:
+            logits: Tensor = Logits.of(hidden, weight, bias, may_change=False)
+            for target, args, kwargs in steps:
+                logits = target(logits, *args, **kwargs)
+            return logits
+
+        return apply
 
 
 def _weights(op: Op, makers: dict[Value, Op]) -> tuple[Value, Value | None] | None:
     if op.name == "linear" and len(op.args) > 1:
         return op.args[1], op.reads[2] if len(op.reads) > 2 else None
     turned = makers.get(op.reads[-1]) if op.name == "matmul" else None
-    return (turned.reads[0], None) if turned and turned.name in ("t", "T", "transpose") else None
+    is_transpose = turned and turned.name in ("t", "T", "transpose")
+    is_turned = turned and turned.reads[0].shape == op.reads[-1].shape[::-1]
+    return (turned.reads[0], None) if turned and is_transpose and is_turned else None
 
 
-def find_head(program: Program, value: Value, frozen: bool) -> Found | None:
+def find_head(program: Program, tap: Tap | None) -> Found | None:
     """None unless the logits have many classes, and nothing else in the model needs them whole."""
+    calls = [] if tap is None or tap.looped else tap.select(program.calls)
+    value = tap.part(calls[0]) if tap is not None and len(calls) == 1 else None
+    if not isinstance(value, Value) or not private.has_wrapper_tensors():
+        return None
     if len(value.shape) < 2 or value.shape[-1] < Thresholds.classes:
         return None
     ops = [
@@ -67,10 +101,20 @@ def find_head(program: Program, value: Value, frozen: bool) -> Found | None:
             if later.writes or later.context or later.name not in _FOLLOWED | {"cross_entropy"}:
                 return None
             reached.update(later.results if later.name != "cross_entropy" else ())
-    keeps_shape = all(x.shape == value.shape for each in after for x in each.results)
-    if op.context or weight.ndim != 2 or (frozen and not keeps_shape):
+    if op.context or weight.ndim != 2:
         return None
     return Found(op, after, op.reads[0], weight, bias)
+
+
+def defer_heads(builder: Builder, heads: Sequence[Found]) -> None:
+    """Make the copied products of these heads give `Logits`."""
+    by_op, graph = {head.op: head for head in heads}, builder.graph
+    for node in [node for node in graph.nodes if builder.origins.get(node) in by_op]:
+        args = node.args[1:] if node.target is invoke else node.args
+        with graph.inserting_before(node):
+            stand_in = builder.attribute("head", by_op[builder.origins[node]].stand_in)
+        node.op, node.target, node.args = "call_function", invoke, (stand_in, *args)
+        node.meta.update(plain=False, pure=False)
 
 
 class _Deferring(TorchFunctionMode):
@@ -81,20 +125,10 @@ class _Deferring(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        found = self._found
-        if func is found.op.target and len(args) > 1 and args[1].ndim == 2:
-            given: list[Any] = [*args, *(kwargs or {}).values(), None]
-            hidden, weight, bias = given[:3]
-            weight = weight if found.op.name == "linear" else weight.T
-            if (
-                weight.shape == found.weight.shape
-                and found.is_large(hidden)
-                and hidden.shape[-1] == weight.shape[1]
-                and all(map(is_ordinary, trees.tensors_in((hidden, weight, bias))))
-                and not sites.is_checkpointed()
-            ):
-                return Logits.of(hidden, weight, bias, trains=True)
-        return func(*args, **(kwargs or {}))
+        operands = self._found.operands(func, args, kwargs or {})
+        if operands is None or sites.is_checkpointed():
+            return func(*args, **(kwargs or {}))
+        return Logits.of(*operands, True)
 
 
 @contextmanager
@@ -102,16 +136,16 @@ def deferring(model: nn.Module, found: Found) -> Iterator[None]:
     """While the model runs, its head gives `Logits`. A mode slows every op, so it spans no more."""
     mode, owner = _Deferring(found), hooks.module_at(model, found.op.scope)
     with ExitStack() as stack:
-        if owner is None or owner._modules:
+        if owner is not None and not owner._modules:
+            stack.enter_context(hooks.replaced_forwards({owner: _within(mode)}))
+        elif not hooks.has_nested_encoder(model):
             stack.enter_context(mode)
-        else:
-            stack.enter_context(hooks.replaced_forwards({owner: _within(mode, owner.forward)}))
         yield
 
 
-def _within(mode: TorchFunctionMode, function: Any) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _within(mode: TorchFunctionMode) -> hooks.StandIn:
+    def call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with mode:
-            return function(*args, **kwargs)
+            return forward(*args, **kwargs)
 
     return call

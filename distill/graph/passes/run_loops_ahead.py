@@ -1,20 +1,56 @@
-"""Send the copied calls of a loop's stock layers through `Ahead`."""
+"""Find the layers of a recording's loops, and send their copied calls through a `LoopFuser`."""
 
-from torch import fx
+from collections import defaultdict
 
-from distill.graph.faster.ahead import KINDS, Ahead, looped_layers
-from distill.graph.program import Program
+from distill.graph.faster.ahead import KINDS, LoopFuser
+from distill.graph.program import Op, Program, values_in
 from distill.graph.running.copy import Builder, invoke
 
 
-def run_loops_ahead(builder: Builder, program: Program, ahead: Ahead) -> None:
-    layers, graph = looped_layers(program), builder.graph
-    for node in list(graph.nodes):
-        kind, args = node.meta.get("name"), node.args
-        if node.meta.get("scope") in layers and kind in KINDS.values() and node.meta["plain"]:
-            with graph.inserting_before(node):
-                lead: tuple[fx.Node, ...] = builder.attribute("ahead", ahead.op), kind
-                if node.target is not invoke:
-                    lead += (builder.attribute("kernel", node.target),)
-            # An embedding's keywords only bear on its gradient.
-            node.target, node.args, node.kwargs = invoke, (*lead, *args), {}
+def looped_layers(program: Program) -> dict[str, list[Op]]:
+    """By the key of each module that a loop calls: its ops that could run ahead."""
+    looped = {call.key for call in program.calls if call.looped and call.module is not None}
+    layers = defaultdict(list)
+    for op in program.body.steps:
+        if isinstance(op, Op) and op.name in KINDS and op.scope in looped and not op.context:
+            layers[op.scope].append(op)
+    return {} if program.obstacle else layers
+
+
+def returns_inner_states(program: Program) -> bool:
+    """Whether the output has a state that a cell goes on from, whose gradient users may ask for."""
+    cells = (op for ops in looped_layers(program).values() for op in ops if "cell" in op.name)
+    carried = {value for op in cells for value in op.reads}
+    return not carried.isdisjoint(values_in(program.calls[-1].output))
+
+
+def _undisturbed(program: Program) -> set[Op]:
+    """The calls of the layers whose inputs, weights and results nothing writes once they begin."""
+    ops = [step for step in program.body.steps if isinstance(step, Op)]
+    places = {op: place for place, op in enumerate(ops)}
+    last_write = {storage: places[op] for op in ops for storage in op.writes}
+    if any(op.opaque for op in ops):
+        return set()
+    undisturbed = set()
+    for calls in looped_layers(program).values():
+        values = (value for op in calls for value in (*op.reads, *op.results))
+        if all(last_write.get(value.storage, -1) < places[calls[0]] for value in values):
+            undisturbed.update(calls)
+    return undisturbed
+
+
+def run_loops_ahead(builder: Builder, program: Program) -> None:
+    calls, graph = _undisturbed(program), builder.graph
+    nodes = [
+        node for node in graph.nodes if builder.origins.get(node) in calls and node.meta["plain"]
+    ]
+    if not nodes:
+        return
+    with graph.inserting_before(nodes[0]):
+        fuser = builder.call(invoke, builder.attribute("loop_fuser", LoopFuser))
+    for node in nodes:
+        op = builder.origins[node]
+        args = node.args[1:] if node.target is invoke else node.args
+        with graph.inserting_before(node):
+            lead = fuser, op.name, builder.attribute("kernel", op.target)
+        node.op, node.target, node.args = "call_method", "op", (*lead, *args)

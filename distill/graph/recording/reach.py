@@ -1,4 +1,4 @@
-"""Tell, without running it, whether a model's code can reach a control-flow op.
+"""Tell, without running it, what a model's code names, and whether it has a control-flow op.
 
 The example may not take the path that has one, and a missed op would give wrong gradients.
 Looking for them in every step would slow every model down.
@@ -7,7 +7,7 @@ Looking for them in every step would slow every model down.
 from collections.abc import Iterator
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -15,9 +15,8 @@ from distill.graph import sites
 from distill.graph.hooks import forward_hooks
 from distill.graph.modes import all_modules
 from distill.graph.opened.control import RUNNERS
+from distill.graph.private import CONTROL_FLOW_PACKAGES
 from distill.graph.recording.probes import cell_contents
-
-_HOMES = ("torch._higher_order_ops", "functorch.experimental")
 
 
 def _names(code: CodeType) -> set[str]:
@@ -34,10 +33,22 @@ def _members(holder: Any, names: set[str]) -> Iterator[Any]:
 
 def _is_control_op(function: FunctionType) -> bool:
     home = function.__globals__.get("__name__", "")
-    return function.__name__ in RUNNERS and home.startswith(_HOMES)
+    return function.__name__ in RUNNERS and home.startswith(CONTROL_FLOW_PACKAGES)
+
+
+class Reach(NamedTuple):
+    """What a model's code can reach on any path."""
+
+    has_control_flow: bool
+    # The attributes and globals that it names. With a control-flow op, only some of them.
+    names: set[str]
 
 
 def reaches_control_flow(model: nn.Module) -> bool:
+    return reach(model).has_control_flow
+
+
+def reach(model: nn.Module) -> Reach:
     """Follows names from each `forward` through globals, closures, attributes and classes."""
     names = {"forward", "__call__"}
     modules = all_modules(model)
@@ -55,12 +66,14 @@ def reaches_control_flow(model: nn.Module) -> bool:
             seen[id(value)] = value
             if isinstance(value, FunctionType):
                 if _is_control_op(value):
-                    return True
+                    return Reach(True, names)
                 waiting.append(getattr(value, "__wrapped__", None))
                 if not sites.is_library(value.__code__):
                     used = _names(value.__code__)
-                    if any(name.startswith(_HOMES) for name in used):  # imported on the spot
-                        return True
+                    if any(
+                        name.startswith(CONTROL_FLOW_PACKAGES) for name in used
+                    ):  # imported on the spot
+                        return Reach(True, names)
                     names |= used
                     waiting += [value.__globals__[key] for key in used & value.__globals__.keys()]
                     waiting += [
@@ -76,4 +89,4 @@ def reaches_control_flow(model: nn.Module) -> bool:
                 waiting += filter(callable, items)
             elif isinstance(value, (type, ModuleType)) or hasattr(type(value), "__weakref__"):
                 holders.append(value)
-    return False
+    return Reach(False, names)

@@ -1,22 +1,26 @@
 """Record a model as a `Program`, leaving no trace on it, its inputs or the random state."""
 
-import math
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distill.graph import hooks, modes, trees
+from distill.graph import hooks, modes, private, trees
 from distill.graph.arguments import Arguments
 from distill.graph.opened import control
 from distill.graph.program import Program
+from distill.graph.recording.authorship import Authorship
 from distill.graph.recording.recorder import Options, Recorder
+from distill.graph.recording.snapshot import Origin, Snapshot
 from distill.graph.recording.state import State
 from distill.graph.recording.structure import find_blocks
+from distill.graph.recording.tracker import guard_kinds
 
 
 def distinct_tensors(arguments: Any) -> list[Tensor]:
@@ -24,30 +28,50 @@ def distinct_tensors(arguments: Any) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in trees.tensors_in(arguments, 0)}.values())
 
 
+class _Run(NamedTuple):
+    program: Program
+    # A change of Python state is all that obstructs it.
+    may_settle: bool
+    # It filled a `functools` cache, so a second run would skip code that this one ran.
+    filled_cache: bool
+
+
 def record(model: nn.Module, arguments: Arguments, options: Options) -> Program:
     """Run `model` as it stands, and undo whatever the run changed."""
-    frozen = options.frozen
+    may_repeat = options.for_graph or not hooks.user_hook(model)
+    run = _record_and_undo(model, arguments, options, may_repeat)
+    if run.filled_cache and may_repeat and (options.frozen or options.for_graph):
+        run = _record_and_undo(model, arguments, options, may_repeat)
+    return run.program
 
+
+def _record_and_undo(
+    model: nn.Module, arguments: Arguments, options: Options, may_repeat: bool
+) -> _Run:
     def copy(tensor: Tensor) -> Tensor:
         # Not a leaf, so that the model may write to it wherever it could write to the original.
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad and not frozen).clone()
+        gradient = tensor.requires_grad and not options.frozen
+        return trees.with_attributes(
+            tensor, tensor.detach().clone().requires_grad_(gradient).clone()
+        )
 
     with ExitStack() as undo:
         undo.enter_context(modes.preserved_random_state())
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.inference_mode(False))
-        undo.enter_context(torch.set_grad_enabled(not frozen))
-        if options.control_flow or modes.compiler_is_loaded():
+        undo.enter_context(torch.set_grad_enabled(not options.frozen))
+        if options.control_flow:
             undo.enter_context(control.intercepting())
-        run = partial(_record_once, model, undo, options)
-        program, may_settle = run(trees.copy_tensors(arguments, copy))
-        if may_settle and (options.for_graph or not hooks.user_hook(model)):
+        elif private.compiler_is_loaded():
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        first = _record_once(model, undo, options, trees.copy_tensors(arguments, copy))
+        if first.may_settle and may_repeat:
             # Filling a cache on the first call is not the same as keeping state.
-            second, _ = run(trees.copy_tensors(arguments, copy))
-            if second.obstacle is None:
-                second.settles = True
+            second = _record_once(model, undo, options, trees.copy_tensors(arguments, copy))
+            if second.program.obstacle is None:
+                second.program.settles = True
                 return second
-    return program
+    return first
 
 
 def _numpy_state() -> tuple[Any, ...]:
@@ -55,15 +79,29 @@ def _numpy_state() -> tuple[Any, ...]:
     return state[1].tobytes(), *state[2:]
 
 
-def _record_once(
-    model: nn.Module, undo: ExitStack, options: Options, arguments: Arguments
-) -> tuple[Program, bool]:
-    """Returns the program, and whether a change of Python state is all that obstructs it."""
-    state = State(model, arguments)
+def _guard(snapshot: Snapshot, tensors: list[Tensor]) -> Callable[[], bool]:
+    """It holds neither the recording nor the run."""
+    state_holds, tensors_hold = snapshot.guard(), guard_kinds(tensors)
+    return lambda: state_holds() and tensors_hold()
+
+
+def _undo_changes(state: State, authorship: Authorship) -> None:
+    for change in state.snapshot.changes(is_):
+        if authorship.made(change):
+            change.undo()
+
+
+def _record_once(model: nn.Module, undo: ExitStack, options: Options, arguments: Arguments) -> _Run:
+    state = State(model)
+    objects = [leaf for leaf in trees.leaves(arguments, 0) if not isinstance(leaf, Tensor)]
+    kinds = [type(container) for container, _ in trees.containers(arguments)]
+    state.watch((*objects, *kinds), Origin("inputs", "inputs"))
     recorder = Recorder(model, state, sys._getframe(), options)
     tracker = recorder.tracker
-    undo.callback(state.restore)
+    undo.callback(_undo_changes, state, recorder.watcher.authorship)
     undo.callback(tracker.restore)
+    if options.leaves_out is not None:
+        undo.callback(state.clear_caches_of_fake_tensors)
     tracker.body.inputs = [tracker.bind(tensor) for tensor in distinct_tensors(arguments)]
     numpy_state = _numpy_state()
 
@@ -77,22 +115,13 @@ def _record_once(
     recorder.finish(output)
     del output, arguments  # the recorder refers to this frame, which so outlives the call
 
+    state.finish()
     if numpy_state != _numpy_state():
         recorder.obstruct("draws NumPy random numbers")
-        recorder.effects.last = math.inf
-    for origin in state.drop_tallies():
-        recorder.obstruct(f"collects tensors in {origin.path}")
-    for origin, what in state.opaque:
-        if origin.attribute in state.read:
-            recorder.obstruct(f"uses {what}, {origin.path}")
-            recorder.effects.last = math.inf
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        recorder.obstruct("has a TorchScript module")
-    if options.frozen:
-        for name in tracker.changed():
-            recorder.obstruct(f"writes to {name}")
-            recorder.effects.last = math.inf
-    changes = state.changes()
+    _note_unguarded(model, state, recorder)
+    for name in tracker.changed() if options.frozen else ():
+        recorder.obstruct(f"writes to {name}")
+    changes = state.snapshot.changes()
     may_settle = bool(changes) and recorder.obstacle is None
     used = {id(value.stored) for value in tracker.stored}
     for change in changes:
@@ -100,23 +129,36 @@ def _record_once(
         put_aside = isinstance(change.before, Tensor) and id(change.before) not in used
         if not (options.for_graph and put_aside):
             recorder.obstruct(f"changes {change.origin.path} as it runs")
-        if change.origin.attribute in state.read_outside_hooks:
-            recorder.effects.changed(change.holder)
 
-    state_holds, tensors_hold = state.guard(), tracker.guard()
+    new_guard = partial(
+        _guard, state.snapshot, [x.stored for x in tracker.stored if x.stored is not None]
+    )
     program = Program(
         body=tracker.body,
         calls=recorder.calls,
         blocks=find_blocks(recorder.calls, recorder.reads, recorder.loops),
         stored=tracker.stored,
         loops=recorder.loops,
-        holds=lambda: state_holds() and tensors_hold(),
+        holds=new_guard(),
+        new_guard=new_guard,
         obstacle=recorder.obstacle,
         kept=recorder.kept,
         names_read=state.read,
-        last_effect=recorder.effects.last,
+        starts_threads=recorder.watcher.starts_threads,
     )
-    return program, may_settle
+    return _Run(program, may_settle, bool(state.filled_caches()))
+
+
+def _note_unguarded(model: nn.Module, state: State, recorder: Recorder) -> None:
+    """Obstruct the program if the run could read anything that its guards do not cover."""
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        recorder.obstruct("has a TorchScript module")
+    for origin in state.drop_tallies():
+        recorder.obstruct(f"collects tensors in {origin.path}")
+    for origin, what in state.opaque:
+        recorder.obstruct(f"uses {what}, {origin.path}")
+    if (code := state.unguarded_code()) is not None:
+        recorder.obstruct(f"runs {code.co_qualname}, which no guard covers")
 
 
 def _watch_fused_encoders(
@@ -124,11 +166,11 @@ def _watch_fused_encoders(
 ) -> None:
     """Under a function mode `nn.TransformerEncoder` leaves its fused path, which zeroes padding."""
 
-    def check(encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
         if given.get("src_key_padding_mask") is not None and given.get("mask") is None:
             recorder.obstruct("runs nn.TransformerEncoder on nested tensors (enable_nested_tensor)")
 
     for module in model.modules():
         if frozen and isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
-            stack.callback(module.register_forward_pre_hook(check, with_kwargs=True).remove)
+            hooks.on_call(stack, module, check)

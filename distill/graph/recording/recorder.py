@@ -3,26 +3,25 @@
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from distill.graph import operators, sites, trees
+from distill.graph import operators, private, sites, trees
 from distill.graph.describe import arguments_described, described
 from distill.graph.hooks import OUTPUT, first_input
 from distill.graph.modes import Context, RandomState, autocast_state
 from distill.graph.opened import attention, control, recurrent
 from distill.graph.program import Body, Call, Guard, Mark, Op, Side, Value, values_in
-from distill.graph.recording.effects import Effects
 from distill.graph.recording.state import State
-from distill.graph.recording.tracker import Tracker, version_of
+from distill.graph.recording.tracker import Tracker
 from distill.graph.recording.watch import Watcher
 from distill.graph.sizes import SizeTracer
 
@@ -40,19 +39,21 @@ class Options:
     # Without gradients, so that a custom autograd function is just its ops.
     frozen: bool
     # The model has control-flow ops.
-    control_flow: bool
+    control_flow: bool = False
     # The program only has to give the same results, not leave the same attributes.
-    for_graph: bool
+    for_graph: bool = False
     # Log each call.
-    debug: bool
+    debug: bool = False
     # The calls whose real values to keep, by key.
-    keep: Collection[tuple[str, Side]]
+    keep: Collection[tuple[str, Side]] = ()
     # Traces the sizes that Python reads from tensors.
     sizes: SizeTracer | None = None
     # Put each call's arguments into words.
     describes: bool = False
     # Is shown each op and its arguments before it runs. What it returns is shown the result.
     inspector: Callable[[Op, Sequence[Any]], Callable[[Any], None]] | None = None
+    # Picks the calls whose results are not needed. Those, and all that comes of them, have no values.
+    leaves_out: Callable[[Any, Sequence[Any], dict[str, Any]], bool] | None = None
 
 
 class Recorder(TorchFunctionMode):
@@ -62,7 +63,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.tracker = Tracker(model, state, self.obstruct)
         self.watcher = Watcher(state, self, follow_functions=not options.frozen)
-        self.effects = Effects()
+        self._clock = count(1)
         self.loops = sites.LoopKinds()
         self.obstacle: str | None = None
         self.calls: list[Call] = []
@@ -76,7 +77,7 @@ class Recorder(TorchFunctionMode):
         self._gradients = torch.is_grad_enabled()
         self._autocast = autocast_state()
         self._random = RandomState()
-        self._speculating = False
+        self._speculating, self._leaves_out = False, options.leaves_out
         self._function: tuple[Op, dict[int, Tensor]] | None = None
         self._sizes, self._describes, self._inspector = (
             options.sizes,
@@ -89,10 +90,8 @@ class Recorder(TorchFunctionMode):
     def _running_site(self) -> sites.Site | None:
         return None if self.watcher.paused else sites.current_site(self._root)
 
-    def obstruct(self, what: str, lasting: bool = False) -> None:
-        """Note something that a replay would get wrong; `lasting` if it outlasts the run."""
-        if lasting:
-            self.effects.happened()
+    def obstruct(self, what: str) -> None:
+        """Note something that a replay would get wrong."""
         if self.obstacle is None:
             site = sites.current_site(self._root)
             self.obstacle = f"it {what} at {sites.where(site)}" if site else f"it {what}"
@@ -103,7 +102,7 @@ class Recorder(TorchFunctionMode):
         )
 
     def _tick(self) -> int:
-        return self.effects.tick(self._open[-1].module)
+        return next(self._clock)
 
     @property
     def _scope(self) -> str:
@@ -128,7 +127,6 @@ class Recorder(TorchFunctionMode):
             call.input, call.takes = self._abstract(first), self._in_words(key, args, kwargs)
             self._mark(call, "input", first)
             self._open.append(call)
-            self._tick()
             if self._function is not None:
                 self.obstruct(
                     "calls a module inside an autograd function (a reentrant checkpoint?)"
@@ -137,7 +135,6 @@ class Recorder(TorchFunctionMode):
     def leave_module(self, output: Any) -> None:
         if not self.watcher.paused:
             with self.watcher.pausing():
-                self._tick()
                 self._close(self._open.pop(), self._abstract(output), output)
 
     def finish(self, output: Any) -> None:
@@ -168,7 +165,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if self.watcher.paused or operators.is_bookkeeping(func):
+        if self.watcher.paused or private.is_bookkeeping(func):
             return func(*args, **(kwargs or {}))
         with self.watcher.pausing():
             if name := control.control_name(func):
@@ -195,13 +192,16 @@ class Recorder(TorchFunctionMode):
             if not isinstance(result, Tensor):  # `x.type(dtype)` is an op; `x.type()` is not
                 return result
         op = self._new_op(func, operators.variable_name(raw), args, kwargs)
+        op.opaque = not operators.is_stock(func)
         written = operators.written(func, raw, args, kwargs)
         self._note_writes(op, [self.tracker.value(tensor) for tensor in written])
-        versions = list(map(version_of, tensors))
+        versions = list(map(private.version, tensors))
         takes = self._in_words(f"{op.scope}/{op.name}", args, kwargs)
         inspect = self._inspector(op, given) if self._inspector else None
+        is_left_out = self._leaves_out is not None and self._leaves_out(func, args, kwargs)
         try:
-            result = func(*args, **kwargs)
+            with private.fake_tensors() if is_left_out else nullcontext():
+                result = func(*args, **kwargs)
         except Exception:
             if not self._speculating:  # it only matters if the model catches the error
                 self.obstruct(f"goes on after an error in {op.name}")
@@ -209,13 +209,13 @@ class Recorder(TorchFunctionMode):
         if inspect is not None:
             inspect(result)
         bumped = zip(reads, tensors, versions, strict=True)
-        self._note_writes(op, [value for value, x, was in bumped if version_of(x) != was])
+        self._note_writes(op, [value for value, x, was in bumped if private.version(x) != was])
         self._note_randomness(op)
 
         self._check(op, raw, given)
         if raw == "view_as" and self._function is not None:
             self._function[1][id(args[0])] = result
-        dynamic = dynamic or operators.may_be_shaped_by_data(func, op.name, tensors)
+        dynamic = dynamic or operators.may_be_shaped_by_data(func, op.name, args, tensors)
         if self._bind_results(op, result, dynamic):
             if dynamic and isinstance(result, (tuple, list)) and op.name not in recurrent.KERNELS:
                 op.guard = Guard(len(result), of_length=True)
@@ -240,7 +240,6 @@ class Recorder(TorchFunctionMode):
         site = self.loops.locate(self._root)
         op = Op(target, name, args, kwargs, self._scope, site, values_in((args, kwargs)))
         op.context = self._context(torch.is_grad_enabled())
-        self._tick()
         return op
 
     def _context(self, gradients: bool) -> Context | None:
@@ -255,17 +254,16 @@ class Recorder(TorchFunctionMode):
     def _note_writes(self, op: Op, values: Sequence[Value]) -> None:
         storages = {value.storage for value in values} - op.writes
         op.writes |= storages
-        if name := self.tracker.before_write(storages):
-            self.effects.happened()
-            if self._frozen:
-                self.obstruct(f"writes to {name}")
+        name = self.tracker.before_write(storages)
+        if name is not None and self._frozen:
+            self.obstruct(f"writes to {name}")
 
     def _note_randomness(self, op: Op) -> None:
-        if not self._speculating:
+        if self._speculating:  # fake tensors draw nothing
+            op.random = operators.may_draw(op.name)
+        else:
             before, self._random = self._random, RandomState()
             op.random = not before.same_as(self._random)
-        if op.random:
-            self.effects.happened()
 
     def _check(self, op: Op, raw: str, given: Sequence[Any]) -> None:
         """Note whatever about an op would make its copy differ from it."""
@@ -370,6 +368,7 @@ class Recorder(TorchFunctionMode):
         op.args = (*lead, *bodies, *operands)
         inner = [step for body in bodies for step in body.walk() if isinstance(step, Op)]
         op.random = any(step.random for step in inner)
+        op.opaque = any(step.opaque for step in inner)
         op.writes = {storage for step in inner for storage in step.writes}
         for index, leaf in enumerate(results):
             if isinstance(leaf, Tensor):
@@ -396,11 +395,11 @@ class Recorder(TorchFunctionMode):
             return
         self._speculating = True
         try:
-            with FakeTensorMode(allow_non_fake_inputs=True):
+            with private.fake_tensors():
                 yield
         finally:
             self._speculating = False
-            self._state.clear_filled_caches()  # or they would keep fake tensors
+            self._state.clear_caches_of_fake_tensors()
 
     def _body(
         self, call: control.ControlCall, bodies: list[Body], index: int, *operands: Any

@@ -1,239 +1,137 @@
-"""The Python state that a run can read: attributes, globals, closures and what they hold.
+"""The Python state that a model's code can read: attributes, globals, closures and the code itself.
 
-One snapshot serves three ends. It shows what a run changed, it undoes those changes, and it
-later tells whether a recorded program still holds.
+The walk has no depth limit. It follows the attributes of modules and classes once some code names
+them, or as soon as any code uses reflection. What it cannot see into, it reports.
 """
 
+import logging
 import os
 import sys
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache, partial
-from itertools import chain
-from operator import getitem, is_
-from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+import weakref
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial, partialmethod
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distill.graph import hooks, trees
-from distill.graph.recording.probes import Probe, cell_contents, probe_for
-from distill.graph.recording.references import references
+from distill.graph import private, sites, trees
+from distill.graph.recording import probes
+from distill.graph.recording.references import References, nested_code
+from distill.graph.recording.snapshot import MISSING, Origin, Snapshot, entries
 
+# With more values than this, guarding them would take longer than running the model's Python.
+_MOST_VALUES = 1_000_000
 _CONTAINERS = (dict, list, set, deque)
-_MEMBERS = ("_parameters", "_buffers", "_modules")
-_OBJECT_DEPTH = 4
-# Objects from these modules keep books of their own, which no result depends on.
-_BOOKKEEPERS = frozenset({"logging", "typing", "torch._ops", "_io", "weakref", "warnings"})
-_TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy"}
-_CACHE: Any = type(cache(id))
-_MISSING = object()
+_MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
+# The parts of PyTorch whose globals a layer's result depends on, and which users patch.
+_LAYERS = ("torch.nn.modules.", "torch.backends")
+# The attributes through which callable objects written in C hold others.
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    MethodWrapperType: ("__self__",),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    property: ("fget", "fset"),
+    partial: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+    defaultdict: ("default_factory",),
+}
+_CODE = (FunctionType, classmethod, staticmethod, property, cached_property, partialmethod)
+
+Found = Iterator[tuple[Any, Origin]]
 
 
-@dataclass(frozen=True)
-class Origin:
-    """How a value was reached."""
-
-    path: str
-    # The last attribute or variable on the way.
-    attribute: str
-    # The global, closure or class variable that the way began at; empty for the model itself.
-    root: str = ""
-    depth: int = 0
-
-    def attribute_of(self, name: str, cost: int = 0) -> "Origin":
-        path = f"{self.path}.{name}" if self.path else name
-        return Origin(path, name, self.root, self.depth + cost)
-
-    def item(self, key: Any) -> "Origin":
-        return Origin(f"{self.path}[{key}]", self.attribute, self.root, self.depth)
-
-
-@dataclass(frozen=True)
-class Change:
-    origin: Origin
-    holder: Any
-    before: Any
-
-
-def _same(first: Any, second: Any) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if type(first) in (tuple, list):
-        return len(first) == len(second) and all(map(_same, first, second))
-    return trees.is_plain(first) and bool(first == second)
-
-
-def _contents(container: Any) -> Any:
-    return dict.values(container) if isinstance(container, dict) else container
-
-
-def _pairs(container: dict[Any, Any]) -> dict[Any, Any]:
-    """A dict's real entries. A subclass's own methods may import, compute or refuse."""
-    return dict(container.items() if type(container) is OrderedDict else dict.items(container))
-
-
-def _differing(container: Any, saved: Any, same: Callable[[Any, Any], bool]) -> list[Any]:
-    """The keys at which a dict changed; for another container, `[None]` if it did."""
-    if isinstance(container, dict):
-        now = _pairs(container)
-        return [k for k in saved | now if not same(saved.get(k, _MISSING), now.get(k, _MISSING))]
-    return [] if len(saved) == len(container) and all(map(same, saved, container)) else [None]
+def _in_library(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
 
 
 class State:
-    """A snapshot that grows as a run reaches more code."""
+    """All that the code shown to `enter` can reach, in a snapshot that grows as it is shown more."""
 
-    def __init__(self, model: nn.Module, inputs: Any) -> None:
-        self.tensors: dict[int, tuple[Tensor, str]] = {}
+    def __init__(self, model: nn.Module) -> None:
+        self.snapshot = Snapshot()
+        # What was reached, by kind.
+        self.tensors: dict[int, tuple[Tensor, Origin]] = {}
+        self.containers: list[Origin] = []
+        self.functions: list[tuple[FunctionType, Origin]] = []
+        self.builtins: list[Any] = []
+        self.generators: list[Origin] = []
         # Things whose workings cannot be seen, each with what it is.
         self.opaque: list[tuple[Origin, str]] = []
-        self._caches: list[tuple[Any, int]] = []
+        # By its id: in how many ways an object was reached.
+        self.routes: Counter[int] = Counter()
+        # The names that the model's own code reads, and those that it only adds to.
         self.read: set[str] = {"forward", "__call__"}
-        self.read_outside_hooks: set[str] = set()
-        self._hooks = {getattr(hook, "__code__", None) for hook in hooks.forward_hooks(model)}
         self._tallied: set[str] = set()
-        self._seen: dict[int, Any] = {}
-        # (container, a copy of it, origin, whether its keys are attributes)
-        self._wholes: list[tuple[Any, Any, Origin, bool]] = []
-        self._items: dict[tuple[int, Any], tuple[Any, Any, Any, Origin]] = {}
-        self._namespaces: list[Any] = []
-        self._functions: dict[CodeType, list[FunctionType]] = {}
-        self._running: set[CodeType] = set()
+        # Every name in any code, PyTorch's too; and the values that wait for theirs.
+        self._named = set(self.read)
+        self._unnamed: dict[str, list[tuple[Any, Origin]]] = defaultdict(list)
+        self._reflects = False
+        self._seen: dict[int, tuple[Any, Origin]] = {}
         self._waiting: deque[tuple[Any, Origin]] = deque()
-        self._watch(model, Origin("", ""))
-        objects = [leaf for leaf in trees.leaves(inputs, 0) if not isinstance(leaf, Tensor)]
-        self._watch(objects, Origin("inputs", "inputs"))
+        self._variables: set[tuple[int, str]] = set()
+        self._python_modules: list[ModuleType] = []
+        self._imports: list[tuple[str, str, References]] = []
+        self._by_code: dict[CodeType, list[FunctionType]] = defaultdict(list)
+        self._entered: set[CodeType] = set()
+        self._caches: list[tuple[Any, int, Origin]] = []
+        self.watch(model, Origin("", ""))
+        self.watch(Tensor, Origin("", ""))
 
-    def enter(self, frame: FrameType) -> None:
-        """Watch what the code of `frame` names, before it runs."""
-        code, used = frame.f_code, references(frame.f_code)
-        self._running.add(code)
-        self.read |= used.read
-        if code not in self._hooks:
-            self.read_outside_hooks |= used.read
-        self._tallied |= used.tallied
-        names = used.read | used.tallied | set(code.co_names)
-        for name in names & frame.f_globals.keys():
-            self._watch_item(frame.f_globals, name, Origin(name, name, name))
-        for namespace in self._namespaces:
-            self._watch_names(namespace, names)
-        for function in self._functions.get(code, ()):
-            self._watch_closure(function)
-        self._drain()
-
-    def _watch(self, value: Any, origin: Origin) -> None:
+    def watch(self, value: Any, origin: Origin) -> None:
         self._waiting.append((value, origin))
         self._drain()
 
-    def _drain(self) -> None:
-        while self._waiting:
-            value, origin = self._waiting.popleft()
-            if id(value) not in self._seen and not trees.is_plain(value):
-                self._seen[id(value)] = value
-                self._waiting.extend(self._visit(value, origin))
+    def enter(self, code: CodeType, scope: dict[str, Any], used: References) -> None:
+        """Watch what a function names, before it runs. `scope` holds its globals."""
+        home = str(scope.get("__name__"))
+        self._entered.add(code)
+        if not sites.is_library(code):
+            self.read |= used.read
+            self._tallied |= used.tallied
+        if not sites.is_library(code) or (
+            home.startswith(_LAYERS) and home != nn.Module.__module__
+        ):
+            for name in used.globals:
+                self._reach(self._watch_variable(scope, name, name), Origin.variable(name), used)
+            self._imports += [(name, home, used) for name in used.imports]
+            self._follow_imports()
+        for function in self._by_code.get(code, ()):
+            self._watch_function(function)
+        self._learn_names(used.names | used.keywords)
+        if used.reflects and not home.startswith("torch."):
+            self._reflect()
+        self._drain()
 
-    def _visit(self, value: Any, origin: Origin) -> Iterator[tuple[Any, Origin]]:
-        if isinstance(value, Tensor):
-            self.tensors[id(value)] = value, origin.path
-        elif isinstance(value, (*_CONTAINERS, tuple)):
-            if not isinstance(value, tuple):
-                self._keep(value, origin, attributes=False)
-            items = _pairs(value).items() if isinstance(value, dict) else enumerate(value)
-            yield from ((item, origin.item(key)) for key, item in items if not trees.is_plain(item))
-        elif isinstance(value, (type, ModuleType)):
-            self._watch_namespace(value)
-        elif isinstance(value, FunctionType):
-            self._functions.setdefault(value.__code__, []).append(value)
-            if value.__code__ in self._running:
-                self._watch_closure(value)
-            yield from self._visit_object(value, origin)
-        elif isinstance(value, (MethodType, classmethod, staticmethod, property, partial)):
-            for name in ("__func__", "__self__", "fget", "func", "args", "keywords"):
-                yield getattr(value, name, None), origin
-        elif probe := probe_for(value):
-            self._watch_item(probe, None, origin)
-        elif isinstance(value, torch.jit.ScriptFunction):
-            self.opaque.append((origin, "a TorchScript function"))
-        elif isinstance(value, nn.Module):
-            yield from self._visit_object(value, origin)
-        elif type(value).__module__ not in _BOOKKEEPERS and origin.depth < _OBJECT_DEPTH:
-            if isinstance(value, Iterator):
-                self.opaque.append((origin, "an iterator"))
-            elif isinstance(value, _CACHE):
-                self._caches.append((value, value.cache_info().misses))
-            yield from self._visit_object(value, origin)
-            self._watch_slots(value, origin)
+    def finish(self) -> None:
+        """Watch what only exists after the run: modules that it imported, and cached results."""
+        self._follow_imports()
+        for cached, _, origin in self._caches:  # which grows meanwhile
+            held = probes.cached_values(cached)
+            self.snapshot.add_condition(partial(_still_holds, cached, held))
+            self.watch(tuple(held), origin)
+        self._drain()
 
-    def _watch_slots(self, value: Any, origin: Origin) -> None:
-        slotted = (kind for kind in type(value).__mro__ if vars(kind).get("__slots__"))
-        for name, slot in (item for kind in slotted for item in vars(kind).items()):
-            if isinstance(slot, MemberDescriptorType):
-                holder = Probe(partial(getattr, value, name, None), partial(slot.__set__, value))
-                self._watch_item(holder, name, origin.attribute_of(name, cost=1), owner=value)
-
-    def clear_filled_caches(self) -> None:
-        """Empty each `functools` cache that has gained an entry. They cannot be restored."""
-        for cached, misses in self._caches:
-            if cached.cache_info().misses != misses:
-                cached.cache_clear()
-
-    def _visit_object(self, value: Any, origin: Origin) -> Iterator[tuple[Any, Origin]]:
-        is_module = isinstance(value, nn.Module)
-        attributes = getattr(value, "__dict__", None)
-        if type(attributes) is not dict:
-            return
-        is_code = is_module or isinstance(value, FunctionType)
-        self._keep(attributes, origin, attributes=True)
-        yield type(value), origin
-        for name, item in attributes.items():
-            if is_module and name in _MEMBERS:
-                if isinstance(item, dict):
-                    self._keep(item, origin, attributes=True)
-                yield from ((member, origin.attribute_of(key)) for key, member in item.items())
-            elif not trees.is_plain(item):
-                yield item, origin.attribute_of(str(name), cost=int(not is_code))
-
-    def _keep(self, container: Any, origin: Origin, attributes: bool) -> None:
-        saved = _pairs(container) if isinstance(container, dict) else list(container)
-        self._wholes.append((container, saved, origin, attributes))
-
-    def _watch_item(self, holder: Any, key: Any, origin: Origin, owner: Any = None) -> None:
-        identity = id(holder if owner is None else owner), key
-        if identity not in self._items:
-            self._items[identity] = holder, key, holder[key], origin
-            self._waiting.append((holder[key], origin))
-
-    def _watch_namespace(self, namespace: type | ModuleType) -> None:
-        is_class = isinstance(namespace, type)
-        package = str(namespace.__module__ if is_class else namespace.__name__).partition(".")[0]
-        if package not in _TRUSTED_PACKAGES:
-            self._namespaces.append(namespace)
-            self._watch_names(namespace, self.read | self._tallied)
-        elif namespace is os:
-            self._waiting.append((os.environ, Origin("os.environ", "environ", "environ")))
-        elif isinstance(namespace, type) and issubclass(namespace, nn.Module):
-            self._watch_names(namespace, {"forward"})
-        if isinstance(namespace, type):
-            self._waiting.extend((base, Origin("", "")) for base in namespace.__bases__)
-
-    def _watch_names(self, namespace: Any, names: frozenset[str] | set[str]) -> None:
-        members = vars(namespace)
-        for name in names & members.keys():
-            holder = Probe(partial(members.get, name), partial(setattr, namespace, name))
-            origin = Origin(f"{namespace.__name__}.{name}", name, name)
-            self._watch_item(holder, name, origin, owner=namespace)
-
-    def _watch_closure(self, function: FunctionType) -> None:
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
-            read = partial(cell_contents, cell)
-            holder = Probe(read, partial(setattr, cell, "cell_contents"))
-            self._watch_item(holder, None, Origin(name, name, name), owner=cell)
-        name = function.__name__
-        self._waiting.append(((function.__defaults__, function.__kwdefaults__), Origin(name, name)))
+    def unguarded_code(self) -> CodeType | None:
+        """Code of the model's that ran, though the walk did not lead to it."""
+        reached = (code for code in self._by_code if code in self._entered)
+        known = {inner for code in reached for inner in nested_code(code)}
+        return next((x for x in self._entered - known if not sites.is_library(x)), None)
 
     def drop_tallies(self) -> list[Origin]:
         """Stop watching counters and logs outside the model that its code never reads.
@@ -242,71 +140,270 @@ class State:
         collects tensors is different: its owner wants them. Those are kept, and returned.
         """
         tallies = self._tallied - self.read
-        collectors = [
-            origin
-            for container, saved, origin, _ in self._wholes
-            if origin.root in tallies and len(trees.tensors_in(list(_contents(container))))
-            > len(trees.tensors_in(saved))
-        ]  # fmt: skip
-        tallies -= {origin.root for origin in collectors}
-        self._wholes = [entry for entry in self._wholes if entry[2].root not in tallies]
-        self._items = {
-            key: item for key, item in self._items.items() if item[3].root not in tallies
+        tallies -= {
+            origin.root
+            for key, (value, origin) in self._seen.items()
+            if self.routes[key] > 1 and isinstance(value, _CONTAINERS)
         }
+        collectors = self.snapshot.collectors(tallies)
+        tallies -= {origin.root for origin in collectors}
+        self.snapshot.forget(tallies)
+        self.opaque = [(origin, what) for origin, what in self.opaque if origin.root not in tallies]
         return collectors
 
-    def changes(self) -> list[Change]:
-        """What differs from the snapshot."""
-        found = []
-        for container, saved, origin, attributes in self._wholes:
-            if container or saved:
-                for key in _differing(container, saved, _same):
-                    where = origin.attribute_of(key) if attributes else origin
-                    found.append(Change(where, container, saved.get(key) if attributes else None))
-        for holder, key, saved, origin in self._items.values():
-            if not _same(_get(holder, key), saved):
-                found.append(Change(origin, holder, saved))
-        return found
+    def filled_caches(self) -> list[Any]:
+        """The `functools` caches that have gained an entry. They cannot be restored."""
+        return [x for x, misses, _ in self._caches if x.cache_info().misses != misses]
 
-    def restore(self) -> None:
-        for container, saved, _, _ in self._wholes:
-            if (container or saved) and _differing(container, saved, is_):
-                if isinstance(container, dict):
-                    base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
-                    base.clear(container)
-                    for key, value in saved.items():
-                        base.__setitem__(container, key, value)
-                else:
-                    container.clear()
-                    (container.update if isinstance(container, set) else container.extend)(saved)
-        for holder, key, saved, _ in self._items.values():
-            if not _same(_get(holder, key), saved):
-                holder[key] = saved
+    def clear_caches_of_fake_tensors(self) -> None:
+        for cached in self.filled_caches():
+            if any(map(private.is_fake, trees.tensors_in(probes.cached_values(cached)))):
+                cached.cache_clear()
 
-    def guard(self) -> Callable[[], bool]:
-        """A test, quick enough for every step, that the state is still as it is now."""
-        empty = [entry[0] for entry in self._wholes if not entry[0]]
-        filled = [entry[0] for entry in self._wholes if entry[0]]
-        views = list(map(_contents, filled))
-        holders = [item[0] for item in self._items.values()]
-        keys = [item[1] for item in self._items.values()]
+    # Names
 
-        def read() -> list[Any]:
-            return [*chain.from_iterable(views), *map(getitem, holders, keys)]
+    def _learn_names(self, names: frozenset[str]) -> None:
+        new = names - self._named
+        self._named |= new
+        for name in new:
+            self._waiting.extend(self._unnamed.pop(name, ()))
+        for module in self._python_modules:
+            self._waiting.extend(self._members(module, new))
 
-        lengths, saved = list(map(len, filled)), read()
+    def _reflect(self) -> None:
+        """Any attribute may now be read."""
+        if not self._reflects:
+            self._reflects = True
+            while self._unnamed:
+                self._waiting.extend(self._unnamed.popitem()[1])
+            for module in self._python_modules:
+                self._waiting.extend(self._every_member(module))
 
-        def holds() -> bool:
-            if any(empty) or list(map(len, filled)) != lengths:
-                return False
-            try:
-                now = read()
-            except KeyError:  # a global was deleted
-                return False
-            return all(map(is_, now, saved)) or all(map(_same, now, saved))
+    def _once_named(self, value: Any, origin: Origin) -> Found:
+        if self._reflects or origin.attribute in self._named:
+            yield value, origin
+        elif type(value) not in trees.LITERALS:
+            self._unnamed[origin.attribute].append((value, origin))
 
-        return holds
+    # Python modules
+
+    def _watch_variable(self, scope: dict[str, Any], name: str, path: str) -> Any:
+        """The variable's value; `MISSING` if it has none."""
+        if (id(scope), name) not in self._variables:
+            self._variables.add((id(scope), name))
+            read, write = partial(scope.get, name, MISSING), partial(_set_variable, scope, name)
+            self.snapshot.add_variable(read, write, Origin(path, name, name))
+        return scope.get(name, MISSING)
+
+    def _members(self, module: ModuleType, names: frozenset[str] | set[str]) -> Found:
+        for name in vars(module).keys() & names:
+            path = f"{module.__name__}.{name}"
+            yield self._watch_variable(vars(module), name, path), Origin(path, name, name)
+
+    def _every_member(self, module: ModuleType) -> Found:
+        if not _in_library(module.__name__):
+            self.snapshot.add_condition(vars(module).__len__)
+            names = {name for name in vars(module) if not name.startswith("__")}
+            members = self._members(module, names)
+            yield from (item for item in members if not isinstance(item[0], ModuleType))
+
+    def _reach(self, value: Any, origin: Origin, used: References) -> None:
+        """Of a library such as `torch` or `os`, follow only the names in the same function."""
+        libraries, followed = [(value, origin)], set()
+        for value, origin in libraries:
+            if not (isinstance(value, ModuleType) and _in_library(value.__name__)):
+                self._waiting.append((value, origin))
+            elif id(value) not in followed:
+                followed.add(id(value))
+                libraries += self._members(value, used.names)
+                if value is os and "getenv" in used.names:
+                    libraries += self._members(os, {"environ"})
+
+    def _follow_imports(self) -> None:
+        """Of each `import` in a function, whether absolute or relative."""
+        for name, importer, used in self._imports:
+            parts = importer.split(".")
+            packages = (".".join(parts[:depth]) for depth in range(len(parts) + 1))
+            for full in {name.partition(".")[0], *(f"{x}.{name}".strip(".") for x in packages)}:
+                if full in sys.modules:
+                    self._reach(sys.modules[full], Origin.variable(full), used)
+
+    # Objects
+
+    def _drain(self) -> None:
+        while self._waiting:
+            value, origin = self._waiting.popleft()
+            if type(value) in trees.LITERALS or value is MISSING:
+                continue
+            self.routes[id(value)] += 1
+            if id(value) in self._seen:
+                continue
+            self._seen[id(value)] = value, origin
+            if self.snapshot.size > _MOST_VALUES:
+                self.opaque.append((origin, "more Python state than is worth guarding"))
+                self._waiting.clear()
+            else:
+                self._waiting.extend(self._visit(value, origin))
+
+    def _visit(self, value: Any, origin: Origin) -> Found:
+        kind = type(value)
+        if issubclass(kind, type):
+            yield from self._visit_class(value)
+        elif issubclass(kind, ModuleType):
+            self._python_modules.append(value)
+            yield from self._members(value, self._named | {"__getattr__"})
+            yield from self._every_member(value) if self._reflects else ()
+        elif kind is FunctionType:
+            self.functions.append((value, origin))
+            self._by_code[value.__code__].append(value)
+            if value.__code__ in self._entered:
+                self._watch_function(value)
+            yield from self._visit_attributes(value, origin, always={"__wrapped__"})
+        elif issubclass(kind, BuiltinFunctionType):
+            self.builtins.append(value)
+            if value.__module__ is None:  # a bound method
+                yield value.__self__, origin
+        elif issubclass(kind, Tensor):
+            self.tensors[id(value)] = value, origin
+            yield from self._visit_attributes(value, origin)
+        elif issubclass(kind, logging.Logger):
+            self.snapshot.add_condition(value.getEffectiveLevel)
+            yield kind, origin
+        elif issubclass(kind, weakref.ref):
+            self.snapshot.add_condition(value)
+            yield value(), origin
+        elif not probes.is_stateless(value):
+            yield from self._visit_object(value, origin)
+
+    def _visit_class(self, kind: type) -> Found:
+        """Of a library's classes, only those that users patch are watched, and only their code."""
+        name, is_library = kind.__name__, _in_library(kind.__module__)
+        if not is_library or issubclass(kind, nn.Module | Tensor | logging.Logger):
+            self.snapshot.add_container(kind, Origin(name, name), has_attributes=True)
+            for key, member in entries(kind).items():
+                origin = Origin(f"{name}.{key}", key, key)
+                if key.startswith("__") and isinstance(member, _CODE):  # Python calls it by itself
+                    yield member, origin
+                elif not is_library or isinstance(member, (*_CODE, probes.CACHE)):
+                    yield from self._once_named(member, origin)
+        yield from ((base, Origin("", "")) for base in (*kind.__bases__, type(kind)))
+
+    def _visit_object(self, value: Any, origin: Origin) -> Found:
+        kind = type(value)
+        if issubclass(kind, probes.GENERATORS):
+            self.generators.append(origin)
+        if kind not in weakref.ProxyTypes and (probe := probes.probe_for(value)):
+            self.containers.append(origin)
+            yield self.snapshot.add_variable(probe.read, probe.write, origin), origin
+            return
+        wrapper = next((base for base in kind.__mro__ if base in _WRAPPERS), None)
+        if wrapper is None and not probes.is_open(kind):
+            self.opaque.append((origin, _described(value)))
+            return
+        for name in _WRAPPERS[wrapper] if wrapper else ():
+            yield getattr(value, name), origin
+        if kind is probes.CACHE:
+            self._caches.append((value, value.cache_info().misses, origin))
+            yield tuple(probes.cached_values(value)), origin
+        yield from self._visit_items(value, origin)
+        yield from self._visit_slots(value, origin)
+        if kind not in (MethodType, MethodWrapperType):  # their `__dict__` is the function's
+            is_lazy = issubclass(kind, nn.Module)
+            yield from self._visit_attributes(value, origin, _OF_EVERY_MODULE if is_lazy else None)
+
+    def _visit_items(self, value: Any, origin: Origin) -> Found:
+        if isinstance(value, MappingProxyType):
+            yield probes.proxied(value), origin
+        if isinstance(value, _CONTAINERS):
+            self.snapshot.add_container(value, origin)
+            self.containers.append(origin)
+        if isinstance(value, dict):
+            for key, item in entries(value).items():
+                yield key, origin
+                if type(item) not in trees.LITERALS:
+                    yield item, origin.item(key)
+        elif isinstance(value, (*_CONTAINERS, tuple, frozenset)):
+            for index, item in enumerate(value):
+                if type(item) not in trees.LITERALS:
+                    yield item, origin.item(index)
+
+    def _visit_slots(self, value: Any, origin: Origin) -> Found:
+        slotted = (kind for kind in type(value).__mro__ if vars(kind).get("__slots__"))
+        for name, slot in (item for kind in slotted for item in vars(kind).items()):
+            if isinstance(slot, MemberDescriptorType):
+                read, write = partial(_read_slot, slot, value), partial(_write_slot, slot, value)
+                place = origin.attribute_of(name)
+                yield self.snapshot.add_variable(read, write, place), place
+
+    def _visit_attributes(
+        self, value: Any, origin: Origin, always: frozenset[str] | set[str] | None = frozenset()
+    ) -> Found:
+        """Those that are not among `always` wait until they are named. None stands for all."""
+        kind = type(value)
+        yield kind, origin
+        attributes = probes.attributes_of(value)
+        if attributes is None:
+            return
+        if kind is not FunctionType and not issubclass(kind, Tensor):  # both can be assigned
+            self.snapshot.add_condition(partial(type, value))
+            self.snapshot.add_condition(partial(probes.attributes_of, value))
+        self.snapshot.add_container(attributes, origin, has_attributes=True)
+        for name, item in entries(attributes).items():
+            if name in _MEMBER_TABLES and isinstance(value, nn.Module):
+                if isinstance(item, dict):
+                    self.snapshot.add_container(item, origin, has_attributes=True)
+                yield from ((member, origin.attribute_of(key)) for key, member in item.items())
+            elif type(item) in trees.LITERALS:
+                continue
+            elif always is None or name in always:
+                yield item, origin.attribute_of(str(name))
+            else:
+                yield from self._once_named(item, origin.attribute_of(str(name)))
+
+    def _watch_function(self, function: FunctionType) -> None:
+        """Its code, its defaults and its closure, once it runs."""
+        if (id(function), "") in self._variables:
+            return
+        self._variables.add((id(function), ""))
+        origin = Origin(function.__name__, function.__name__)
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            self.snapshot.add_condition(partial(getattr, function, name))
+            self._waiting.append((getattr(function, name), origin))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            if (id(cell), "") not in self._variables:
+                self._variables.add((id(cell), ""))
+                read = partial(probes.cell_contents, cell)
+                write: Callable[[Any], None] = partial(setattr, cell, "cell_contents")
+                value = self.snapshot.add_variable(read, write, Origin.variable(name))
+                self._waiting.append((value, Origin.variable(name)))
 
 
-def _get(holder: Any, key: Any) -> Any:
-    return holder.get(key, _MISSING) if isinstance(holder, Mapping) else holder[key]
+def _described(value: Any) -> str:
+    if isinstance(value, torch.jit.ScriptFunction):
+        return "a TorchScript function"
+    return "an iterator" if isinstance(value, Iterator) else f"a {type(value).__name__}"
+
+
+def _still_holds(cached: Any, values: list[Any]) -> bool:
+    return set(map(id, probes.cached_values(cached))).issuperset(map(id, values))
+
+
+def _set_variable(scope: dict[str, Any], name: str, value: Any) -> None:
+    if value is MISSING:
+        del scope[name]
+    else:
+        scope[name] = value
+
+
+def _read_slot(slot: MemberDescriptorType, owner: Any) -> Any:
+    with suppress(AttributeError):
+        return slot.__get__(owner)
+    return MISSING
+
+
+def _write_slot(slot: MemberDescriptorType, owner: Any, value: Any) -> None:
+    if value is MISSING:
+        slot.__delete__(owner)
+    else:
+        slot.__set__(owner, value)

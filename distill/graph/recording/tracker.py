@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from distill.graph import private
 from distill.graph.program import Body, Value
 from distill.graph.recording.state import State
 
@@ -18,15 +18,11 @@ from distill.graph.recording.state import State
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether a tensor is dense, unsharded and of PyTorch's own class."""
     return (
-        type(tensor) in (Tensor, nn.Parameter, FakeTensor)
+        (type(tensor) in (Tensor, nn.Parameter) or private.is_fake(tensor))
         and tensor.layout is torch.strided
         and not tensor.is_nested
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not private.is_transformed(tensor)
     )
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def shape_of(tensor: Tensor) -> torch.Size:
@@ -35,6 +31,13 @@ def shape_of(tensor: Tensor) -> torch.Size:
 
 def _metadata(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad
+
+
+def guard_kinds(tensors: Iterable[Tensor]) -> Callable[[], bool]:
+    """A test that none of these tensors has changed its kind. Its contents may change."""
+    ordinary = list(filter(is_ordinary, tensors))
+    saved = list(map(_metadata, ordinary))
+    return lambda: list(map(_metadata, ordinary)) == saved
 
 
 @dataclass
@@ -107,7 +110,7 @@ class Tracker:
     def _sight(self, tensor: Tensor, value: Value) -> None:
         writes = self._writes[value.storage]
         self._sightings[id(tensor)] = _Sighting(
-            weakref.ref(tensor), value, version_of(tensor), writes
+            weakref.ref(tensor), value, private.version(tensor), writes
         )
 
     def _sighting(self, tensor: Tensor) -> _Sighting | None:
@@ -125,7 +128,7 @@ class Tracker:
         if sighting is None:
             return self._adopt(tensor)
         value = sighting.value
-        if version_of(tensor) != sighting.version:
+        if private.version(tensor) != sighting.version:
             if self._writes[value.storage] == sighting.writes:
                 self._obstruct("changes a tensor outside PyTorch's own ops")
             self._sight(tensor, value)
@@ -139,7 +142,7 @@ class Tracker:
         if id(tensor) not in self._state.tensors:
             self._obstruct("makes a tensor outside PyTorch's own ops (NumPy, TorchScript or C++)")
             return value
-        value.stored, value.name = self._state.tensors[id(tensor)]
+        value.stored, value.name = tensor, self._name(id(tensor))
         self.stored.append(value)
         self._stored_in.setdefault(value.storage, []).append(tensor)
         if not isinstance(tensor, nn.Parameter):
@@ -153,29 +156,24 @@ class Tracker:
             self._writes[storage] += 1
             for tensor in self._stored_in.get(storage, ()):
                 self._back_up(tensor)
-                reached = self._state.tensors[id(tensor)][1]
+                reached = self._name(id(tensor))
         return reached
 
     def _back_up(self, tensor: Tensor) -> None:
         if id(tensor) not in self._backups and is_ordinary(tensor):
-            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            with private.real_tensors():
                 memory = tensor.data
                 backup = _Backup(tensor, memory, memory.clone(), tensor.requires_grad)
             self._backups[id(tensor)] = backup
 
     def changed(self) -> list[str]:
         """The names of the stored tensors whose contents changed."""
-        changed = (key for key, backup in self._backups.items() if backup.differs())
-        return [self._state.tensors.get(key, (None, "a buffer"))[1] for key in changed]
+        return [self._name(key) for key, backup in self._backups.items() if backup.differs()]
+
+    def _name(self, key: int) -> str:
+        return self._state.tensors[key][1].path if key in self._state.tensors else "a buffer"
 
     def restore(self) -> None:
         for backup in self._backups.values():
             backup.restore()
         self._backups.clear()
-
-    def guard(self) -> Callable[[], bool]:
-        """A test that no stored tensor has changed its kind. Its contents may change."""
-        tensors = [value.stored for value in self.stored if value.stored is not None]
-        tensors = list(filter(is_ordinary, tensors))
-        saved = list(map(_metadata, tensors))
-        return lambda: list(map(_metadata, tensors)) == saved

@@ -1,45 +1,33 @@
 """Watch a model's Python while it is recorded, for what a function mode cannot see."""
 
 import cProfile
-import datetime
 import gc
 import inspect
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ClassMethodDescriptorType, CodeType, FrameType, MethodDescriptorType, ModuleType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import torch
 
 from distill.graph import sites
+from distill.graph.recording import c_calls
+from distill.graph.recording.authorship import Authorship
+from distill.graph.recording.references import references
 from distill.graph.recording.state import State
 
-_OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "_socket", "_sqlite3"})
 # From 3.12 on, each `setprofile` makes Python rewrite the bytecode of all that runs.
 _SWITCHING_IS_CHEAP = sys.version_info < (3, 12)
-_C_METHODS = (MethodDescriptorType, ClassMethodDescriptorType)
-_HARMLESS = frozenset({"write", "flush", "fspath", "sleep"})
-_PURE_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "optree", "pybind11_builtins"}
+# Nothing that happens inside a call of these modules bears on a result.
+_UNWATCHED = ("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", "_py_warnings")
 
 
 class Listener(Protocol):
-    def obstruct(self, what: str, lasting: bool = False) -> None: ...
+    def obstruct(self, what: str) -> None: ...
     def enter_function(self, function: type, args: tuple[Any, ...], gradients: bool) -> None: ...
     def leave_function(self, returned: Any) -> None: ...
-
-
-def _home(builtin: Any) -> str:
-    """The top-level package that a function written in C belongs to."""
-    owner = builtin.__self__
-    if isinstance(owner, ModuleType):
-        module = builtin.__module__ or owner.__name__
-    else:
-        kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
-        defining = (k for k in kinds if isinstance(vars(k).get(builtin.__name__), _C_METHODS))
-        module = builtin.__module__ or next(defining, object).__module__
-    return str(module).partition(".")[0]
 
 
 def _arguments(frame: FrameType) -> tuple[Any, ...]:
@@ -56,8 +44,13 @@ class Watcher:
         self._state = state
         self._listener = listener
         self._follow_functions = follow_functions
-        self._is_library: dict[CodeType, bool] = {}
-        self._importing: FrameType | None = None
+        self.authorship = Authorship()
+        self.starts_threads = False
+        # Whether each code that has run is the recorder's. By id, since equal code may differ in
+        # its globals.
+        self._codes: dict[int, tuple[CodeType, bool]] = {}
+        self._settings: set[Any] = set()
+        self._unwatched: FrameType | None = None
         # The outermost custom autograd function being applied, and what is known of it so far.
         self._function: Any = None
         self._gradients = False
@@ -98,9 +91,9 @@ class Watcher:
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self.paused:
             return
-        if self._importing is not None:
-            if event == "return" and frame is self._importing:
-                self._importing = None
+        if self._unwatched is not None:
+            if event == "return" and frame is self._unwatched:
+                self._unwatched = None
             return
         self.paused = True
         try:
@@ -118,13 +111,20 @@ class Watcher:
 
     def _called(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code.co_name == "_find_and_load":
-            self._importing = frame
+        if frame.f_globals.get("__name__") in _UNWATCHED:
+            self._unwatched = frame
             return
-        if code not in self._is_library:
-            self._is_library[code] = sites.is_library(code)
-            if not self._is_library[code]:
-                self._state.enter(frame)
+        if id(code) not in self._codes:
+            is_recorder = sites.is_ours(code) and sites.is_library(code)
+            self._codes[id(code)] = code, is_recorder
+            if not is_recorder:
+                self._state.enter(code, frame.f_globals, references(code))
+                self.authorship.ran(code)
+            if code.co_qualname == "manual_seed" and sites.is_library(code):
+                self._listener.obstruct("seeds a random generator")
+            if code.co_qualname in ("Thread.start", "ThreadPoolExecutor.submit"):
+                self.starts_threads = True
+                self._listener.obstruct("starts a thread")
         awaited = self._function is not None and self._forward is None
         if awaited and code is getattr(self._function.forward, "__code__", None):
             self._forward = frame
@@ -152,13 +152,19 @@ class Watcher:
             self._function = self._forward = self._returned = None
 
     def _called_builtin(self, frame: FrameType, builtin: Any) -> None:
+        if self._codes.get(id(frame.f_code), (None, True))[1]:
+            return
         owner, name = builtin.__self__, builtin.__name__
+        self.authorship.called(builtin)
         if isinstance(owner, random.Random) or name == "urandom":
-            self._listener.obstruct("draws Python random numbers", lasting=True)
+            self._listener.obstruct("draws Python random numbers")
         elif isinstance(owner, torch.Generator) and name in ("manual_seed", "seed", "set_state"):
-            self._listener.obstruct("seeds a random generator", lasting=True)
-        elif not self._is_library.get(frame.f_code, True) and name not in _HARMLESS:
-            home = _home(builtin)
-            is_clock = owner in (datetime.datetime, datetime.date) if type(owner) is type else False
-            if is_clock or home in _OUTSIDE_WORLD or home not in _PURE_PACKAGES:
-                self._listener.obstruct(f"calls {home}.{name}")
+            self._listener.obstruct("seeds a random generator")
+        elif c_calls.is_pure(builtin) or c_calls.is_for_machinery(frame):
+            return
+        elif c_calls.is_setting(builtin):
+            if builtin not in self._settings:
+                self._settings.add(builtin)
+                self._state.snapshot.add_condition(builtin)
+        else:
+            self._listener.obstruct(f"calls {c_calls.full_name(builtin)}")

@@ -3,16 +3,16 @@
 import keyword
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.node import _get_qualified_name, has_side_effect
+from torch.fx.node import has_side_effect
 
-from distill.graph import modes, operators, sites, trees
+from distill.graph import modes, operators, private, sites, trees
 from distill.graph.naming.taps import combine
 from distill.graph.opened import attention, recurrent
 from distill.graph.passes.drop_dead_ops import Plan
@@ -43,7 +43,7 @@ def concatenate(*tapped: Any) -> list[Any]:
 def _has_name(function: Any) -> bool:
     """Whether the name that fx would write for `function` leads back to it."""
     try:
-        package, _, path = _get_qualified_name(function).partition(".")
+        package, _, path = private.name_in_generated_code(function).partition(".")
         return package == "torch" and operator.attrgetter(path)(torch) is function
     except (AttributeError, RuntimeError):
         return False
@@ -57,6 +57,8 @@ class Builder:
         self._attributes: dict[str, Any] = {}
         self._nodes: dict[tuple[str, int], fx.Node] = {}
         self._repeats = 0
+        # The recorded op that each node is a copy of.
+        self.origins: dict[fx.Node, Op] = {}
 
     def attribute(self, name: str, value: Any) -> fx.Node:
         if (name, id(value)) not in self._nodes:
@@ -188,8 +190,9 @@ class _Copier:
         # It is called just as it was recorded; and it only computes results that nothing changes.
         plain = target is op.target and not blocks
         changes = op.writes or any(value.storage in self._plan.written for value in op.results)
-        pure = plain and not (changes or op.random or op.guard)
+        pure = plain and not (changes or op.random or op.opaque or op.guard)
         node.meta.update(prefix=self._prefix, scope=op.scope, name=op.name, plain=plain, pure=pure)
+        builder.origins[node] = op
         results = {value: (0, *path) if by_layer else path for value, path in op.results.items()}
         for value, path in (results | {x: (1, i) for i, x in enumerate(op.layers)}).items():
             if value in self._plan.values:
@@ -228,6 +231,33 @@ def _rebuild(shell: list[Any], keys: Sequence[Any], parts: Sequence[Any]) -> Any
     return trees.rebuild(shell[0], dict(zip(keys, parts, strict=True)))
 
 
+def _copy_ops(
+    builder: Builder,
+    program: Program,
+    plan: Plan,
+    inputs: Sequence[fx.Node],
+    prefix: str,
+    detach: bool,
+) -> _Copier:
+    copier = _Copier(builder, plan, prefix)
+    copier.nodes = dict(zip(program.body.inputs, inputs, strict=True))
+    for value in program.stored:
+        if value in plan.values and value.stored is not None:
+            node = builder.attribute(prefix + value.name, value.stored)
+            copier.nodes[value] = builder.graph.call_method("detach", (node,)) if detach else node
+    copier.copy_body(program.body)
+    return copier
+
+
+def graph_of(program: Program, ops: Collection[Op], results: Sequence[Value]) -> fx.GraphModule:
+    """Some of a program's ops, as a function from all its inputs to a list of `results`."""
+    builder = Builder()
+    plan = Plan((), {}, set(ops), {*results, *(value for op in ops for value in op.reads)})
+    inputs = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
+    nodes = _copy_ops(builder, program, plan, inputs, "teacher_", detach=False).nodes
+    return builder.finish([nodes[value] for value in results], "Part")
+
+
 def copy_program(
     builder: Builder,
     program: Program,
@@ -240,13 +270,7 @@ def copy_program(
 
     With `detach`, no gradient reaches the program's parameters.
     """
-    copier = _Copier(builder, plan, prefix)
-    copier.nodes = dict(zip(program.body.inputs, inputs, strict=True))
-    for value in program.stored:
-        if value in plan.values and value.stored is not None:
-            node = builder.attribute(prefix + value.name, value.stored)
-            copier.nodes[value] = builder.graph.call_method("detach", (node,)) if detach else node
-    copier.copy_body(program.body)
+    copier = _copy_ops(builder, program, plan, inputs, prefix, detach)
     found = {}
     for index, tap in enumerate(plan.taps):
         own = [

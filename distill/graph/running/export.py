@@ -11,7 +11,7 @@ from distill.errors import Unsupported
 from distill.graph import hooks, modes
 from distill.graph.arguments import Arguments
 from distill.graph.model import Model
-from distill.graph.passes.drop_dead_ops import drop_dead_ops
+from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
 from distill.graph.running import guards
 from distill.graph.running.copy import Builder, copy_program
 
@@ -50,5 +50,5 @@ def export_model(
 
         inputs = list(map(own_copy, inputs))
         found = {name: own_copy(node) for name, node in found.items()}
-    plan = drop_dead_ops(program, taps, keep_all=not model.frozen)
+    plan = drop_dead_ops(program, taps, Keep.GUARDS if model.frozen else Keep.EVERYTHING)
     return found | copy_program(builder, program, plan, inputs, prefix, detach=model.frozen)

@@ -1,6 +1,5 @@
 """The conditions under which a recorded program stands for the model."""
 
-import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -22,6 +21,11 @@ def unguardable(arguments: Any) -> str | None:
     for leaf in trees.leaves(arguments, 0):
         if not (is_ordinary(leaf) if isinstance(leaf, Tensor) else trees.is_plain(leaf)):
             return f"it is given a {type(leaf).__name__}, which cannot be guarded"
+        if isinstance(leaf, Tensor) and vars(leaf) and trees.attributes_on(leaf):
+            return "it is given a tensor with attributes, which cannot be guarded"
+    for container, parts in trees.containers(arguments):
+        if getattr(container, "__dict__", {}).keys() - parts.keys() - {"data"}:
+            return f"it is given a {type(container).__name__} with attributes beside its items"
     return None
 
 
@@ -76,22 +80,3 @@ def check_value(value: Any, expected: Any, where: str) -> None:
 @has_side_effect
 def untraced(where: str) -> Any:
     raise GuardFailed(f"This input reaches a body of {where} that could not be traced.")
-
-
-def agree(copied: Any, own: Any) -> bool:
-    """Equal but for rounding: fused kernels and atomic adds differ in their last digits."""
-    first, second = trees.leaves(copied), trees.leaves(own)
-    for one, other in zip(first, second, strict=False):
-        if not isinstance(one, Tensor) or not isinstance(other, Tensor):
-            if type(one) is not type(other) or (trees.is_plain(one) and repr(one) != repr(other)):
-                return False
-        elif (one.shape, one.dtype) != (other.shape, other.dtype):
-            return False
-        elif one.numel() and not one.is_meta and not torch.equal(one, other):
-            if not (one.is_floating_point() or one.is_complex()):
-                return False
-            slack = math.sqrt(torch.finfo(one.dtype).eps)
-            scale = float(other.abs().nan_to_num(0, 0, 0).max())
-            if not torch.allclose(one, other, slack, slack * scale, equal_nan=True):
-                return False
-    return len(first) == len(second)

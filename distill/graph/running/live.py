@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distill.errors import Unsupported
-from distill.graph import hooks, operators, sites, trees
+from distill.graph import hooks, operators, private, sites, trees
 from distill.graph.arguments import Arguments
 from distill.graph.hooks import OUTPUT
 from distill.graph.naming.names import Names
@@ -137,7 +137,7 @@ class _Run(TorchFunctionMode):
         """`value`, if a reentrant checkpoint has put its gradient off."""
         put_off = self._gradients and not torch.is_grad_enabled()
         if put_off and sites.in_reentrant_checkpoint(self._root):
-            return value, [tensor._version for tensor in trees.tensors_in(value)]
+            return value, list(map(private.version, trees.tensors_in(value)))
         return None
 
     def note_unseen(self, key: str, side: Side, value: Any) -> None:
@@ -217,7 +217,7 @@ def _settled(tap: Tap, copy: Any, original: Any) -> Any:
         return copy
     value, versions = original
     tensors = trees.tensors_in(value)
-    if [x._version for x in tensors] == versions and any(x.requires_grad for x in tensors):
+    if list(map(private.version, tensors)) == versions and any(x.requires_grad for x in tensors):
         return value
     raise Unsupported(
         f"'{tap.name}' is made inside a reentrant checkpoint, where it has no gradient. "
@@ -279,8 +279,10 @@ def _call(
         if run.stop is not None and (sign := run.stop.after_loops) is not None:
             ended = partial(run.loops_ended, Matcher(sign.slots), sign.chosen)
             hooks.before_call(stack, names.modules[sign.key], ended)
-        if control_flow or (compiled and (run.groups or unseen)):
+        if control_flow:
             stack.enter_context(control.intercepting())
+        elif compiled and (run.groups or unseen):  # compiled code would not call the hooks
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         scopes = run.scopes
         if control_flow or (scopes and (compiled or _needs_whole_model(model, names, scopes))):
             stack.enter_context(run)

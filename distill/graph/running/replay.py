@@ -1,26 +1,56 @@
 """A teacher's copied ops for one set of taps, with the passes that make them faster."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, fx
 
-from distill.graph.faster.ahead import Ahead
-from distill.graph.faster.contents import contents_of
-from distill.graph.faster.deferred import computed
+from distill.graph.faster.checksums import Checksums
 from distill.graph.faster.speedups import Speedups, Thresholds, microseconds
 from distill.graph.faster.streams import Captured
 from distill.graph.modes import autocast_state
 from distill.graph.naming.taps import Tap
-from distill.graph.passes.drop_dead_ops import drop_dead_ops
+from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
+from distill.graph.passes.find_heads import Found, defer_heads
 from distill.graph.passes.fold_weights import fold_weights
 from distill.graph.passes.run_loops_ahead import run_loops_ahead
 from distill.graph.program import Op, Program
 from distill.graph.running.copy import Builder, copy_program
 
-# The weights that were last prepared: what from, and what came of it. Graphs for other shapes
-# mostly prepare the same, so a teacher keeps only one set.
-Prepared = dict[tuple[str, bytes], Sequence[Tensor]]
+
+class Variant(NamedTuple):
+    """What tells the graphs of one recording apart."""
+
+    wanted: tuple[str, ...]
+    # The names among those whose heads give `Logits`.
+    deferred: tuple[str, ...]
+    folds: bool
+    # Whether the guards after the last needed op are left out.
+    stops: bool
+
+
+class PreparedWeights:
+    """A teacher's folded weights. Graphs for other shapes mostly need the same, so one set is kept."""
+
+    def __init__(self, checksums: Checksums) -> None:
+        self._checksums = checksums
+        self.clear()
+
+    def clear(self) -> None:
+        self._kept: tuple[Any, Sequence[Tensor]] = None, ()
+
+    def from_graph(self, graph: fx.GraphModule, held: Sequence[Any]) -> Sequence[Tensor]:
+        """`held` has the weights and constants that the graph refers to."""
+        weights = [x for x in held if isinstance(x, Tensor)]
+        constants = repr([x for x in held if not isinstance(x, Tensor)])
+        key = graph.code, constants, autocast_state(), self._checksums.of(weights)
+        kept = self._kept
+        if kept[0] != key:
+            del kept
+            self.clear()
+            kept = self._kept = key, graph.forward()
+        return kept[1]
 
 
 def is_worth_folding(ops: Collection[Op]) -> bool:
@@ -32,25 +62,35 @@ def _minds_layout(op: Op, written: set[int]) -> bool:
     """Random numbers follow the layout, as does whether a write to a reshaped map reaches it."""
     may_copy = op.name in ("reshape", "reshape_as", "flatten", "contiguous")
     is_written = any(value.storage in written for value in (*op.reads, *op.results))
-    return op.random or op.name == "as_strided" or (may_copy and is_written)
+    return op.random or op.opaque or op.name == "as_strided" or (may_copy and is_written)
 
 
 def _can_capture(ops: Collection[Op], tensors: Sequence[Tensor]) -> bool:
     """A CUDA graph would not repeat what the host does, and holds its memory for good."""
     is_small = microseconds(ops) <= Thresholds.capturing * len(ops)
     on_cuda = all(x.is_cuda for x in tensors)
-    return is_small and on_cuda and not any(op.random or op.bodies for op in ops)
+    return is_small and on_cuda and not any(op.random or op.opaque or op.bodies for op in ops)
 
 
 class Replay:
+    """A callable from a teacher's input tensors to the values of its taps."""
+
     def __init__(
-        self, program: Program, taps: Sequence[Tap], speedups: Speedups, inputs: Sequence[Tensor]
+        self,
+        program: Program,
+        taps: Sequence[Tap],
+        speedups: Speedups,
+        inputs: Sequence[Tensor],
+        heads: Sequence[Found],
+        stops: bool,
     ) -> None:
         """Without `inputs`, maps keep the layout that they were recorded with."""
-        builder, plan, self._ahead = Builder(), drop_dead_ops(program, taps), Ahead()
+        builder = Builder()
+        plan = drop_dead_ops(program, taps, Keep.EARLIER_GUARDS if stops else Keep.GUARDS)
         nodes = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
         found = copy_program(builder, program, plan, nodes, "teacher_")
         results, self._prepare = [found[tap.name] for tap in taps], None
+        defer_heads(builder, heads)
         self.lays_out = False
         device = next(
             (x.stored.device.type for x in program.stored if x.stored is not None), "meta"
@@ -64,24 +104,21 @@ class Replay:
             listed = builder.call(list, results)
             results, self._prepare = fold_weights(builder, listed, device, self.lays_out)
         self._sources = [x.stored for x in program.stored if x.stored is not None]
-        captures = speedups.graphs and _can_capture(plan.ops, [*inputs, *self._sources])
+        captures = (
+            speedups.graphs and not heads and _can_capture(plan.ops, [*inputs, *self._sources])
+        )
         if speedups.loops and not captures:
-            run_loops_ahead(builder, program, self._ahead)
+            run_loops_ahead(builder, program)
         self.graph = builder.finish(results, "Teacher")
         self._captured = Captured(self.graph.forward) if captures else None
+        nodes = [] if self._prepare is None else self._prepare.graph.find_nodes(op="get_attr")
+        self._folded_from = [attrgetter(str(node.target))(self._prepare) for node in nodes]
 
-    def __call__(self, inputs: Sequence[Tensor], prepared: Prepared) -> Sequence[Any]:
-        ready: Sequence[Tensor] = ()
-        if self._prepare is not None:
-            key = f"{self._prepare.code} {autocast_state()}", contents_of(self._sources)
-            if key not in prepared:
-                prepared.clear()
-                prepared[key] = self._prepare.forward()
-            ready = prepared[key]
+    def __call__(self, inputs: Sequence[Tensor], prepared: PreparedWeights) -> Sequence[Any]:
+        ready = (
+            () if self._prepare is None else prepared.from_graph(self._prepare, self._folded_from)
+        )
         if self._captured is not None and inputs:
             return self._captured(inputs, ready, self._sources)
-        try:
-            results: Sequence[Any] = computed(self.graph.forward(*inputs, *ready))
-        finally:
-            self._ahead.clear()
+        results: Sequence[Any] = self.graph.forward(*inputs, *ready)
         return results

@@ -1,4 +1,4 @@
-"""Which heads are computed together with their losses, and each such loss as a job on rows."""
+"""Each loss that is computed together with its head, as a job on rows of logits."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -8,56 +8,9 @@ import torch
 from torch import Tensor
 
 from distill.errors import DistillError
-from distill.graph import hooks, modes
 from distill.graph.faster.logits import Logits, OwnLoss
-from distill.graph.model import Model
-from distill.graph.passes.find_heads import Found, find_head
-from distill.graph.program import Program, Value
-from distill.graph.teacher import Teacher
 from distill.losses import CrossEntropy, ModelLoss, Tally, Task, chunked, masks
 from distill.merged.terms.links import Link
-
-
-class Heads:
-    """Finds the head behind a variable, once for each recording."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[Model, str], tuple[Program, tuple[Found, str] | None]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Heads, ()
-
-    def _find(self, model: Model, name: str) -> tuple[Found, str] | None:
-        program, tap = model.program, model.names.tap(name)
-        calls = [] if tap is None or tap.looped else tap.select(program.calls)
-        value = tap.part(calls[0]) if tap is not None and len(calls) == 1 else None
-        found = find_head(program, value, model.frozen) if isinstance(value, Value) else None
-        if found is None or not model.frozen:
-            return None if found is None else (found, name)
-        # A teacher's head is left out of its run, which gives what the head takes instead.
-        for call in (x for x in reversed(program.calls) if not x.looped):
-            for side, suffix in ((call.input, ":input"), (call.output, "")):
-                try:
-                    if side is found.hidden and model.names.variable(call.key + suffix):
-                        return found, call.key + suffix
-                except DistillError:  # it is called several times
-                    continue
-        return None
-
-    def behind(self, model: Model, name: str) -> tuple[Found, str] | None:
-        """The head, and the variable to run the model for."""
-        if self._known.get((model, name), (None,))[0] is not model.program:
-            self._known[model, name] = model.program, self._find(model, name)
-        found = self._known[model, name][1]
-        if found is None or not model.is_eager:
-            return None
-        if not isinstance(model, Teacher):
-            return None if hooks.user_hook(model.module, backward=True) else found
-        with modes.frozen(model.module):
-            is_sure = (
-                not model.fickle and model.program.holds() and not hooks.user_hook(model.module)
-            )
-        return found if is_sure else None
 
 
 class Request(NamedTuple):
@@ -105,6 +58,8 @@ def _work(request: Request, variables: Mapping[str, Any]) -> tuple[Any, ...] | N
         fits = isinstance(loss, CrossEntropy) and (not loss.shift or ours.ndim == 3)
         return _on_classes(ours, loss, target, keep) if fits else None  # type: ignore[arg-type]
     theirs, classes = variables[link.ends.teacher[0]], link.classes
+    if isinstance(theirs, Logits) and not theirs.is_pending:  # it may have been changed since
+        theirs = theirs.computed()
     if (
         not isinstance(theirs, Tensor)
         or theirs.shape[:-1] != ours.shape[:-1]

@@ -1,0 +1,84 @@
+"""Run a live model's loops ahead, while watching every op for what would spoil the answers."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from distill.errors import Unsupported
+from distill.graph import operators, trees
+from distill.graph.faster.ahead import KINDS, LoopFuser
+from distill.graph.faster.deferred import computed
+
+# Every way to see the gradient of a tensor that is no leaf.
+GRADIENT_VIEWERS = frozenset("register_hook retain_grad grad backward grad_fn".split())
+_SLICING = frozenset({"__getitem__", "select", "unbind"})
+
+
+class _Role(Enum):
+    LAYER = auto()
+    SLICE = auto()
+    # An op that changes no tensor, unless a keyword says so; and one that does.
+    READ = auto()
+    WRITE = auto()
+    VIEW_GRADIENT = auto()
+    # What it does is not known, or it lets memory out of sight.
+    UNKNOWN = auto()
+
+
+@lru_cache(maxsize=4096)
+def _role(func: Any) -> tuple[_Role, str]:
+    name = operators.raw_name(func)
+    if not operators.is_stock(func) or name in operators.ESCAPES:
+        return _Role.UNKNOWN, name
+    if operators.may_write(func, name):
+        return _Role.WRITE, name
+    if name in GRADIENT_VIEWERS:
+        return _Role.VIEW_GRADIENT, name
+    if name in KINDS:
+        return _Role.LAYER, name
+    return _Role.SLICE if name in _SLICING else _Role.READ, name
+
+
+class LiveLoops(TorchFunctionMode):
+    """A function mode for one run. Whatever the model does, it gets the results of plain steps."""
+
+    def __init__(self, role: str) -> None:
+        super().__init__()
+        self._fuser, self._model_role = LoopFuser(), role
+
+    def __exit__(self, *error: Any) -> None:
+        self._fuser.close()
+        super().__exit__(*error)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        role, name = _role(func)
+        if role is _Role.READ and not kwargs:
+            return func(*args)
+        kwargs = kwargs or {}
+        if role is _Role.UNKNOWN:
+            self._fuser.stop()
+        elif role is _Role.VIEW_GRADIENT:
+            self._before_viewing_gradient(name, trees.tensors_in((args, kwargs), 0))
+        elif role is _Role.WRITE or kwargs:
+            if written := operators.written(func, name, args, kwargs):
+                self._fuser.before_write(computed(written))
+        if role is _Role.LAYER and len(args) > 1:
+            return self._fuser.op(name, func, *args, **kwargs)
+        result = func(*args, **kwargs)
+        if role is _Role.SLICE and args and type(args[0]) is Tensor and args[0].requires_grad:
+            self._fuser.note_slices(args[0], trees.tensors_in(result, 0))
+        return result
+
+    def _before_viewing_gradient(self, name: str, tensors: Sequence[Tensor]) -> None:
+        self._fuser.stop()
+        if not {id(x) for x in self._fuser.bypassed}.isdisjoint(map(id, tensors)):
+            raise Unsupported(
+                f"{self._model_role} uses `{name}` on an earlier step of a loop that was computed "
+                "ahead, in code that it did not have when it was merged. Merge it again."
+            )

@@ -1,0 +1,212 @@
+"""PyTorch's private API, which a release of PyTorch may move or remove.
+
+Each piece is looked up when it is used. Where one is missing, only the feature that needs it is
+lost: it has a slower stand-in here, or raises `Unsupported`.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distill.errors import Unsupported
+
+# The packages that define `torch.cond` and its like.
+CONTROL_FLOW_PACKAGES = ("torch._higher_order_ops", "functorch.experimental")
+# The modules that dispatch, differentiate, checkpoint or compile ops, and decide on no result.
+MACHINERY = (
+    *CONTROL_FLOW_PACKAGES,
+    *("torch._ops", "torch._dynamo", "torch._compile", "torch.compiler", "torch._functorch"),
+    *("torch._subclasses", "torch._guards", "torch.fx", "torch.autograd", "torch.amp"),
+    *("torch.overrides", "torch.utils.checkpoint", "torch.utils._", "torch._library"),
+)
+
+
+@cache
+def find(name: str) -> Any:
+    """The object called `module:attribute`, or None if this PyTorch has none."""
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def require(name: str, feature: str) -> Any:
+    """Like `find`, for a piece that `feature` cannot do without."""
+    found = find(name)
+    if found is None:
+        raise Unsupported(f"{feature} needs {name}, which PyTorch {torch.__version__} lacks.")
+    return found
+
+
+def _is_instance(value: Any, name: str) -> bool:
+    return isinstance(value, find(name) or ())
+
+
+# Operators
+
+
+def is_operator(func: Any) -> bool:
+    """Whether `func` is one of `torch.ops`."""
+    return _is_instance(func, "torch._ops:OpOverload") or is_overload_packet(func)
+
+
+def is_overload_packet(func: Any) -> bool:
+    return _is_instance(func, "torch._ops:OpOverloadPacket")
+
+
+def is_native(module: str, name: str) -> bool:
+    """Whether the C function of this name is an op, and no part of PyTorch's machinery."""
+    if module == "torch":
+        return hasattr(find("torch._C:_VariableFunctions"), name)
+    return module in ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+
+
+def is_higher_order(func: Any) -> bool:
+    return _is_instance(func, "torch._ops:HigherOrderOperator")
+
+
+def operator_arguments(func: Any) -> list[torch.Argument]:
+    """The arguments that one of `torch.ops` declares; of several overloads, the first's."""
+    overload = getattr(func, func.overloads()[0]) if is_overload_packet(func) else func
+    return list(overload._schema.arguments)
+
+
+def is_bookkeeping(func: Any) -> bool:
+    """Whether a call only switches gradients or marks a profile."""
+    is_profiler = getattr(func, "__module__", None) == "torch._ops.profiler"
+    return is_profiler or func is find("torch._C:_set_grad_enabled")
+
+
+def name_in_generated_code(function: Callable[..., Any]) -> str:
+    """What `torch.fx` would write for `function`; empty if that cannot be told."""
+    qualified_name = find("torch.fx.node:_get_qualified_name")
+    return "" if qualified_name is None else str(qualified_name(function))
+
+
+def safe_softmax(scores: Tensor) -> Tensor:
+    """A softmax over the last axis that gives zeros for a row that is wholly masked."""
+    softmax: Tensor = require("torch:_safe_softmax", "An attention map")(scores, -1)
+    return softmax
+
+
+def pytree() -> Any:
+    """The functions with which control-flow ops flatten their operands."""
+    return require("torch.utils._pytree:", "A control-flow op")
+
+
+@contextmanager
+def nested_cond_operands() -> Iterator[None]:
+    """Let `torch.cond` take nested operands, which it counts on the compiler to flatten."""
+    home = find("torch._higher_order_ops.cond:")
+    check = getattr(home, "validate_subgraph_args_types", None)
+    if check is None:
+        yield
+        return
+    home.validate_subgraph_args_types = lambda _: None
+    try:
+        yield
+    finally:
+        home.validate_subgraph_args_types = check
+
+
+@contextmanager
+def rnns_exportable_at_any_length() -> Iterator[None]:
+    """Without this, `torch.export` fixes the number of steps of an LSTM or a GRU."""
+    lstm, gru = (
+        find(f"torch.export._patches:register_{kind}_while_loop_decomposition") or nullcontext
+        for kind in ("lstm", "gru")
+    )
+    with lstm(), gru():
+        yield
+
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with each write in place, other than through `.data` or NumPy."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that `tensor` is a view of."""
+    base: Tensor | None = getattr(tensor, "_base", None)
+    return base
+
+
+def has_gradient_hook(tensor: Tensor) -> bool:
+    return tensor.retains_grad or bool(getattr(tensor, "_backward_hooks", None))
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` is a wrapper that `torch.vmap` or `torch.func.grad` made."""
+    is_wrapped = find("torch._C._functorch:is_functorch_wrapped_tensor")
+    if is_wrapped is None:
+        return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+    return bool(is_wrapped(tensor))
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return type(tensor) is find("torch._subclasses.fake_tensor:FakeTensor")
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """Inside, ops give tensors that have shapes but no memory."""
+    mode = require("torch._subclasses.fake_tensor:FakeTensorMode", "Tracing without values")
+    return mode(allow_non_fake_inputs=True)  # type: ignore[no-any-return]
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Inside, `fake_tensors` has no effect."""
+    return (find("torch._subclasses.fake_tensor:unset_fake_temporarily") or nullcontext)()  # type: ignore[no-any-return]
+
+
+def has_wrapper_tensors() -> bool:
+    """Whether `wrapper_tensor` and `as_plain_tensors` work."""
+    return bool(
+        find("torch:Tensor._make_wrapper_subclass")
+        and find("torch._C:DisableTorchFunctionSubclass")
+    )
+
+
+def wrapper_tensor(cls: type[Tensor], shape: Any, **options: Any) -> Any:
+    """An instance of a tensor subclass that has no memory."""
+    return find("torch:Tensor._make_wrapper_subclass")(cls, shape, **options)
+
+
+def as_plain_tensors() -> AbstractContextManager[Any]:
+    """Inside, no subclass's `__torch_function__` is asked."""
+    return find("torch._C:DisableTorchFunctionSubclass")()  # type: ignore[no-any-return]
+
+
+# Modules, the compiler and the hardware
+
+
+def global_hooks(table: str) -> dict[int, Any]:
+    """The hooks on every module, by the name of a module's own table of such hooks."""
+    hooks: dict[int, Any] | None = find(f"torch.nn.modules.module:_global{table}")
+    return {} if hooks is None else hooks
+
+
+def compiler_is_loaded() -> bool:
+    """False means that nothing is compiled yet. Loading the compiler takes a second or two."""
+    return "torch._dynamo" in sys.modules
+
+
+def recompile_limit(least: int) -> AbstractContextManager[Any]:
+    """Inside, the compiler makes at least this many variants of one function."""
+    config = find("torch._dynamo:config")
+    if not hasattr(config, "recompile_limit"):
+        return nullcontext()
+    return config.patch(recompile_limit=max(config.recompile_limit, least))  # type: ignore[no-any-return]
+
+
+def cpu_has_bfloat16() -> bool:
+    is_supported = find("torch.cpu:_is_avx512_bf16_supported")
+    return is_supported is not None and bool(is_supported())

@@ -1,0 +1,69 @@
+"""The proofs that a store has for one teacher, and when it records the teacher for another."""
+
+from collections.abc import Iterator
+
+from distill.graph import hooks, modes
+from distill.graph.arguments import Arguments
+from distill.graph.program import Op, Program
+from distill.graph.recording.record import distinct_tensors
+from distill.graph.running import guards
+from distill.graph.teacher import Teacher
+from distill.store.proof import Proof, Request
+
+# Kinds of call, such as lengths, and paths for each.
+_MOST_SIGNATURES, _MOST_PATHS = 1024, 8
+# A recording that shows ops not seen before costs a credit, and a batch with hits earns one.
+_CREDITS = 16
+
+
+def why_never_stored(program: Program) -> str | None:
+    ops = [step for step in program.body.steps if isinstance(step, Op)]
+    if any(op.random for op in ops):
+        return "the teacher draws random numbers"
+    return "the teacher runs an extension's op" if any(op.opaque for op in ops) else None
+
+
+class Proofs:
+    """By the signature of a call. Python may branch on any size, so each has its own recording."""
+
+    def __init__(self, teacher: Teacher) -> None:
+        self._teacher, self._credit = teacher, _CREDITS
+        self._known: dict[tuple[Request, guards.Signature], list[Proof]] = {}
+        self._fingerprints: set[bytes] = set()
+
+    def admitting(self, request: Request, arguments: Arguments) -> Iterator[Proof]:
+        """Those that hold for the teacher as it is now, and that these inputs do not contradict."""
+        known = self._known.get((request, guards.signature(arguments)), [])
+        if known and not hooks.has_global_hooks():
+            with modes.frozen(self._teacher.module):
+                known[:] = [proof for proof in known if proof.holds()]
+            yield from (proof for proof in known if proof.admits(distinct_tensors(arguments)))
+
+    def after_run(self, request: Request, arguments: Arguments, may_record: bool) -> Proof | None:
+        """A proof for the call that the teacher has just run."""
+        teacher, key = self._teacher, (request, guards.signature(arguments))
+        known, program = self._known.get(key, []), teacher.followed
+        if same := [proof for proof in known if program and proof.holds is program.holds]:
+            return same[0]
+        if len(known) >= _MOST_PATHS or (
+            key not in self._known and len(self._known) >= _MOST_SIGNATURES
+        ):
+            return None
+        if program is None:
+            if not may_record or self._credit < 1:
+                return None
+            self._credit -= 1
+            program = teacher.path_for(arguments, request.deferred)
+        if program is None or why_never_stored(program):
+            return None
+        taps = {tap.name: tap for tap in teacher.resolve(request.names)[0]}
+        with modes.frozen(teacher.module):
+            proof = Proof(program, taps, request, teacher.names.batch_axis)
+        if proof.fingerprint in self._fingerprints:
+            self.earn_credit()
+        self._fingerprints.add(proof.fingerprint)
+        self._known[key] = [*known, proof]
+        return proof
+
+    def earn_credit(self) -> None:
+        self._credit = min(self._credit + 1, _CREDITS)

@@ -1,0 +1,69 @@
+"""One op, as the rules see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from distill.graph.program import Op, Value
+from distill.store.separation.padding import Mask
+from distill.store.separation.shapes import Shape, Sizes, is_plain, require
+
+
+@dataclass(frozen=True)
+class Padding:
+    """What is known of a value's entries at padded positions."""
+
+    # Masks that have made it very negative, and masks that have made it zero.
+    negative: tuple[Mask, ...] = ()
+    zero: tuple[Mask, ...] = ()
+    # The axis, counted from the end, on which a softmax has left its padding at zero.
+    zero_axis: int | None = None
+
+
+@dataclass
+class Operands:
+    """An op with its operands' symbolic shapes. A rule also leaves its findings here."""
+
+    op: Op
+    sizes: Sizes
+    shape: Callable[[Value], Shape]
+    padding: Callable[[Value], Padding]
+    # Whether a value is part of the key, so that its contents can be looked at in each call.
+    is_key: Callable[[Any], bool]
+    # What stands for the op's arguments in the fingerprint, if they hold a symbol's size.
+    arguments: Any = None
+    result_padding: Padding = Padding()
+    # Masks that must hide the padding: the shape that they broadcast to, the axis, and whether
+    # they must leave a position visible.
+    conditions: list[tuple[Sequence[Mask], Shape, int, bool]] = field(default_factory=list)
+
+    @property
+    def first(self) -> Shape:
+        return self.shape(self.op.reads[0])
+
+    @property
+    def result_sizes(self) -> torch.Size:
+        return next(iter(self.op.results)).shape
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        if len(self.op.args) > position:
+            return self.op.args[position]
+        return self.op.kwargs.get(
+            name, self.op.kwargs.get("axis", default) if name == "dim" else default
+        )
+
+    def axes(self, position: int, name: str = "dim", default: Any = None) -> list[int]:
+        """An argument that names one axis or several. None stands for all."""
+        given, rank = self.argument(position, name, default), len(self.first)
+        listed = [given] if type(given) is int else given or range(rank)
+        require(rank and isinstance(listed, Sequence) and all(type(x) is int for x in listed))
+        return [axis % rank for axis in listed]
+
+    def require_plain_rest(self, count: int = 1) -> None:
+        """All but the first operands are the same for every sample, as weights are."""
+        require(all(is_plain(self.shape(value)) for value in self.op.reads[count:]))
+
+    def masks(self, value: Any, hides: Any) -> tuple[Mask, ...]:
+        return (Mask(value, hides),) if self.is_key(value) else ()

@@ -1,0 +1,120 @@
+"""Rules for products of two activations, and for fused attention."""
+
+import torch
+
+from distill.graph.opened import attention
+from distill.graph.program import Value, values_in
+from distill.store.separation.computing import require_zero_padding
+from distill.store.separation.operands import Operands
+from distill.store.separation.padding import Mask, is_set, is_very_negative, is_zero
+from distill.store.separation.shapes import (
+    TOKENS,
+    Axis,
+    Shape,
+    broadcast,
+    is_plain,
+    plain,
+    require,
+)
+
+
+def _product(call: Operands, left: Value, right: Value) -> Shape:
+    rows, columns = call.shape(left), call.shape(right)
+    require(len(rows) > 1)
+    inner = columns[-2:][0]
+    require(rows[-1] == inner)
+    if inner == (TOKENS,):
+        require_zero_padding(call, left, len(rows) - 1)
+    else:
+        require(is_plain([inner]))
+    if len(columns) == 1:
+        return rows[:-1]
+    return (*broadcast([rows[:-2], columns[:-2]]), rows[-2], columns[-1])
+
+
+def matmul(call: Operands) -> list[Shape]:
+    left, right = call.op.args
+    is_reflected = getattr(call.op.target, "__name__", "") == "__rmatmul__"
+    return [_product(call, right, left) if is_reflected else _product(call, left, right)]
+
+
+def added_product(call: Operands) -> list[Shape]:
+    """`addmm` and `baddbmm`."""
+    added, left, right = call.op.args
+    return [broadcast([call.shape(added), _product(call, left, right)])]
+
+
+def einsum(call: Operands) -> list[Shape]:
+    equation, operands = call.op.args[0], values_in(call.op.args[1:])
+    require(isinstance(equation, str) and "->" in equation and "." not in equation)
+    inputs, output = equation.replace(" ", "").split("->")
+    axes: dict[str, Axis] = {}
+    for letters, value in zip(inputs.split(","), operands, strict=True):
+        require(len(set(letters)) == len(letters))
+        for letter, axis in zip(letters, call.shape(value), strict=True):
+            (axes[letter],) = broadcast([(axis,), (axes.get(letter, ()),)])
+    for letter, axis in axes.items():
+        if letter not in output and not is_plain([axis]):
+            first = inputs.split(",")[0]
+            require(axis == (TOKENS,) and letter in first)
+            require_zero_padding(call, operands[0], first.index(letter))
+    return [tuple(axes[letter] for letter in output)]
+
+
+def _masks_in(call: Operands, mask: Value | None, hides_if_boolean: object) -> tuple[Mask, ...]:
+    if mask is None:
+        return ()
+    hides = hides_if_boolean if mask.dtype is torch.bool else is_very_negative
+    return (*call.masks(mask, hides), *call.padding(mask).negative)
+
+
+def _parts(call: Operands, samples: Axis, queries: Axis, keys: Axis) -> list[Shape]:
+    """Of the variables that are computed beside the kernel."""
+    shapes: list[Shape] = []
+    for part, value in call.op.parts.items():
+        if part == attention.MAP:
+            shapes.append((samples, *plain(value.shape[1:2]), queries, keys))
+        else:
+            shapes.append((samples, queries if part == "query" else keys, *plain(value.shape[2:])))
+    return shapes
+
+
+def fused_attention(call: Operands) -> list[Shape]:
+    given = attention.named_arguments(attention.FUSED, call.op.args, call.op.kwargs)
+    query, key, value = (call.shape(given[name]) for name in ("query", "key", "value"))
+    require(key[:-1] == value[:-1] and is_plain([query[-1], value[-1]]))
+    if given.get("enable_gqa"):
+        require(is_plain([query[-3], key[-3]]))
+        key = (*key[:-3], (), *key[-2:])
+    mask, keys = given.get("attn_mask"), key[-2]
+    scores = (*broadcast([query[:-2], key[:-2]]), query[-2], keys)
+    require(mask is None or broadcast([scores, call.shape(mask)]) == scores)
+    if given.get("is_causal"):  # which goes by the positions on both axes
+        require(query[-2] == keys == (TOKENS,) or is_plain([query[-2], keys]))
+    elif not is_plain([keys]):
+        call.conditions.append((_masks_in(call, mask, is_zero), scores, len(scores) - 1, True))
+    require(not call.op.parts or is_plain(scores[1:-2]))
+    return [(*scores[:-1], value[-1]), *_parts(call, scores[0], query[-2], keys)]
+
+
+def stock_attention(call: Operands) -> list[Shape | None]:
+    """That of `nn.MultiheadAttention`, whose operands are `[tokens, batch, width]`."""
+    given = attention.named_arguments(attention.STOCK, call.op.args, call.op.kwargs)
+    query, key, value = (call.shape(given.pop(name)) for name in ("query", "key", "value"))
+    require(len(query) == 3 and key[:2] == value[:2] and query[1] == key[1])
+    require(is_plain([query[2], key[2], value[2]]))
+    pairs, padding = given.pop("attn_mask", None), given.pop("key_padding_mask", None)
+    require(all(is_plain(call.shape(x)) for x in values_in(given)))
+    require(given.get("static_k") is given.get("static_v") is None)
+    samples, queries, keys = query[1], query[0], key[0]
+    require(pairs is None or call.shape(pairs) == (queries, keys))
+    require(padding is None or call.shape(padding) == (samples, keys))
+    if not is_plain([queries, keys]):
+        require(
+            not given.get("is_causal") and given["bias_k"] is None and not given["add_zero_attn"]
+        )
+    if not is_plain([keys]):
+        require(pairs is None)
+        call.conditions.append((_masks_in(call, padding, is_set), (samples, keys), 1, True))
+    weights: list[Shape | None] = [None] * (len(call.op.results) - 1)
+    return [query, *weights, *_parts(call, samples, queries, keys)]

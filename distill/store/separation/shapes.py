@@ -1,0 +1,102 @@
+"""Shapes in which the number of samples, and of tokens, stand as symbols."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
+
+BATCH, TOKENS = "batch", "tokens"
+
+# The factors of one axis, outermost first. `[batch * heads]` is `("batch", 12)`, and size 1 is `()`.
+Axis = tuple[int | str, ...]
+Shape = tuple[Axis, ...]
+
+
+class Mixes(Exception):
+    """An op is not known to keep the positions of a symbolic axis apart."""
+
+
+def axis_of(factors: Iterable[int | str]) -> Axis:
+    """With neighbouring numbers multiplied."""
+    merged: list[int | str] = []
+    for is_symbol, run in groupby(factors, lambda factor: isinstance(factor, str)):
+        merged += list(run) if is_symbol else [math.prod(map(int, run))]
+    return tuple(factor for factor in merged if factor != 1)
+
+
+def plain(sizes: Iterable[int]) -> Shape:
+    return tuple(axis_of([size]) for size in sizes)
+
+
+def is_plain(axes: Iterable[Axis]) -> bool:
+    return not any(isinstance(factor, str) for axis in axes for factor in axis)
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Mixes
+
+
+def broadcast(shapes: Iterable[Shape]) -> Shape:
+    """A plain axis that only happens to be as long as a symbolic one would tell samples apart."""
+    result = []
+    for axes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=()):
+        distinct = set(axes) - {()}
+        require(len(distinct) < 2)
+        result.append(distinct.pop() if distinct else ())
+    return tuple(result[::-1])
+
+
+def across(source: Shape, axes: Collection[int], sizes: Sequence[int]) -> Shape:
+    """The result of an op that keeps the rank, and works across `axes` alone."""
+    require(len(source) == len(sizes))
+    mixed = {axis % len(source) for axis in axes}
+    require(is_plain(source[axis] for axis in mixed))
+    return tuple(axis_of([n]) if i in mixed else source[i] for i, n in enumerate(sizes))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the symbols stand for in one recording."""
+
+    batch: int
+    # None where padding is not looked for.
+    tokens: int | None
+    # The axis on which the model's inputs have their samples.
+    batch_axis: int
+
+    def of(self, factor: int | str) -> int:
+        if isinstance(factor, int):
+            return factor
+        return self.batch if factor == BATCH else self.tokens or 0
+
+    def concrete(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(math.prod(map(self.of, axis)) for axis in shape)
+
+    def guess(self, sizes: Sequence[int]) -> Shape:
+        """For a tensor that becomes part of the key. A wrong guess only makes the proof fail."""
+        places = [self.batch_axis, 0] if self.batch == self.tokens else [self.batch_axis, 0, 1]
+        fitting = (axis for axis in places if axis < len(sizes) and sizes[axis] == self.batch)
+        samples = None if tuple(sizes) == (self.tokens,) else next(fitting, None)
+        return tuple(
+            (BATCH,) if axis == samples else (TOKENS,) if size == self.tokens else axis_of([size])
+            for axis, size in enumerate(sizes)
+        )
+
+    def regrouped(self, source: Shape, sizes: Sequence[int]) -> Shape:
+        """The result of a reshape. Numbers may be split, and symbols may not."""
+        require(math.prod(sizes) == math.prod(self.concrete(source)) > 0)
+        factors, result = list(axis_of(factor for axis in source for factor in axis)), []
+        for size in sizes:
+            taken: list[int | str] = []
+            while factors and (size > 1 or self.of(factors[0]) == 1):
+                factor = factors.pop(0)
+                if size % self.of(factor):
+                    require(isinstance(factor, int) and factor % size == 0)
+                    factors.insert(0, int(factor) // size)
+                    factor = size
+                taken.append(factor)
+                size //= self.of(factor)
+            result.append(axis_of(taken))
+        require(not factors)
+        return tuple(result)

@@ -1,0 +1,159 @@
+"""Follow the samples through a recording, op by op.
+
+Masks and positions are made in many ways, from inputs alone and cheaply. Those ops, the *prologue*,
+need no proof: they are run for each batch, and their results are part of each sample's key.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from distill.graph.passes.drop_dead_ops import Plan
+from distill.graph.passes.fingerprint import Fingerprint
+from distill.graph.program import Mark, Op, Program, Value
+from distill.store.separation.operands import Operands, Padding
+from distill.store.separation.padding import Condition, Mask
+from distill.store.separation.rules import rule_for
+from distill.store.separation.shapes import (
+    BATCH,
+    TOKENS,
+    Mixes,
+    Shape,
+    Sizes,
+    is_plain,
+    plain,
+    require,
+)
+
+# These can give a symbol to a value that has none.
+_MAKING_SYMBOLS = frozenset("expand expand_as repeat getitem new_zeros new_ones new_full".split())
+
+
+@dataclass(frozen=True)
+class Separation:
+    """A proof that each sample's values are one function of its part of some tensors."""
+
+    # That function's ops, with no mention of the batch's size or, if padded, of its length.
+    fingerprint: Fingerprint
+    prologue: list[Op]
+    # The inputs and the prologue's results that the function takes.
+    sources: dict[Value, Shape]
+    # What those must be like, in each batch, for the padding to go unseen.
+    conditions: list[Condition]
+    # Of each tap.
+    results: list[Shape]
+
+
+class _Walk:
+    def __init__(self, program: Program, sizes: Sizes, mask: Value | None) -> None:
+        self._sizes, self._inputs = sizes, set(program.body.inputs)
+        self.fingerprint, self.prologue = Fingerprint(), list[Op]()
+        self.sources: dict[Value, Shape] = {}
+        self.conditions: list[Condition] = []
+        # None for a value that may mix samples.
+        self._shapes: dict[Value, Shape | None] = {}
+        self._paddings: dict[Value, Padding] = {}
+        lasting = (x for x in program.stored if not isinstance(x.stored, nn.Parameter))
+        self._cheap = {x for x in (*self._inputs, *lasting) if not x.dtype.is_floating_point}
+        self._cheap |= {mask} if mask is not None else set()
+        # The storages that the ops after the prologue have read, and have written.
+        self._read: set[int] = set()
+        self._written: set[int] = set()
+
+    def _is_cheap(self, value: object) -> bool:
+        return (
+            isinstance(value, Value) and value in self._cheap and value.storage not in self._written
+        )
+
+    def _is_key(self, value: object) -> bool:
+        return self._is_cheap(value) and isinstance(value, Value) and value.stored is None
+
+    def shape(self, value: Value) -> Shape:
+        require(not value.dynamic)
+        if value not in self._shapes:
+            if value.stored is None:
+                self._shapes[value] = self.sources[value] = self._sizes.guess(value.shape)
+            else:
+                self._shapes[value] = plain(value.shape)
+            self.fingerprint.add(value, self._shapes[value])
+        self._read.add(value.storage)
+        shape = self._shapes[value]
+        if shape is None:
+            raise Mixes
+        return shape
+
+    def _padding(self, value: Value) -> Padding:
+        return self._paddings.get(value, Padding())
+
+    def _condition(
+        self, masks: Sequence[Mask], shape: Shape, axis: int, visible: bool
+    ) -> Condition:
+        require(shape[axis] == (TOKENS,) and shape.count((BATCH,)) == 1)
+        require(is_plain(x for x in shape if x not in ((BATCH,), (TOKENS,))))
+        places = list(self.sources)
+        return Condition(
+            tuple((places.index(x.value), x.hides) for x in masks), shape, axis, visible
+        )
+
+    def _apply_rule(self, call: Operands, made: Sequence[Value]) -> Sequence[Shape | None]:
+        op, rule = call.op, rule_for(call.op)
+        are_plain = all([is_plain(self.shape(value)) for value in op.reads])
+        if are_plain and not any(value.dynamic for value in made):
+            if rule is None or op.name not in _MAKING_SYMBOLS:
+                return [plain(value.shape) for value in made]
+        if rule is None:
+            raise Mixes
+        try:
+            shapes = rule(call)
+        except (Mixes, TypeError, ValueError, IndexError, KeyError):  # arguments of an unusual form
+            require(are_plain and op.name == "getitem" and not made[0].dynamic)
+            shapes, call.arguments = [plain(made[0].shape)], None
+        require(len(shapes) == len(made))
+        for value, shape in zip(made, shapes, strict=True):
+            require(shape is None or self._sizes.concrete(shape) == tuple(value.shape))
+        conditions = [self._condition(*condition) for condition in call.conditions]
+        self.conditions += [x for x in conditions if x not in self.conditions]
+        return shapes
+
+    def visit(self, op: Op) -> None:
+        if all(map(self._is_cheap, op.reads)):
+            require(op.writes.isdisjoint(self._read))  # else the key would miss what was read
+            self.prologue.append(op)
+            self._cheap.update(op.results)
+            return
+        call = Operands(op, self._sizes, self.shape, self._padding, self._is_key)
+        made = [*op.results, *op.layers, *op.parts.values()]
+        try:
+            shapes = self._apply_rule(call, made)
+        except Mixes:
+            require(not op.writes)
+            shapes = [None] * len(made)
+        if op.writes:
+            self._written |= op.writes
+            self._paddings = {x: y for x, y in self._paddings.items() if x.storage not in op.writes}
+        self._shapes |= dict(zip(made, shapes, strict=True))
+        if made and call.result_padding != Padding():
+            self._paddings[made[0]] = call.result_padding
+        self.fingerprint.add_op(op, call.arguments)
+        self.fingerprint.add(shapes)
+
+
+def separate(program: Program, plan: Plan, sizes: Sizes, mask: Value | None) -> Separation:
+    """Raises `Mixes` unless the planned ops are known to keep the samples apart."""
+    walk, steps = _Walk(program, sizes, mask), [list[Shape]() for _ in plan.taps]
+    for step in program.body.steps:
+        if isinstance(step, Mark):
+            for index, value in plan.tapped.get(step, ()):
+                require(isinstance(value, Value))
+                steps[index].append(walk.shape(value))
+                walk.fingerprint.add(index, value)
+        elif step in plan.ops:
+            require(not step.bodies)
+            walk.visit(step)
+    results = []
+    for tap, shapes in zip(plan.taps, steps, strict=True):
+        require(len(set(shapes)) == 1)
+        shape, is_stacked = shapes[0], tap.looped and tap.step is None
+        results.append((*shape[:1], *plain([len(shapes)]), *shape[1:]) if is_stacked else shape)
+    return Separation(walk.fingerprint, walk.prologue, walk.sources, walk.conditions, results)
