@@ -38,6 +38,7 @@ _CONTAINERS = (dict, list, set, deque)
 _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
+_GENERATING = ("namedtuple_", "distill.graph.")
 # The parts of PyTorch whose globals a layer's result depends on, and which users patch.
 _LAYERS = ("torch.nn.modules.", "torch.backends")
 # The attributes through which callable objects written in C hold others.
@@ -89,6 +90,7 @@ class State:
         self._imports: list[tuple[str, str, References]] = []
         self._by_code: dict[CodeType, list[FunctionType]] = defaultdict(list)
         self._entered: set[CodeType] = set()
+        self._models_code: set[CodeType] = set()
         self._caches: list[tuple[Any, int, Origin]] = []
         self.watch(model, Origin("", ""))
         self.watch(Tensor, Origin("", ""))
@@ -101,7 +103,13 @@ class State:
         """Watch what a function names, before it runs. `scope` holds its globals."""
         home = str(scope.get("__name__"))
         self._entered.add(code)
-        if not sites.is_library(code):
+        # A dataclass's or a named tuple's methods have no file to be known by.
+        is_generated = code.co_filename == "<string>" and (
+            _in_library(home) or home.startswith(_GENERATING)
+        )
+        is_the_models = not (is_generated or sites.is_library(code))
+        if is_the_models:
+            self._models_code.add(code)
             self.read |= used.read
             self._tallied |= used.tallied
         if not sites.is_library(code) or (
@@ -131,7 +139,7 @@ class State:
         """Code of the model's that ran, though the walk did not lead to it."""
         reached = (code for code in self._by_code if code in self._entered)
         known = {inner for code in reached for inner in nested_code(code)}
-        return next((x for x in self._entered - known if not sites.is_library(x)), None)
+        return next(iter(self._models_code - known), None)
 
     def drop_tallies(self) -> list[Origin]:
         """Stop watching counters and logs outside the model that its code never reads.
