@@ -1,6 +1,6 @@
 """A model inside a merged program: its names, and running it live."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -27,14 +27,6 @@ from distill.graph.recording.record import record
 from distill.graph.recording.recorder import Options, log
 from distill.graph.running.failures import explained, explanation
 from distill.graph.running.live import Stop, run_live
-
-
-def only_deferred(values: Mapping[str, Any], deferred: Collection[str]) -> dict[str, Any]:
-    """`values`, in which only those with the `deferred` names may still be `Logits`."""
-    return {
-        name: value if name in deferred and isinstance(value, Logits) else computed(value)
-        for name, value in values.items()
-    }
 
 
 class Model:
@@ -179,8 +171,7 @@ class Model:
         taps, stored = self.resolve(wanted)
         with explained(self.role, self.module):
             output, found = self._run_live(arguments, taps, None, deferred)
-        if deferred or self._has_loops:
-            found = only_deferred(found, deferred)
-            if not any(isinstance(value, Logits) for value in found.values()):
-                output = computed(output)
+        is_waiting = any(isinstance(value, Logits) for value in found.values())
+        if (deferred or self._has_loops) and not is_waiting:
+            output, found = computed((output, found))
         return output, found | stored

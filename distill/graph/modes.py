@@ -123,7 +123,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, such that a `torch.compile` around its caller does not reach into it."""
-    return torch.compiler.disable(function) if private.compiler_is_loaded() else function  # type: ignore[no-any-return]
+    return torch.compiler.disable(function) if private.compiler_is_loaded() else function
 
 
 compiler_is_loaded = private.compiler_is_loaded

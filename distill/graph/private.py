@@ -164,7 +164,7 @@ def fake_tensors() -> AbstractContextManager[Any]:
 
 def real_tensors() -> AbstractContextManager[Any]:
     """Inside, `fake_tensors` has no effect."""
-    return (find("torch._subclasses.fake_tensor:unset_fake_temporarily") or nullcontext)()  # type: ignore[no-any-return]
+    return (find("torch._subclasses.fake_tensor:unset_fake_temporarily") or nullcontext)()
 
 
 def has_wrapper_tensors() -> bool:

@@ -12,8 +12,10 @@ from distill.errors import DistillError
 from distill.graph import hooks, modes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.faster.checksums import Checksums
+from distill.graph.faster.deferred import computed
+from distill.graph.faster.logits import Logits
 from distill.graph.faster.speedups import Speedups, Thresholds
-from distill.graph.model import Model, only_deferred
+from distill.graph.model import Model
 from distill.graph.naming.taps import Tap, combine
 from distill.graph.passes.find_heads import Found, find_head
 from distill.graph.passes.plan_stop import ProvedStop, plan_stop
@@ -146,7 +148,7 @@ class Teacher(Model):
                     taps = self.resolve(wanted)[0]
                     stop = self._stop(arguments, taps)
                     values = self._run_live(own_copy(arguments), taps, stop, deferred)[1]
-            found |= trees.map_tensors(_usable, only_deferred(values, deferred))
+            found |= trees.map_tensors(_usable, _only_deferred(values, deferred))
         return None, found
 
     def run_as_written(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
@@ -314,6 +316,14 @@ class Teacher(Model):
             proved = plan_stop(self.module, self.program, self.names, taps) if is_allowed else None
             self._stops[wanted] = proved
         return None if proved is None else proved.stop
+
+
+def _only_deferred(values: Mapping[str, Any], deferred: Collection[str]) -> dict[str, Any]:
+    """`values`, in which only those with the `deferred` names may still be `Logits`."""
+    return {
+        name: value if name in deferred and isinstance(value, Logits) else computed(value)
+        for name, value in values.items()
+    }
 
 
 def _from_recording(tap: Tap, kept: Mapping[tuple[Call, Side], Any]) -> Any:

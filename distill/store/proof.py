@@ -1,4 +1,4 @@
-"""What one recording of a teacher proves: for which calls it holds, and what their values depend on."""
+"""What one recording proves: for which calls it holds, and what their values depend on."""
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -126,7 +126,7 @@ def sizes_of(inputs: Sequence[Any], batch_axis: int, mask: int | None) -> Sizes:
     """A guess at the number of samples in some tensors or values, and at their length."""
     shapes = [x.shape for x in inputs]
     batch = next((shape[batch_axis] for shape in shapes if len(shape) > batch_axis), 0)
-    marked = () if mask is None else shapes[mask]
+    marked: Sequence[int] = () if mask is None else shapes[mask]
     is_padded = len(marked) == 2 and marked[0] == batch and marked[1] > 1 and not batch_axis
     return Sizes(batch, marked[1] if is_padded else None, batch_axis)
 
@@ -141,7 +141,7 @@ def _precision(device: torch.device) -> str:
 
 
 class Proof:
-    """Keys the calls that take one recording's path. It is small, and does not hold the recording."""
+    """The way to key the calls that take one recording's path. It does not hold the recording."""
 
     def __init__(
         self, program: Program, taps: Mapping[str, Tap], request: Request, batch_axis: int

@@ -44,7 +44,7 @@ def sample_keys(
         key.update(repr(length).encode())
         for array, shape in by_sample:
             index = tuple(parts.get(axis, slice(None)) for axis in shape)  # type: ignore[arg-type]
-            key.update(np.ascontiguousarray(array[index]))
+            key.update(array[index].tobytes())
         keys.append(key.digest())
     return keys
 

@@ -47,7 +47,9 @@ class Shelf:
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
             try:
-                connection = sqlite3.connect(self.path or "", _PATIENCE, check_same_thread=False)
+                connection = sqlite3.connect(
+                    self.path or "", timeout=_PATIENCE, check_same_thread=False
+                )
                 weakref.finalize(self, connection.close)
                 self._prepare(connection)
             except (sqlite3.Error, OSError) as error:

@@ -198,7 +198,7 @@ class Store:
         return fresh
 
     def _compute_missing(self, batch: _Batch, request: Request, uses: Mapping[str, Use]) -> None:
-        """Run the teacher on a smaller batch, if that proves to have the very keys that are missing."""
+        """Run the teacher on a smaller batch, if that has the very keys that are missing."""
         missing, count = batch.missing, len(batch.keys.entries)
         size = max(1 << (len(missing) - 1).bit_length(), 2)  # few sizes need few recordings
         if 2 * size > count:
@@ -252,7 +252,7 @@ class Store:
         deferred: Collection[str],
         padding: Tensor | None,
     ) -> Values:
-        """The teacher's values, as `Teacher.run` gives them. `padding` is the inputs' usual mask."""
+        """The teacher's values, as it gives them itself. `padding` is the inputs' usual mask."""
         request = _request(distinct_tensors(arguments), uses, deferred, padding)
         run = cache(lambda: self._teacher.run(arguments, request.names, deferred)[1])
         if not self._is_on(arguments, request):

@@ -384,28 +384,35 @@ def retries(self, x):
         (lambda self, x: x * np.random.default_rng().random(), "random"),
         (lambda self, x: x + torch.randn(2, generator=self.generator), "Generator"),
         (retries, "an error in linalg_cholesky"),
-        (lambda self, x: x * 2 if self.scripted(x) else x, "TorchScript function"),
         (lambda self, x: torch.manual_seed(0) and x, "seeds"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_other_impure_teachers_are_live(forward, why):
     teacher = Net(forward, counter=itertools.count(), generator=torch.Generator())
-    teacher.scripted = torch.jit.script(is_positive)
     assert why in teacher_block(merge(teacher, nn.Identity(), torch.ones(2))).why
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_scripted_compiled_and_lazy_models():
-    def mlp(first=None):
-        return nn.Sequential(first or nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+def mlp(first=None):
+    return nn.Sequential(first or nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
 
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_models_and_functions():
     x, plain = torch.randn(2, 4), mlp()
-    merged = merge(torch.jit.script(plain), mlp(nn.LazyLinear(4)), x)
+    merged = merge(torch.jit.script(plain), mlp(), x)
     close(merged.fetch("teacher_output", x)["teacher_output"], plain(x))
-    assert merged.variables["0.weight"].shape == (4, 4)
     with pytest.raises(DistillError, match="inside TorchScript"):
         merged.fetch("teacher_0", x)
+
+    scripted = torch.jit.script(is_positive)
+    teacher = Net(lambda self, x: x * 2 if self.scripted(x) else x, scripted=scripted)
+    assert "TorchScript function" in teacher_block(merge(teacher, nn.Identity(), x)).why
+
+
+def test_compiled_and_lazy_models():
+    x, plain = torch.randn(2, 4), mlp()
+    assert merge(plain, mlp(nn.LazyLinear(4)), x).variables["0.weight"].shape == (4, 4)
 
     compiled = torch.compile(plain, backend="eager")
     compiled(x)

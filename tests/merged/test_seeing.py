@@ -146,7 +146,7 @@ def test_an_error_names_the_model_block_module_op_shapes_and_line(role, shape, m
         merged.fetch("teacher_output" if role == "teacher" else "output", torch.ones(shape))
     error, line = caught.value, joined.__code__.co_firstlineno + 1
     parts = [
-        f"the {'teacher' if role == 'teacher' else 'student'} fails.*RuntimeError: mat1 and mat2",
+        f"the {'teacher' if role == 'teacher' else 'student'} fails.*RuntimeError: .*mat1 and mat2",
         rf"block: the loop at .*test_seeing.py:{failing.__code__.co_firstlineno + 2}",
         f"module: {module}",
         f"op: {op}",

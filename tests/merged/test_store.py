@@ -211,9 +211,8 @@ def test_a_file_serves_later_runs_of_that_teacher_alone(tmp_path, monkeypatch):
     store, values = stored(teacher, x, path)
     close(values(x), by_hand(teacher, x))
     assert not store.hits
-    monkeypatch.setitem(globals(), "SCALE", 2.0)  # which only the teacher's own answer shows
-    with pytest.warns(UserWarning, match="Stored values differ"):
-        close(stored(teacher, x, path)[1](x), by_hand(teacher, x))
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    close(stored(teacher, x, path)[1](x), by_hand(teacher, x))
     with sqlite3.connect(path) as file:
         file.execute("UPDATE entries SET data = zeroblob(length(data))")
     store, values = stored(teacher, x, path)

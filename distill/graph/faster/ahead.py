@@ -102,11 +102,31 @@ def _stamp(tensors: Sequence[Any]) -> list[Any]:
     return [(private.version(x), x.requires_grad) for x in plain]
 
 
+class Slices:
+    """The parts of larger tensors that one run has made."""
+
+    def __init__(self) -> None:
+        # By a slice's id: the slice, its gradient's node when it was made, and its source.
+        self._sources: dict[int, tuple[Tensor, Any, Tensor]] = {}
+        # Inputs and states that the gradient does not pass through, though by hand it would.
+        self.bypassed: list[Tensor] = []
+
+    def note(self, source: Tensor, slices: Sequence[Tensor]) -> None:
+        self._sources |= {id(x): (x, x.grad_fn, source) for x in slices}
+
+    def source_of(self, x: Tensor) -> Tensor | None:
+        """The tensor that `x` is a part of, and that its gradient goes straight to."""
+        _, node, source = self._sources.get(id(x), (None, None, None))
+        if source is not None:
+            return source if x.grad_fn is node else None
+        return None if x.requires_grad else private.view_base(x)
+
+
 class _Track:
     """One layer in one run."""
 
-    def __init__(self, fuser: "LoopFuser", kind: str, weights: Sequence[Any]) -> None:
-        self._fuser, self._kind, self.weights = fuser, kind, weights
+    def __init__(self, slices: Slices, kind: str, weights: Sequence[Any]) -> None:
+        self._slices, self._kind, self.weights = slices, kind, weights
         self._last: _Slice | None = None
         # The state that it last gave, and how that and the weights then were.
         self._state: Sequence[Tensor] = ()
@@ -123,8 +143,8 @@ class _Track:
         if not (self._stretch or self._answers):
             return plain()
         facts = x.shape, x.stride(), x.dtype, x.requires_grad, torch.is_grad_enabled()
-        source = self._fuser.source_of(x)
-        now = _Slice(source, x.storage_offset(), (*facts, *_stamp([source])))
+        source = self._slices.source_of(x)
+        now = _Slice(source, int(x.storage_offset()), (*facts, *_stamp([source])))
         goes_on = (
             self._last is not None
             and all(map(is_, state, self._state))
@@ -137,7 +157,7 @@ class _Track:
         elif stride and source is not None and not self._answers:
             self._look_ahead(x, source, stride, state)
         if self._answers:
-            self._fuser.bypassed += [x, *state]
+            self._slices.bypassed += [x, *state]
         result = self._answers.pop() if self._answers else plain()
         self._last = now
         self._state = () if not state else result if self._kind == "lstm_cell" else (result,)
@@ -159,7 +179,7 @@ class _Track:
     def _handed_out(self, steps: Tensor) -> Sequence[Tensor]:
         parts = _apart(steps)
         self.storages.add(storage_of(steps))
-        self._fuser.note_slices(steps, parts)
+        self._slices.note(steps, parts)
         return parts
 
     def _run(self, steps: Tensor, state: Sequence[Tensor], weights: list[Tensor]) -> list[Any]:
@@ -211,21 +231,8 @@ class LoopFuser:
 
     def __init__(self) -> None:
         self._tracks: dict[int, _Track] = {}
-        # By a slice's id: the slice, its gradient's node when it was made, and its source.
-        self._sources: dict[int, tuple[Tensor, Any, Tensor]] = {}
-        # Inputs and states that the gradient does not pass through, though by hand it would.
-        self.bypassed: list[Tensor] = []
+        self.slices = Slices()
         self._is_stopped = False
-
-    def note_slices(self, source: Tensor, slices: Sequence[Tensor]) -> None:
-        self._sources |= {id(x): (x, x.grad_fn, source) for x in slices}
-
-    def source_of(self, x: Tensor) -> Tensor | None:
-        """The tensor that `x` is a part of, and that its gradient goes straight to."""
-        _, node, source = self._sources.get(id(x), (None, None, None))
-        if source is not None:
-            return source if x.grad_fn is node else None
-        return None if x.requires_grad else private.view_base(x)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """Drop the answers that would not be right after a write to these."""
@@ -237,10 +244,6 @@ class LoopFuser:
     def stop(self) -> None:
         """Run step by step from here on."""
         self._is_stopped = True
-
-    def close(self) -> None:
-        """Let go of the run's tensors."""
-        self._tracks.clear()
 
     def op(self, kind: str, target: Any, x: Any, *rest: Any, **options: Any) -> Any:
         """In place of `target(x, *rest, **options)`, an op of one of the `KINDS`."""
@@ -263,6 +266,6 @@ class LoopFuser:
             return plain()
         track = self._tracks.get(id(weights[0]))
         if track is None:
-            track = self._tracks[id(weights[0])] = _Track(self, kind, weights)
+            track = self._tracks[id(weights[0])] = _Track(self.slices, kind, weights)
         is_same = len(weights) == len(track.weights) and all(map(is_, weights, track.weights))
         return track.call(x, state, plain) if is_same else plain()

@@ -50,10 +50,6 @@ class LiveLoops(TorchFunctionMode):
         super().__init__()
         self._fuser, self._model_role = LoopFuser(), role
 
-    def __exit__(self, *error: Any) -> None:
-        self._fuser.close()
-        super().__exit__(*error)
-
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -65,19 +61,20 @@ class LiveLoops(TorchFunctionMode):
             self._fuser.stop()
         elif role is _Role.VIEW_GRADIENT:
             self._before_viewing_gradient(name, trees.tensors_in((args, kwargs), 0))
-        elif role is _Role.WRITE or kwargs:
-            if written := operators.written(func, name, args, kwargs):
-                self._fuser.before_write(computed(written))
+        elif (role is _Role.WRITE or kwargs) and (
+            written := operators.written(func, name, args, kwargs)
+        ):
+            self._fuser.before_write(computed(written))
         if role is _Role.LAYER and len(args) > 1:
             return self._fuser.op(name, func, *args, **kwargs)
         result = func(*args, **kwargs)
         if role is _Role.SLICE and args and type(args[0]) is Tensor and args[0].requires_grad:
-            self._fuser.note_slices(args[0], trees.tensors_in(result, 0))
+            self._fuser.slices.note(args[0], trees.tensors_in(result, 0))
         return result
 
     def _before_viewing_gradient(self, name: str, tensors: Sequence[Tensor]) -> None:
         self._fuser.stop()
-        if not {id(x) for x in self._fuser.bypassed}.isdisjoint(map(id, tensors)):
+        if not {id(x) for x in self._fuser.slices.bypassed}.isdisjoint(map(id, tensors)):
             raise Unsupported(
                 f"{self._model_role} uses `{name}` on an earlier step of a loop that was computed "
                 "ahead, in code that it did not have when it was merged. Merge it again."

@@ -34,11 +34,14 @@ class Found:
         rows = hidden_shape[:-1].numel()
         return len(hidden_shape) > 1 and rows * len(self.weight) >= Thresholds.logits
 
-    def operands(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def operands(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor, Tensor | None] | None:
         """The input, weight and bias of a call that is this head's and is large; else None."""
         if func is not self.op.target or len(args) < 2 or kwargs.keys() - {"bias"}:
             return None
-        hidden, weight, bias = [*args, *kwargs.values(), None][:3]
+        given: list[Any] = [*args, *kwargs.values(), None]
+        hidden, weight, bias = given[:3]
         if not all(map(is_ordinary, trees.tensors_in((hidden, weight, bias)))) or weight.ndim != 2:
             return None
         weight = weight if self.op.name == "linear" else weight.T
@@ -49,7 +52,11 @@ class Found:
     def stand_in(self, *args: Any, **kwargs: Any) -> Tensor:
         """In place of the product, in a graph that shows that nothing writes its weights."""
         operands = self.operands(self.op.target, args, kwargs)
-        return self.op.target(*args, **kwargs) if operands is None else Logits.of(*operands, False)
+        return (
+            self.op.target(*args, **kwargs)
+            if operands is None
+            else Logits.of(*operands, may_change=False)
+        )
 
     def from_hidden(self) -> Callable[[Tensor], Tensor]:
         """A function from what the head takes to the variable, that does not hold the recording."""
@@ -128,7 +135,7 @@ class _Deferring(TorchFunctionMode):
         operands = self._found.operands(func, args, kwargs or {})
         if operands is None or sites.is_checkpointed():
             return func(*args, **(kwargs or {}))
-        return Logits.of(*operands, True)
+        return Logits.of(*operands, may_change=True)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,6 @@ def _is_written_in_c(kind: type) -> bool:
     return is_builtin or not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
-@lru_cache(maxsize=1024)
 def is_open(kind: type) -> bool:
     """Whether all the state of this class's instances can be seen from Python."""
     in_c = filter(_is_written_in_c, kind.__mro__)

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from distill.graph import hooks, modes, private, trees
 from distill.graph.arguments import Arguments
 from distill.graph.opened import control
 from distill.graph.program import Program
-from distill.graph.recording.authorship import Authorship
 from distill.graph.recording.recorder import Options, Recorder
 from distill.graph.recording.snapshot import Origin, Snapshot
 from distill.graph.recording.state import State
@@ -85,12 +83,6 @@ def _guard(snapshot: Snapshot, tensors: list[Tensor]) -> Callable[[], bool]:
     return lambda: state_holds() and tensors_hold()
 
 
-def _undo_changes(state: State, authorship: Authorship) -> None:
-    for change in state.snapshot.changes(is_):
-        if authorship.made(change):
-            change.undo()
-
-
 def _record_once(model: nn.Module, undo: ExitStack, options: Options, arguments: Arguments) -> _Run:
     state = State(model)
     objects = [leaf for leaf in trees.leaves(arguments, 0) if not isinstance(leaf, Tensor)]
@@ -98,7 +90,7 @@ def _record_once(model: nn.Module, undo: ExitStack, options: Options, arguments:
     state.watch((*objects, *kinds), Origin("inputs", "inputs"))
     recorder = Recorder(model, state, sys._getframe(), options)
     tracker = recorder.tracker
-    undo.callback(_undo_changes, state, recorder.watcher.authorship)
+    undo.callback(state.restore, recorder.watcher.authorship.made)
     undo.callback(tracker.restore)
     if options.leaves_out is not None:
         undo.callback(state.clear_caches_of_fake_tensors)

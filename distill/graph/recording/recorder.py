@@ -52,7 +52,7 @@ class Options:
     describes: bool = False
     # Is shown each op and its arguments before it runs. What it returns is shown the result.
     inspector: Callable[[Op, Sequence[Any]], Callable[[Any], None]] | None = None
-    # Picks the calls whose results are not needed. Those, and all that comes of them, have no values.
+    # Picks the calls whose results are not needed. All that comes of them is without values.
     leaves_out: Callable[[Any, Sequence[Any], dict[str, Any]], bool] | None = None
 
 

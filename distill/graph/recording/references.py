@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 from types import CodeType
 
 Instructions = Sequence[dis.Instruction]
@@ -35,6 +35,8 @@ class References:
     assigned: frozenset[str]
     globals: frozenset[str]
     imports: frozenset[str]
+    # The names whose values are used for more than to look up one of their attributes.
+    handed_on: frozenset[str]
     # The names of keyword arguments.
     keywords: frozenset[str]
     # It has `x[key] = ...`, `del x[key]` or `x += ...`, which change an object in place.
@@ -77,21 +79,15 @@ def _tallied(line: Instructions) -> list[str]:
     return []
 
 
-def without_counters(instructions: Instructions) -> tuple[list[dis.Instruction], set[str]]:
-    """The instructions less lines such as `CALLS.append(1)`, and the variables that those count in.
-
-    Such a line uses no local variable, so it keeps nothing of the run.
-    """
-    rest, counters = [], set()
+def without_counters(instructions: Instructions) -> list[dis.Instruction]:
+    """The instructions less lines such as `CALLS.append(1)`, which keep nothing of the run."""
+    rest = []
     for line in _lines(instructions):
         uses_local = any("FAST" in item.opname or item.argval == "self" for item in line)
-        tallied = _tallied(line)
-        loaded = [item.argval for item in line if item.opname in _LOADS]
-        if tallied and not uses_local and set(loaded) <= {*tallied, "next"}:
-            counters.add(tallied[0] if len(tallied) == 1 else loaded[0])
-        else:
+        tallied, loaded = _tallied(line), {x.argval for x in line if x.opname in _LOADS}
+        if uses_local or not tallied or not loaded <= {*tallied, "next"}:
             rest += line
-    return rest, counters
+    return rest
 
 
 def _strings(constant: object) -> Iterator[str]:
@@ -105,6 +101,19 @@ def _strings(constant: object) -> Iterator[str]:
 def _writes_item(item: dis.Instruction) -> bool:
     is_augmented = item.opname == "BINARY_OP" and item.argrepr.endswith("=")
     return is_augmented or item.opname in _ITEM_STORES
+
+
+def _handed_on(instructions: Instructions) -> set[str]:
+    meaningful = [item for item in instructions if item.opname not in _NOISE]
+    names, imported = set[str](), {}
+    for item, following in pairwise(meaningful):
+        if item.opname.startswith("IMPORT") and following.opname.startswith("STORE"):
+            alias = following.argval
+            imported[alias[0] if isinstance(alias, tuple) else alias] = item.argval
+        elif "LOAD" in item.opname and item.opcode not in dis.hasconst:
+            *earlier, last = item.argval if isinstance(item.argval, tuple) else (item.argval,)
+            names.update(earlier, [] if following.opname in _ATTRIBUTE_LOADS else [last])
+    return names | {name for alias, name in imported.items() if alias in names}
 
 
 def references_in(code: CodeType, instructions: Instructions) -> References:
@@ -131,6 +140,7 @@ def references_in(code: CodeType, instructions: Instructions) -> References:
         ),
         globals=frozenset(names(*_GLOBAL_LOADS, "STORE_GLOBAL", "DELETE_GLOBAL")),
         imports=frozenset(names("IMPORT_NAME")),
+        handed_on=frozenset(_handed_on(instructions)),
         keywords=frozenset(_strings(tuple(constants))),
         writes_items=any(map(_writes_item, instructions)),
     )

@@ -110,7 +110,7 @@ class _Reader:
         """False if the function assigns to state."""
         for code in nested_code(function.__code__):
             instructions = self._running.get(code) or list(dis.get_instructions(code))
-            instructions, _ = without_counters(instructions)
+            instructions = without_counters(instructions)
             used = references_in(code, instructions)
             if used.assigned or not _WRITING_BUILTINS.isdisjoint(used.read):
                 return False

@@ -5,13 +5,12 @@ them, or as soon as any code uses reflection. What it cannot see into, it report
 """
 
 import logging
-import os
-import sys
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial, partialmethod
+from operator import is_
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -29,15 +28,15 @@ from torch import Tensor, nn
 
 from distill.graph import private, sites, trees
 from distill.graph.recording import probes
+from distill.graph.recording.namespaces import Found, Namespaces, in_library
 from distill.graph.recording.references import References, nested_code
-from distill.graph.recording.snapshot import MISSING, Origin, Snapshot, entries
+from distill.graph.recording.snapshot import MISSING, Change, Origin, Snapshot, entries
 
 # With more values than this, guarding them would take longer than running the model's Python.
 _MOST_VALUES = 1_000_000
 _CONTAINERS = (dict, list, set, deque)
 _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
 _GENERATING = ("namedtuple_", "distill.graph.")
 # The parts of PyTorch whose globals a layer's result depends on, and which users patch.
 _LAYERS = ("torch.nn.modules.", "torch.backends")
@@ -54,15 +53,9 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _CODE = (FunctionType, classmethod, staticmethod, property, cached_property, partialmethod)
 
-Found = Iterator[tuple[Any, Origin]]
-
-
-def _in_library(module_name: Any) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES
-
 
 class State:
-    """All that the code shown to `enter` can reach, in a snapshot that grows as it is shown more."""
+    """All that the code shown to `enter` can reach, in a snapshot that grows with that code."""
 
     def __init__(self, model: nn.Module) -> None:
         self.snapshot = Snapshot()
@@ -85,9 +78,9 @@ class State:
         self._reflects = False
         self._seen: dict[int, tuple[Any, Origin]] = {}
         self._waiting: deque[tuple[Any, Origin]] = deque()
-        self._variables: set[tuple[int, str]] = set()
-        self._python_modules: list[ModuleType] = []
-        self._imports: list[tuple[str, str, References]] = []
+        self._namespaces = Namespaces(self.snapshot)
+        # The ids of the functions and closure cells that are in the snapshot.
+        self._watched: set[int] = set()
         self._by_code: dict[CodeType, list[FunctionType]] = defaultdict(list)
         self._entered: set[CodeType] = set()
         self._models_code: set[CodeType] = set()
@@ -105,20 +98,15 @@ class State:
         self._entered.add(code)
         # A dataclass's or a named tuple's methods have no file to be known by.
         is_generated = code.co_filename == "<string>" and (
-            _in_library(home) or home.startswith(_GENERATING)
+            in_library(home) or home.startswith(_GENERATING)
         )
         is_the_models = not (is_generated or sites.is_library(code))
         if is_the_models:
             self._models_code.add(code)
             self.read |= used.read
             self._tallied |= used.tallied
-        if not sites.is_library(code) or (
-            home.startswith(_LAYERS) and home != nn.Module.__module__
-        ):
-            for name in used.globals:
-                self._reach(self._watch_variable(scope, name, name), Origin.variable(name), used)
-            self._imports += [(name, home, used) for name in used.imports]
-            self._follow_imports()
+        if is_the_models or (home.startswith(_LAYERS) and home != nn.Module.__module__):
+            self._waiting.extend(self._namespaces.of_function(scope, used))
         for function in self._by_code.get(code, ()):
             self._watch_function(function)
         self._learn_names(used.names | used.keywords)
@@ -126,9 +114,19 @@ class State:
             self._reflect()
         self._drain()
 
+    def watch_everything(self) -> None:
+        """For a run whose code is not shown to `enter`."""
+        self._reflect()
+        self._drain()
+
+    def restore(self, is_ours: Callable[[Change], bool] = lambda _: True) -> None:
+        """Undo the changes since each thing was first watched."""
+        for change in filter(is_ours, self.snapshot.changes(is_)):
+            change.undo()
+
     def finish(self) -> None:
         """Watch what only exists after the run: modules that it imported, and cached results."""
-        self._follow_imports()
+        self._waiting.extend(self._namespaces.of_imports())
         for cached, _, origin in self._caches:  # which grows meanwhile
             held = probes.cached_values(cached)
             self.snapshot.add_condition(partial(_still_holds, cached, held))
@@ -175,8 +173,7 @@ class State:
         self._named |= new
         for name in new:
             self._waiting.extend(self._unnamed.pop(name, ()))
-        for module in self._python_modules:
-            self._waiting.extend(self._members(module, new))
+        self._waiting.extend(self._namespaces.of_held(new))
 
     def _reflect(self) -> None:
         """Any attribute may now be read."""
@@ -184,57 +181,13 @@ class State:
             self._reflects = True
             while self._unnamed:
                 self._waiting.extend(self._unnamed.popitem()[1])
-            for module in self._python_modules:
-                self._waiting.extend(self._every_member(module))
+            self._waiting.extend(self._namespaces.of_held(None))
 
     def _once_named(self, value: Any, origin: Origin) -> Found:
         if self._reflects or origin.attribute in self._named:
             yield value, origin
         elif type(value) not in trees.LITERALS:
             self._unnamed[origin.attribute].append((value, origin))
-
-    # Python modules
-
-    def _watch_variable(self, scope: dict[str, Any], name: str, path: str) -> Any:
-        """The variable's value; `MISSING` if it has none."""
-        if (id(scope), name) not in self._variables:
-            self._variables.add((id(scope), name))
-            read, write = partial(scope.get, name, MISSING), partial(_set_variable, scope, name)
-            self.snapshot.add_variable(read, write, Origin(path, name, name))
-        return scope.get(name, MISSING)
-
-    def _members(self, module: ModuleType, names: frozenset[str] | set[str]) -> Found:
-        for name in vars(module).keys() & names:
-            path = f"{module.__name__}.{name}"
-            yield self._watch_variable(vars(module), name, path), Origin(path, name, name)
-
-    def _every_member(self, module: ModuleType) -> Found:
-        if not _in_library(module.__name__):
-            self.snapshot.add_condition(vars(module).__len__)
-            names = {name for name in vars(module) if not name.startswith("__")}
-            members = self._members(module, names)
-            yield from (item for item in members if not isinstance(item[0], ModuleType))
-
-    def _reach(self, value: Any, origin: Origin, used: References) -> None:
-        """Of a library such as `torch` or `os`, follow only the names in the same function."""
-        libraries, followed = [(value, origin)], set()
-        for value, origin in libraries:
-            if not (isinstance(value, ModuleType) and _in_library(value.__name__)):
-                self._waiting.append((value, origin))
-            elif id(value) not in followed:
-                followed.add(id(value))
-                libraries += self._members(value, used.names)
-                if value is os and "getenv" in used.names:
-                    libraries += self._members(os, {"environ"})
-
-    def _follow_imports(self) -> None:
-        """Of each `import` in a function, whether absolute or relative."""
-        for name, importer, used in self._imports:
-            parts = importer.split(".")
-            packages = (".".join(parts[:depth]) for depth in range(len(parts) + 1))
-            for full in {name.partition(".")[0], *(f"{x}.{name}".strip(".") for x in packages)}:
-                if full in sys.modules:
-                    self._reach(sys.modules[full], Origin.variable(full), used)
 
     # Objects
 
@@ -258,9 +211,7 @@ class State:
         if issubclass(kind, type):
             yield from self._visit_class(value)
         elif issubclass(kind, ModuleType):
-            self._python_modules.append(value)
-            yield from self._members(value, self._named | {"__getattr__"})
-            yield from self._every_member(value) if self._reflects else ()
+            yield from self._namespaces.hold(value, self._named, self._reflects)
         elif kind is FunctionType:
             self.functions.append((value, origin))
             self._by_code[value.__code__].append(value)
@@ -285,7 +236,7 @@ class State:
 
     def _visit_class(self, kind: type) -> Found:
         """Of a library's classes, only those that users patch are watched, and only their code."""
-        name, is_library = kind.__name__, _in_library(kind.__module__)
+        name, is_library = kind.__name__, in_library(kind.__module__)
         if not is_library or issubclass(kind, nn.Module | Tensor | logging.Logger):
             self.snapshot.add_container(kind, Origin(name, name), has_attributes=True)
             for key, member in entries(kind).items():
@@ -370,17 +321,17 @@ class State:
 
     def _watch_function(self, function: FunctionType) -> None:
         """Its code, its defaults and its closure, once it runs."""
-        if (id(function), "") in self._variables:
+        if id(function) in self._watched:
             return
-        self._variables.add((id(function), ""))
+        self._watched.add(id(function))
         origin = Origin(function.__name__, function.__name__)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             self.snapshot.add_condition(partial(getattr, function, name))
             self._waiting.append((getattr(function, name), origin))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
-            if (id(cell), "") not in self._variables:
-                self._variables.add((id(cell), ""))
+            if id(cell) not in self._watched:
+                self._watched.add(id(cell))
                 read = partial(probes.cell_contents, cell)
                 write: Callable[[Any], None] = partial(setattr, cell, "cell_contents")
                 value = self.snapshot.add_variable(read, write, Origin.variable(name))
@@ -395,13 +346,6 @@ def _described(value: Any) -> str:
 
 def _still_holds(cached: Any, values: list[Any]) -> bool:
     return set(map(id, probes.cached_values(cached))).issuperset(map(id, values))
-
-
-def _set_variable(scope: dict[str, Any], name: str, value: Any) -> None:
-    if value is MISSING:
-        del scope[name]
-    else:
-        scope[name] = value
 
 
 def _read_slot(slot: MemberDescriptorType, owner: Any) -> Any:

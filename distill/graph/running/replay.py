@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 
 
 class PreparedWeights:
-    """A teacher's folded weights. Graphs for other shapes mostly need the same, so one set is kept."""
+    """A teacher's folded weights: one set, since graphs for other shapes mostly need the same."""
 
     def __init__(self, checksums: Checksums) -> None:
         self._checksums = checksums

@@ -11,6 +11,8 @@ _POINTWISE = """relu relu6 gelu silu mish elu selu celu leaky_relu hardtanh hard
     floordiv mod rsub rdiv rpow clip nan_to_num fill zero copy where"""
 _CONVERTING = """to type type_as float double half bfloat16 long int bool contiguous clone detach
     data dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"""
+_REDUCTIONS = "sum mean amax amin std var logsumexp argmax argmin norm linalg_vector_norm"
+_CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 _POOLS = " ".join(
     f"{kind}_pool{rank}d"
     for kind in ("max", "avg", "lp", "adaptive_max", "adaptive_avg")
@@ -36,9 +38,9 @@ _BY_NAMES: dict[str, Rule] = {
     "roll": along(2, name="dims"),
     "pad": computing.pad,
     "softmax": computing.softmax,
-    "sum mean amax amin std var logsumexp argmax argmin norm linalg_vector_norm": computing.reduction,
+    _REDUCTIONS: computing.reduction,
     "max min": computing.extreme,
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d": computing.convolution,
+    _CONVOLUTIONS: computing.convolution,
     f"{_POOLS} interpolate group_norm local_response_norm": computing.on_each_sample,
     "pixel_shuffle pixel_unshuffle": on_last(3),
     "instance_norm": computing.instance_norm,

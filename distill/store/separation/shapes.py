@@ -3,11 +3,11 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby, zip_longest
+from itertools import zip_longest
 
 BATCH, TOKENS = "batch", "tokens"
 
-# The factors of one axis, outermost first. `[batch * heads]` is `("batch", 12)`, and size 1 is `()`.
+# The factors of one axis, outermost first: `("batch", 12)` for samples by heads, `()` for size 1.
 Axis = tuple[int | str, ...]
 Shape = tuple[Axis, ...]
 
@@ -19,8 +19,11 @@ class Mixes(Exception):
 def axis_of(factors: Iterable[int | str]) -> Axis:
     """With neighbouring numbers multiplied."""
     merged: list[int | str] = []
-    for is_symbol, run in groupby(factors, lambda factor: isinstance(factor, str)):
-        merged += list(run) if is_symbol else [math.prod(map(int, run))]
+    for factor in factors:
+        if merged and isinstance(merged[-1], int) and isinstance(factor, int):
+            merged[-1] *= factor
+        else:
+            merged.append(factor)
     return tuple(factor for factor in merged if factor != 1)
 
 

@@ -98,16 +98,16 @@ class _Walk:
 
     def _apply_rule(self, call: Operands, made: Sequence[Value]) -> Sequence[Shape | None]:
         op, rule = call.op, rule_for(call.op)
-        are_plain = all([is_plain(self.shape(value)) for value in op.reads])
-        if are_plain and not any(value.dynamic for value in made):
-            if rule is None or op.name not in _MAKING_SYMBOLS:
-                return [plain(value.shape) for value in made]
+        operands = [self.shape(value) for value in op.reads]
+        are_plain = all(map(is_plain, operands))
+        if are_plain and (rule is None or op.name not in _MAKING_SYMBOLS):
+            return [plain(value.shape) for value in made]
         if rule is None:
             raise Mixes
         try:
             shapes = rule(call)
         except (Mixes, TypeError, ValueError, IndexError, KeyError):  # arguments of an unusual form
-            require(are_plain and op.name == "getitem" and not made[0].dynamic)
+            require(are_plain and op.name == "getitem")
             shapes, call.arguments = [plain(made[0].shape)], None
         require(len(shapes) == len(made))
         for value, shape in zip(made, shapes, strict=True):
