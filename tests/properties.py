@@ -1,4 +1,4 @@
-"""The settings of the tests that draw whole models: seeded, and quick unless `CASES` says more."""
+"""The settings of the tests that draw whole models: quick and seeded, unless `CASES` is set."""
 
 import os
 
@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 many_cases = settings(
     max_examples=int(os.environ.get("CASES", 60)),
     deadline=None,
-    derandomize=True,
+    derandomize="CASES" not in os.environ,
     database=None,
     suppress_health_check=list(HealthCheck),
 )

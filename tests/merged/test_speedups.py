@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distill import losses, merge
-from distill.errors import InputError
+from distill.errors import InputError, Unsupported
 from distill.graph import trees
 from distill.graph.faster.speedups import Thresholds
 from distill.losses import chunked
@@ -153,6 +153,40 @@ def test_a_hook_on_a_state_keeps_the_loop_as_it_is():
     )
 
 
+def test_a_gradient_reversed_through_a_view_reaches_the_loops_input():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.view_as(x))
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    def adversarial(m, x):
+        state, x = None, Reversed.apply(m.read(x))
+        for t in range(x.shape[1]):
+            state = m.cell(x[:, t], state)
+        return state
+
+    x = torch.randn(2, 9, 3)
+    models = [Wired(adversarial, read=nn.Linear(3, 3), cell=nn.GRUCell(3, 4)) for _ in range(2)]
+    fast, plain = both_ways(
+        *models, x, lambda merged: merged.add_loss(losses.MSE(), "output", "output"), lambda m: m(x)
+    )
+    assert fast.kernels["addmm"] < plain.kernels["addmm"]
+
+
+def test_the_states_that_a_model_returns_have_their_whole_gradients():
+    def every_state(m, x):
+        states = [None]
+        for step in x.unbind(1):
+            states.append(m.cell(step, states[-1]))
+        return states[1:]
+
+    x, models = torch.randn(2, 9, 3), [Wired(every_state, cell=nn.GRUCell(3, 4)) for _ in range(2)]
+    merged = merge(*models, x)
+    merged.add_loss(losses.MSE(), "output[8]", "output[8]")
+    result, states = merged(x), models[1](x)
+    loss = functional.mse_loss(states[8], models[0](x)[8])
+    close(torch.autograd.grad(result.loss, result.output), torch.autograd.grad(loss, states))
+
+
 def capped(m, ids):
     hidden = m.mix(m.embed(ids))
     return torch.tanh(hidden @ m.embed.weight.T / m.cap) * m.cap
@@ -277,6 +311,51 @@ def test_a_wholly_masked_batch_and_autocast():
             (result.loss, result.output, torch.autograd.grad(result.loss, student[1].weight))
         )
     close(*results, rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.parametrize("way", ["copied", "stored", "compiled"])
+def test_a_teachers_head_follows_the_arguments_of_each_call(way):
+    def tempered(m, ids, temperature):
+        logits = m.layers(ids) / temperature
+        return logits if temperature > 1 else logits[..., list(range(36, -1, -1))]
+
+    teacher, student = Wired(tempered, layers=plain(8)), Wired(tempered, layers=plain(6))
+    ids = torch.randint(37, (3, 7))
+    merged = merge(teacher, student, (ids, 2.0), optimize=["heads"], compile=way == "compiled")
+    merged.add_loss(losses.KD(1.0), "output", "output")
+    if way == "stored":
+        merged.store_teachers()
+    for temperature in (2.0, 3.0, 1.0) * 4:
+        logs = (x(ids, temperature).log_softmax(-1) for x in (student, teacher))
+        expected = functional.kl_div(*logs, log_target=True, reduction="sum") / ids.numel()
+        close(merged(ids, temperature).loss, expected)
+    assert way != "stored" or merged.stores["teacher_"].hits == 27
+
+
+def test_a_fused_head_has_the_true_second_derivative():
+    ids, outcomes = torch.randint(37, (3, 7)), []
+    teacher, student = tied(8).double(), tied(6).double()
+    for optimize in (True, False):
+        merged = merge(teacher, student, ids, optimize=optimize)
+        merged.add_loss(losses.KD(), "output", "output", mask="keep")
+        merged.add_loss(losses.CrossEntropy(), "output", target="labels")
+        loss = merged(ids, keep=ids > 9, labels=ids).loss
+        slopes = torch.autograd.grad(loss, student.parameters(), create_graph=True)
+        outcomes.append(
+            torch.autograd.grad(sum(x.square().sum() for x in slopes), student.parameters())
+        )
+        assert ("in chunks" in str(merged)) == optimize
+    close(*outcomes, rtol=1e-9, atol=1e-12)
+
+
+def test_asking_for_the_gradient_of_fused_logits_is_refused():
+    ids = torch.randint(37, (3, 7))
+    merged = merge(plain(8), plain(6), ids)
+    merged.add_loss(losses.KD(), "output", "output")
+    result = merged(ids)
+    result.output.retain_grad()
+    with pytest.raises(Unsupported, match="optimize=False"):
+        result.loss.backward()
 
 
 def test_batch_norm_is_folded_and_follows_the_weights(device):

@@ -65,8 +65,9 @@ AFTER = [
     "y = y * (y[..., :1] > 0).cumsum(0).le(2)",
     "if flags.any(): y[..., 0] = 0",
     "if flags.any(): rows = y.view(-1, y.shape[-1]); y.mul_(2); y = rows.view(y.shape)",
-    "if flags.any(): hidden.data.zero_()",
-    "if flags.any(): self.head.weight.data.mul_(0.9)",
+    # With gradients, these would spoil what autograd has saved.
+    "if flags.any() and not y.requires_grad: hidden.zero_()",
+    "if flags.any() and not y.requires_grad: self.head.weight.data.mul_(0.9)",
     "if flags.any(): self.peak.copy_(x.max().detach())",
     "if len(x) != 3: self.count += 1",
     "if flags.any(): self.log.append(len(x))",

@@ -10,7 +10,10 @@ from distill.graph.recording.c_calls import CHANGING_FUNCTIONS, CHANGING_METHODS
 from distill.graph.recording.references import references
 from distill.graph.recording.snapshot import Change
 
-_ASSIGNING = frozenset({"setattr", "delattr", "vars", "__dict__", "__setattr__", "globals"})
+_ASSIGNING = frozenset(
+    """setattr delattr vars globals __dict__ __setattr__ register_buffer register_parameter
+    add_module train eval _apply""".split()
+)
 
 
 class Authorship:
@@ -27,9 +30,8 @@ class Authorship:
     def ran(self, code: CodeType) -> None:
         used = references(code)
         self._assigned |= used.assigned
-        self._assigns_any |= code.co_name == "__setattr__" or "setattr" in used.read
-        if sites.is_library(code) and code.co_name in ("_call_impl", "inner", "__getattr__"):
-            return
+        if sites.is_library(code) and code.co_qualname.startswith("Module."):
+            return  # it writes only what its caller names
         self._named |= used.names
         self._assigns_any |= not _ASSIGNING.isdisjoint(used.read)
         writes_items = used.writes_items or not CHANGING_FUNCTIONS.isdisjoint(used.read)

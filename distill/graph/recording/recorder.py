@@ -165,9 +165,11 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if self.watcher.paused or private.is_bookkeeping(func):
+        if self.watcher.paused:
             return func(*args, **(kwargs or {}))
         with self.watcher.pausing():
+            if private.is_bookkeeping(func):  # each op notes the state of gradients itself
+                return func(*args, **(kwargs or {}))
             if name := control.control_name(func):
                 return self._control(control.ControlCall.unpack(name, args))
             result = self._op(func, tuple(args), kwargs or {})
@@ -267,6 +269,8 @@ class Recorder(TorchFunctionMode):
 
     def _check(self, op: Op, raw: str, given: Sequence[Any]) -> None:
         """Note whatever about an op would make its copy differ from it."""
+        if op.opaque and not private.is_operator(op.target):
+            self.obstruct(f"calls {op.name} through `__torch_function__`, which hides its code")
         if raw in operators.ESCAPES:
             self.obstruct(operators.ESCAPES[raw])
         if raw == "__set__" and operators.attribute_name(op.target) != "requires_grad":

@@ -36,6 +36,23 @@ def _arguments(frame: FrameType) -> tuple[Any, ...]:
     return (*(given.locals[name] for name in given.args[: frame.f_code.co_argcount]), *rest)
 
 
+def _is_recorder(code: CodeType) -> bool:
+    return sites.is_ours(code) and sites.is_library(code)
+
+
+def _helps_the_recorder(frame: FrameType) -> bool:
+    """Whether it runs Python's own library for the recorder, as its `with` statements do."""
+    caller: FrameType | None = frame
+    while caller is not None and caller.f_globals.get("__name__") in sys.stdlib_module_names:
+        caller = caller.f_back
+    return (
+        caller is not None
+        and caller is not frame
+        and _is_recorder(caller.f_code)
+        and sites.is_library(frame.f_code)
+    )
+
+
 class Watcher:
     """A profile function. It shows `state` all code that runs, and reports impure calls."""
 
@@ -114,8 +131,8 @@ class Watcher:
         if frame.f_globals.get("__name__") in _UNWATCHED:
             self._unwatched = frame
             return
-        if id(code) not in self._codes:
-            is_recorder = sites.is_ours(code) and sites.is_library(code)
+        if id(code) not in self._codes and not _helps_the_recorder(frame):
+            is_recorder = _is_recorder(code)
             self._codes[id(code)] = code, is_recorder
             if not is_recorder:
                 self._state.enter(code, frame.f_globals, references(code))
