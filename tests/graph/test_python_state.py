@@ -127,6 +127,11 @@ def clipped_weights(self, x):
     return self.b(self.a(x))
 
 
+def clipped_through_numpy(self, x):
+    self.a.bias.detach().cpu().numpy()[:] *= 0.9
+    return self.b(self.a(x))
+
+
 def keeps_its_features(self, x):
     self.memory = self.a(x)
     return self.b(self.memory)
@@ -162,6 +167,7 @@ LIVE = {
     numpy_detour: "NumPy at .*test_python_state.py",
     legacy_constructor: "outside PyTorch's own ops",
     clipped_weights: "writes to a.weight",
+    clipped_through_numpy: "NumPy",
     inner_gradient: "turns gradients on",
     vectorised: "special",
 }

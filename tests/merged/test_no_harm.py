@@ -238,9 +238,9 @@ def test_without_a_private_piece_of_pytorch_only_its_own_feature_is_lost(missing
     monkeypatch.setattr(private, "find", lambda x, f=private.find: None if x == missing else f(x))
     teacher, student, x = RowRNN([], [8]).eval(), RowRNN([], [4]).eval(), torch.rand(3, 1, 8, 8)
     merged = with_kd(teacher, student, x[:2])
-    for batch in (x[:2], x, x, x, x):
+    for batch in (x[:2], x, x / 2, x / 3, x):
         close(merged(batch).loss, kd(student(batch), teacher(batch)))
-    assert is_copied(merged) or "Fake" in missing, merged.blocks
+    assert is_copied(merged) or "Fake" in missing
 
 
 def test_cond_is_patched_only_for_a_model_that_has_one():

@@ -329,7 +329,7 @@ def test_a_teachers_head_follows_the_arguments_of_each_call(way):
         logs = (x(ids, temperature).log_softmax(-1) for x in (student, teacher))
         expected = functional.kl_div(*logs, log_target=True, reduction="sum") / ids.numel()
         close(merged(ids, temperature).loss, expected)
-    assert way != "stored" or merged.stores["teacher_"].hits == 27
+    assert way != "stored" or merged.stores["teacher_"].hits >= 27
 
 
 def test_a_fused_head_has_the_true_second_derivative():

@@ -197,6 +197,8 @@ class Recorder(TorchFunctionMode):
         op.opaque = not operators.is_stock(func)
         written = operators.written(func, raw, args, kwargs)
         self._note_writes(op, [self.tracker.value(tensor) for tensor in written])
+        if raw in operators.ESCAPES or op.opaque:  # what is done to these cannot be seen
+            self.tracker.back_up_storages(value.storage for value in reads)
         versions = list(map(private.version, tensors))
         takes = self._in_words(f"{op.scope}/{op.name}", args, kwargs)
         inspect = self._inspector(op, given) if self._inspector else None

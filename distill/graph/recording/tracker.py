@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -149,11 +149,15 @@ class Tracker:
             self._back_up(tensor)
         return value
 
-    def before_write(self, storages: Iterable[int]) -> str | None:
+    def before_write(self, storages: Collection[int]) -> str | None:
         """Note a write to come. Returns the name of a stored tensor that it reaches."""
+        self._writes.update(storages)
+        return self.back_up_storages(storages)
+
+    def back_up_storages(self, storages: Iterable[int]) -> str | None:
+        """Returns the name of a stored tensor that lies in one of them."""
         reached = None
         for storage in storages:
-            self._writes[storage] += 1
             for tensor in self._stored_in.get(storage, ()):
                 self._back_up(tensor)
                 reached = self._name(id(tensor))
