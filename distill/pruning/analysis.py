@@ -3,29 +3,23 @@
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
-from distill.errors import DistillError, InputError, RecordingError, Unsupported
-from distill.graph import attributes, hooks, modes, sites, trees
+from distill.errors import InputError, Unsupported
+from distill.graph import attributes, hooks, sites, trees
 from distill.graph.arguments import Arguments
-from distill.graph.program import Call, Op, Program, Value, values_in
-from distill.graph.recording.reach import reaches_control_flow
-from distill.graph.recording.record import record
-from distill.graph.recording.recorder import Options
+from distill.graph.program import Call, Op, Value, values_in
 from distill.graph.recording.tracker import is_ordinary
-from distill.graph.running.failures import explanation
 from distill.graph.sizes import Attribute, Condition, Dimension, Formula, SizeTracer, leaves_of
-from distill.pruning import rules, stock
+from distill.pruning import parametrizations, rules, stock
 from distill.pruning.channels import Axis
+from distill.pruning.runs import Run, RunRecorder, written_by
 from distill.pruning.tracking import Equation, Findings, Tracking
 
-BATCH_NORMS = nn.modules.batchnorm._BatchNorm
 RETURNED = "the model returns them"
 
 
@@ -47,16 +41,6 @@ def results_in(output: Any, depth: int = 2 * trees.OBJECT_DEPTH) -> list[Any]:
     )
 
 
-@contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Without gradients. BatchNorm stays in eval mode, where any batch will do."""
-    with modes.in_mode(model, training), torch.no_grad():
-        for module in model.modules():
-            if isinstance(module, BATCH_NORMS):
-                module.training = False
-        yield
-
-
 def check_model(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
@@ -69,33 +53,6 @@ def check_model(model: Any) -> nn.Module:
     if isinstance(module, torch.jit.ScriptModule):
         raise Unsupported("A TorchScript model cannot be pruned. Give the model that it came from.")
     return module
-
-
-def recorded(model: nn.Module, arguments: Arguments, sizes: SizeTracer | None = None) -> Program:
-    options = Options(True, reaches_control_flow(model), True, False, (), sizes)
-    try:
-        return record(model, arguments, options)
-    except DistillError:
-        raise
-    except Exception as error:
-        raise RecordingError(
-            f"The model fails on the example inputs: {explanation(error, model)}"
-        ) from error
-
-
-@dataclass
-class Run:
-    program: Program
-    arguments: Arguments
-    training: bool
-
-    @cached_property
-    def ops(self) -> list[Op]:
-        return [step for step in self.program.body.walk() if isinstance(step, Op)]
-
-    @property
-    def places(self) -> set[tuple[str, str]]:
-        return {(op.scope, op.name) for op in self.ops}
 
 
 def _equation(condition: Condition) -> Equation:
@@ -119,19 +76,23 @@ class Analysis:
         self.modules[""] = model
         # Its whole-number attributes, by path.
         self.sizes: dict[str, int] = {}
-        self.runs: list[Run] = []
         self._own = {id(x): name for name, x in reversed(self.tensors.items()) if is_ordinary(x)}
-        tracer = self._record(examples)
+        tracer = SizeTracer([])
+        recorder = RunRecorder(self._with_traced_sizes(tracer), tracer)
+        for example in examples:
+            recorder.add(example)
+        self.runs = recorder.runs
         for run in self.runs:
             self._follow(run)
+        self._tie_skipped(recorder.skipped)
         self.found.equations += map(_equation, self._of_these_runs(tracer.conditions))
         self._know_dimensions()
         self._mind_what_did_not_run()
         self.found.equations[:0] = stock.equations(model, self.found.stored, self.sizes)
         self.found.channels.settle()
 
-    def _record(self, examples: Sequence[Arguments]) -> SizeTracer:
-        twin, tracer = attributes.sharing(self.model), SizeTracer([])
+    def _with_traced_sizes(self, tracer: SizeTracer) -> nn.Module:
+        twin = attributes.sharing(self.model)
 
         def traced(path: str, value: Any) -> Any:
             if not attributes.is_count(value):
@@ -140,22 +101,22 @@ class Analysis:
             return tracer.size(int(value), Attribute(path))
 
         attributes.rewrite(twin, traced)
-        switches = any(type(x).train is not nn.Module.train for x in twin.modules())
-        for arguments in examples:
-            with in_mode(twin, training=False):
-                self.runs.append(Run(recorded(twin, arguments, tracer), arguments, False))
-            # PyTorch's own layers have the same channels in both modes.
-            if switches or "training" in self.runs[-1].program.names_read:
-                # A detector wants targets to train. Its layers for that then count as not run.
-                with suppress(RecordingError), in_mode(twin, training=True):
-                    self.runs.append(Run(recorded(twin, arguments, tracer), arguments, True))
-        return tracer
+        return twin
 
     def _follow(self, run: Run) -> None:
         program = run.program
         results = [x for x in results_in(program.calls[-1].output) if isinstance(x, Value)]
         tracking = Tracking(self.found, self._own, rules.used_values(program.body, results))
+        given = set(map(id, run.inputs))
+        for value in program.stored:
+            if id(value.stored) in given and id(value.stored) not in self._own:
+                # A recording takes a tensor inside an object for a stored one. It is an input.
+                self.found.axes[value] = tracking.fixed(value.shape)
         rules.follow(tracking, program.body)
+        # The check holds a computed weight to the teacher's own, whatever goes into computing it.
+        for op in parametrizations.ops_on_weights(self.model, run.ops, self.found.constant):
+            self.found.masked.pop(op, None)
+            self.found.narrowed.discard(op)
         self.found.unchecked |= {x for op in run.ops for x in op.results} - tracking.used
         for axis in (axis for value in results for axis in tracking.axes(value)):
             self.found.channels.freeze(axis, RETURNED)
@@ -174,6 +135,22 @@ class Analysis:
                 for before in taken:
                     for after in (x for x in made if x.shape == before.shape):
                         tracking.broadcast(tracking.axes(before), tracking.axes(after))
+
+    def _tie_skipped(self, skipped: set[str]) -> None:
+        """A layer that chance may skip hands on its input, and so may any other in its stack."""
+        optional = set()
+        for key in skipped:
+            owner = key.rpartition(".")[0]
+            if owner not in skipped:
+                optional.add(self.modules[key])
+                if isinstance(stack := self.modules.get(owner), nn.ModuleList | nn.Sequential):
+                    optional.update(stack)
+        tracking = Tracking(self.found, self._own, set())
+        for call in (x for run in self.runs for x in run.program.calls):
+            if self.modules.get(call.key) in optional:
+                ends = values_in(call.input)[:1] + values_in(call.output)[:1]
+                if len(ends) == 2 and ends[0].shape == ends[1].shape:
+                    tracking.broadcast(*map(tracking.axes, ends))
 
     def _of_these_runs(self, conditions: list[Condition]) -> Iterator[Condition]:
         """A run that only filled a cache is dropped, as are a control-flow op's later trips."""
@@ -195,10 +172,7 @@ class Analysis:
     @cached_property
     def written(self) -> set[str]:
         """The names of the tensors that a run writes to."""
-        writes = {storage for run in self.runs for op in run.ops for storage in op.writes}
-        stored = (x for run in self.runs for x in run.program.stored if x.storage in writes)
-        written = {id(value.stored) for value in stored}
-        return {name for name, tensor in self.tensors.items() if id(tensor) in written}
+        return written_by(self.runs, self.tensors)
 
     @cached_property
     def calls(self) -> dict[str, Call]:

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from distill.graph import attributes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.program import Op, Value, values_in
-from distill.graph.running.intercept import Interception
+from distill.graph.running.intercept import Interception, copied_inputs
 from distill.graph.sizes import Size
-from distill.pruning.analysis import Run, in_mode, results_in
-from distill.pruning.removal import Kept, Removal
+from distill.pruning.analysis import results_in
+from distill.pruning.indices import selected, spread
+from distill.pruning.removal import Removal
+from distill.pruning.runs import Run, in_mode
 
 # Against the largest entry. Rounding stays far below this, or else the check is made in float64.
 TOLERANCE = 1e-4
@@ -37,20 +39,6 @@ class Failure(NamedTuple):
     # The module in which it showed.
     key: str
     what: str
-
-
-def selected(tensor: Tensor, kept: Kept) -> Tensor:
-    for axis, indices in kept.items():
-        tensor = tensor.index_select(axis, torch.tensor(indices, device=tensor.device))
-    return tensor
-
-
-def _spread(tensor: Tensor, kept: Kept, shape: torch.Size) -> Tensor:
-    """The reverse of `selected`, with zeros in the gaps."""
-    for axis, indices in kept.items():
-        whole = tensor.new_zeros([*tensor.shape[:axis], shape[axis], *tensor.shape[axis + 1 :]])
-        tensor = whole.index_copy(axis, torch.tensor(indices, device=tensor.device), tensor)
-    return tensor
 
 
 def paired(recorded: Any, live: Any, change: Callable[[Any, Any], Any]) -> Any:
@@ -88,7 +76,7 @@ class _Masking:
         if not narrows:
             return result
         return trees.map_tensors(
-            lambda x: _spread(x, removal.kept_in(value := next(values)), value.shape), result
+            lambda x: spread(x, removal.kept_in(value := next(values)), value.shape), result
         )
 
 
@@ -176,10 +164,14 @@ class Check:
         )
         for run in self._runs:
             names = {op.name for op in run.ops if op in found.masked or op in found.narrowed}
-            masking = Interception((x for x in run.ops if x.name in names), _Masking(self._removal))
-            arguments = trees.copy_tensors(run.arguments, lambda x: attributes.cast(x, dtype))
+            ops = (op for op in run.ops if op.name in names)
+            masking = Interception(ops, _Masking(self._removal), run.seed)
+            arguments = copied_inputs(run.arguments, lambda x: attributes.cast(x, dtype))
             pair = []
-            for model, interception in ((original, masking), (student, Interception())):
+            for model, interception in (
+                (original, masking),
+                (student, Interception(seed=run.seed)),
+            ):
                 try:
                     with _default_dtype(dtype):
                         pair.append(

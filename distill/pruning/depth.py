@@ -19,10 +19,11 @@ from distill.graph.program import Call, Program, values_in
 from distill.graph.running.intercept import Interception
 from distill.losses import KD
 from distill.pruning.amounts import check_ratio
-from distill.pruning.analysis import in_mode, recorded, results_in
+from distill.pruning.analysis import results_in
 from distill.pruning.check import MISFITS, TOLERANCE, first_difference, sample
 from distill.pruning.importance import on_device
 from distill.pruning.plan import Plan
+from distill.pruning.runs import in_mode, recorded
 
 # One share for every stack; or for each by name, a share or the positions to keep.
 Wanted = float | Mapping[str, float | Sequence[int]]

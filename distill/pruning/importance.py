@@ -81,7 +81,8 @@ def activations(analysis: Analysis, batches: Sequence[Any]) -> Scores:
     with modes.frozen(model):
         for batch in batches:
             arguments = on_device(model, like_example(batch, run.arguments))
-            Interception((op for op in run.ops if op.name in names), handle).run(model, arguments)
+            ops = (op for op in run.ops if op.name in names)
+            Interception(ops, handle, run.seed).run(model, arguments)
     return scores
 
 

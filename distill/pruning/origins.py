@@ -10,8 +10,9 @@ from distill.graph.model import Model
 from distill.graph.naming.names import Names, Variable
 from distill.pruning.analysis import Analysis, check_model
 from distill.pruning.cells import Cells
+from distill.pruning.indices import Kept
 from distill.pruning.plan import Plan
-from distill.pruning.removal import Kept, kept_of
+from distill.pruning.removal import kept_of
 
 
 def misfit(plan: Plan, teacher: Model, student: Model) -> str | None:

@@ -12,8 +12,8 @@ from distill.files import write_text
 from distill.graph import attributes
 from distill.graph.attributes import Model
 from distill.pruning.analysis import check_model
-from distill.pruning.check import selected
-from distill.pruning.removal import Kept
+from distill.pruning.indices import Kept, selected
+from distill.pruning.parametrizations import keep_weights
 
 _FORMAT, VERSION = "distill.plan", 1
 
@@ -112,7 +112,9 @@ class Plan:
                 tensor, selected(data, cuts[name]) if name in cuts else data.clone()
             )
 
-        return self._resized(attributes.copied(made, cut))
+        student = attributes.copied(made, cut)
+        keep_weights(made, student, cuts)
+        return self._resized(student)
 
     def to_json(self) -> str:
         entries = {"format": _FORMAT, "version": VERSION, **vars(self)}

@@ -10,9 +10,7 @@ from distill.graph.program import Value
 from distill.pruning.analysis import Analysis
 from distill.pruning.channels import Axis
 from distill.pruning.groups import Grouping
-
-# Axis -> the indices that stay. An axis that keeps all is left out.
-Kept = dict[int, list[int]]
+from distill.pruning.indices import Kept
 
 
 def kept_of(analysis: Analysis, gone: NDArray[np.bool_], axes: Sequence[Axis]) -> Kept:

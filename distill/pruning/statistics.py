@@ -10,8 +10,8 @@ from torch import nn
 
 from distill.graph import hooks, modes
 from distill.graph.arguments import Arguments
-from distill.pruning.analysis import BATCH_NORMS
 from distill.pruning.importance import on_device
+from distill.pruning.runs import BATCH_NORMS
 
 
 def measure_norms(model: nn.Module, batches: Iterable[Arguments]) -> None:

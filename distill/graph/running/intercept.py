@@ -13,40 +13,37 @@ from torch.overrides import TorchFunctionMode
 
 from distill.graph import hooks, modes, operators, sites, trees
 from distill.graph.arguments import Arguments
-from distill.graph.opened import control, recurrent
+from distill.graph.opened import control
 from distill.graph.program import Op
+from distill.graph.running import draws
 
 # Stands in for one call: given its recorded op, the function, and the live arguments.
 Handler = Callable[[Op, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 # Is shown each module's key and output.
 Observer = Callable[[str, Any], None]
 
-# Where a function takes its rate of dropout.
-_DROPOUT = {
-    "scaled_dot_product_attention": (4, "dropout_p"),
-    "multi_head_attention_forward": (10, "dropout_p"),
-}
-_DRAWS = frozenset("rand randn rand_like randn_like bernoulli normal uniform".split())
 
+def copied_inputs(
+    arguments: Arguments, copier: Callable[[Tensor], Tensor] = Tensor.clone
+) -> Arguments:
+    """A copy of a call's arguments that a model may change, as it may a graph object's `x`.
 
-def _without_chance(name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Random numbers follow a tensor's shape, so two models of other widths never draw alike."""
-    place = (1, "p") if "dropout" in name else _DROPOUT.get(name)
-    if name in recurrent.KERNELS:
-        place = 5 if isinstance(args[3], bool) else 6, "dropout"
-    if place is not None and place[0] < len(args):
-        args = (*args[: place[0]], 0.0, *args[place[0] + 1 :])
-    elif place is not None and place[1] in kwargs:
-        kwargs = kwargs | {place[1]: 0.0}
-    result = func(*args, **kwargs)
-    return result.fill_(1) if name in _DRAWS else result
+    A tensor that is given twice is still one tensor.
+    """
+    tensors = {id(tensor): tensor for tensor in trees.tensors_in(arguments)}
+    copies = {key: copier(tensor) for key, tensor in tensors.items()}
+    copied: Arguments = trees.map_tensors(lambda tensor: copies[id(tensor)], arguments)
+    return copied
 
 
 class Interception(TorchFunctionMode):
-    """One run, without dropout or other random draws of PyTorch's."""
+    """One run of a model's copy, without dropout, and with the draws that `seed` stands for."""
 
-    def __init__(self, ops: Iterable[Op] = (), handler: Handler | None = None) -> None:
+    def __init__(
+        self, ops: Iterable[Op] = (), handler: Handler | None = None, seed: int = 0
+    ) -> None:
         super().__init__()
+        self._seed, self._draws = seed, draws.PinnedDraws(seed)
         self._ops: dict[tuple[str, str, sites.Site], list[Op]] = defaultdict(list)
         for op in ops:
             self._ops[op.name, op.scope, op.site].append(op)
@@ -58,9 +55,9 @@ class Interception(TorchFunctionMode):
         self.scopes = [""]
 
     def run(self, model: nn.Module, arguments: Arguments, observe: Observer | None = None) -> Any:
-        args, kwargs = trees.copy_tensors(arguments, Tensor.clone)
+        args, kwargs = copied_inputs(arguments)
         with ExitStack() as stack:
-            stack.enter_context(modes.preserved_random_state())
+            stack.enter_context(draws.seeded(self._seed, draws.generators_of(model)))
             if modes.compiler_is_loaded():
                 stack.enter_context(control.intercepting())
             for module, key in hooks.first_keys(hooks.module_keys(model)).items():
@@ -101,5 +98,5 @@ class Interception(TorchFunctionMode):
             if recorded := self._ops.get(key):
                 op = recorded[self._turns[key] % len(recorded)]
                 self._turns[key] += 1
-                return self._handler(op, partial(_without_chance, name, func), args, kwargs)
-        return _without_chance(name, func, *args, **kwargs)
+                return self._handler(op, partial(self._draws.call, name, func), args, kwargs)
+        return self._draws.call(name, func, *args, **kwargs)

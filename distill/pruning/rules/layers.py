@@ -169,7 +169,7 @@ def normalised(t: Tracking) -> None:
 
 RULES = {
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d": convolution,
-    "matmul mm bmm mv dot": matmul,
+    "matmul mm bmm mv dot vdot": matmul,
     "addmm baddbmm": add_matmul,
     "linear": linear,
     "grouped_mm": experts,

@@ -1,0 +1,163 @@
+"""Record the runs of a model that pruning follows: in both modes, and on the paths of chance."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from distill.errors import DistillError, RecordingError
+from distill.graph import attributes, modes, trees
+from distill.graph.arguments import Arguments
+from distill.graph.program import Op, Program
+from distill.graph.recording.reach import reaches_control_flow
+from distill.graph.recording.record import record
+from distill.graph.recording.recorder import Options
+from distill.graph.running import draws
+from distill.graph.running.failures import explanation
+from distill.graph.running.intercept import copied_inputs
+from distill.graph.sizes import SizeTracer
+from distill.pruning.parametrizations import has_power_iteration
+
+BATCH_NORMS = nn.modules.batchnorm._BatchNorm
+# How many seeds are tried where draws that cannot be pinned steer the model's Python.
+_MOST_SEEDS = 8
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Without gradients. BatchNorm and spectral norm keep to the statistics that they hold."""
+    with modes.in_mode(model, training), torch.no_grad(), ExitStack() as undo:
+        for module in model.modules() if training else ():
+            if isinstance(module, BATCH_NORMS) or has_power_iteration(module):
+                module.training = False
+                undo.callback(setattr, module, "training", True)
+        yield
+
+
+def recorded(model: nn.Module, arguments: Arguments, sizes: SizeTracer | None = None) -> Program:
+    options = Options(
+        frozen=True,
+        control_flow=reaches_control_flow(model),
+        for_graph=True,
+        debug=False,
+        keep=(),
+        sizes=sizes,
+    )
+    try:
+        return record(model, arguments, options)
+    except DistillError:
+        raise
+    except Exception as error:
+        raise RecordingError(
+            f"The model fails on the example inputs: {explanation(error, model)}"
+        ) from error
+
+
+@dataclass
+class Run:
+    """One recorded call of the model. An `Interception` with its seed takes the same path."""
+
+    program: Program
+    arguments: Arguments
+    training: bool
+    seed: int
+    # The tensors that the model was given, those inside objects included.
+    inputs: list[Tensor]
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return [step for step in self.program.body.walk() if isinstance(step, Op)]
+
+    @cached_property
+    def places(self) -> set[tuple[str, str]]:
+        return {(op.scope, op.name) for op in self.ops}
+
+    @cached_property
+    def modules(self) -> set[str]:
+        """The keys of the modules that ran."""
+        return {call.key for call in self.program.calls if call.module is not None}
+
+
+def written_by(runs: Sequence[Run], tensors: Mapping[str, Tensor]) -> set[str]:
+    """The names of the tensors that a run writes to."""
+    writes = {storage for run in runs for op in run.ops for storage in op.writes}
+    stored = (x for run in runs for x in run.program.stored if x.storage in writes)
+    written = {id(value.stored) for value in stored}
+    return {name for name, tensor in tensors.items() if id(tensor) in written}
+
+
+class RunRecorder:
+    """Records a model's copy, whose own generators it seeds."""
+
+    def __init__(self, model: nn.Module, sizes: SizeTracer) -> None:
+        self._model, self._sizes = model, sizes
+        self._generators = draws.generators_of(model)
+        self.runs: list[Run] = []
+        # The keys of the modules that some draws run and others skip, as LayerDrop does.
+        self.skipped: set[str] = set()
+
+    def add(self, example: Arguments) -> None:
+        """Record the example in eval mode, and in train mode where that may differ."""
+        first = len(self.runs)
+        self._add_paths(example, training=False, expected=set())
+        evaluation = self.runs[first]
+        # PyTorch's own layers have the same channels in both modes.
+        switches = any(type(x).train is not nn.Module.train for x in self._model.modules())
+        if switches or "training" in evaluation.program.names_read:
+            # A detector wants targets to train. Its layers for that then count as not run.
+            with suppress(RecordingError):
+                self._add_paths(example, training=True, expected=evaluation.modules)
+
+    def _record(self, example: Arguments, training: bool, seed: int, pinned: bool) -> Run:
+        arguments = copied_inputs(example)
+        inputs = trees.tensors_in(arguments)
+        with (
+            in_mode(self._model, training),
+            draws.seeded(seed, self._generators),
+            draws.PinnedDraws(seed) if pinned else ExitStack(),
+        ):
+            program = recorded(self._model, arguments, self._sizes)
+        return Run(program, example, training, seed, inputs)
+
+    def _draws_in_python(self, run: Run) -> bool:
+        if run.program.obstacle is None:  # its ops are all that it does
+            return False
+        args, keywords = copied_inputs(run.arguments)
+        model = attributes.runnable(
+            self._model, written_by([run], attributes.tensors_of(self._model))
+        )
+        generators = draws.generators_of(model)
+        with in_mode(model, run.training), draws.seeded(run.seed, generators):
+            before = draws.python_state(generators)
+            model(*args, **keywords)
+            return before != draws.python_state(generators)
+
+    def _add_paths(self, example: Arguments, training: bool, expected: set[str]) -> None:
+        """Record one mode: once, or where chance steers it, with several seeds.
+
+        The seeds stop once each `expected` module has run, and some module has been skipped.
+        """
+        plain = self._record(example, training, seed=0, pinned=False)
+        steering = draws.draws_read_by_python(plain.program)
+        needs_seeds = bool(steering - draws.PINNED) or self._draws_in_python(plain)
+        if not steering and not needs_seeds:
+            self.runs.append(plain)
+            return
+        paths: list[Run] = []
+        skipped: set[str] = set()
+        # The first two seeds pin PyTorch's draws to the two ends of their ranges.
+        for seed in range(_MOST_SEEDS if needs_seeds else 2):
+            with suppress(RecordingError):
+                run = self._record(example, training, seed, pinned=True)
+                ran = run.modules.union(*(path.modules for path in paths))
+                skipped |= {key for x in (run, *paths) for key in ran - x.modules}
+                if not run.places <= set().union(*(path.places for path in paths)):
+                    paths.append(run)
+                if skipped and ran >= expected and (expected or not needs_seeds):
+                    break
+        # The first run is the one whose FLOPs are counted.
+        self.runs += sorted(paths or [plain], key=lambda run: -len(run.ops))
+        self.skipped |= skipped
