@@ -1,12 +1,13 @@
 """Keep a Hugging Face student within what its config can say, so that it reloads by itself."""
 
-import copy
+import json
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from distill.graph import attributes
 from distill.graph.modes import preserved_random_state
@@ -55,14 +56,38 @@ def implied_sizes(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> dict
     return {"config.n_inner": inner[0]} if inner and unsaid else {}
 
 
-def reloads(student: nn.Module, used: Mapping[str, int]) -> bool:
-    """Whether its config builds it, with the same shapes and the same sizes in use."""
-    config = config_of(student)
+def saved_config(model: nn.Module) -> Any:
+    """The model's config as it is read back from `config.json`."""
+    config = config_of(model)
+    entries = json.loads(config.to_json_string())
+    return type(config).from_dict(entries, attn_implementation=config._attn_implementation)
+
+
+def built_without_weights(model: nn.Module, config: Any) -> nn.Module:
+    """A new model of the same class, with real buffers and its parameters on the meta device."""
+    thread = threading.get_ident()
+
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
+        if weight.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta), preserved_random_state():
+        return type(model)(config)
+
+
+def stacks_built_by(model: nn.Module, path: str, depths: Mapping[str, int]) -> list[str]:
+    """The stacks that lose a layer when the config's field at `path` is lowered by one.
+
+    T5's `num_layers` builds its encoder alone, though its name does not say so.
+    """
+    if config_of(model) is None or not path.startswith("config."):
+        return []
+    holder = nn.Module()
     try:
-        with torch.device("meta"), preserved_random_state():
-            built = type(student)(type(config).from_dict(copy.deepcopy(config.to_dict())))
+        holder.config = saved_config(model)
+        attributes.rewrite(holder, lambda at, value: value - 1 if at == path else value)
+        modules = dict(built_without_weights(model, holder.config).named_modules())
     except Exception:  # each config refuses in its own way
-        return False
-    shapes = [{x: t.shape for x, t in each.state_dict().items()} for each in (student, built)]
-    held = attributes.held(built)
-    return shapes[0] == shapes[1] and all(held.get(x, size) == size for x, size in used.items())
+        return []
+    return [x for x in depths if x in modules and len(modules[x]._modules) == depths[x] - 1]

@@ -1,7 +1,7 @@
 """What pruning hands back, and how it prints."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ from distill.pruning import huggingface
 from distill.pruning.analysis import RETURNED
 from distill.pruning.groups import Group
 from distill.pruning.plan import Plan
+from distill.pruning.reloading import ReloadCheck
 
 _MOST_NAMED = 3
 
@@ -74,13 +75,22 @@ class Pruned:
     groups: Groups
     # The share of the original's `flops` and `parameters` that is left.
     shares: Mapping[str, float]
-    _used_sizes: Mapping[str, int] = field(default_factory=dict)
+    _reload_check: ReloadCheck
 
     @cached_property
     def reloads(self) -> bool:
-        """Whether it is a Hugging Face model that `from_pretrained` can load once it is saved."""
-        is_theirs = huggingface.config_of(self.model) is not None
-        return is_theirs and huggingface.reloads(self.model, self._used_sizes)
+        """Whether it is a Hugging Face model that `from_pretrained` gives back as it was saved."""
+        return self._reload_check.passes(self.model)
+
+    @property
+    def saving_advice(self) -> list[str]:
+        """A line for a Hugging Face student that does not reload, and otherwise none."""
+        if huggingface.config_of(self.model) is None or self.reloads:
+            return []
+        return [
+            "Its config cannot express this student, so from_pretrained would not give it back. "
+            "Save its state dict, and rebuild it with the plan."
+        ]
 
     @property
     def summary(self) -> str:
@@ -94,7 +104,6 @@ class Pruned:
             self.summary,
             *(f"{name} keeps the layers {kept}" for name, kept in self.plan.layers.items()),
             str(self.groups),
+            *self.saving_advice,
         ]
-        if huggingface.config_of(self.model) is not None and not self.reloads:
-            lines.append("Its config cannot express these sizes. Rebuild it with the plan.")
         return "\n".join(filter(None, lines))

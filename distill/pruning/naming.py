@@ -5,6 +5,7 @@ No op tells what these mean. Their names and old values do.
 
 import re
 from collections import Counter
+from collections.abc import Container
 
 from distill.graph.program import values_in
 from distill.pruning.channels import Axis, Role
@@ -21,19 +22,33 @@ _NO_WIDTH = re.compile(
 )
 
 
+def owner_of(path: str, modules: Container[str]) -> str:
+    """The name of the module that holds the attribute at `path`."""
+    while path not in modules:
+        path = path.rpartition(".")[0]
+    return path
+
+
+def is_of_other_side(attribute: str, module: str) -> bool:
+    """Whether the attribute's name says encoder or decoder, and the module's name does not."""
+    return any(side in attribute and side not in module for side in ("encoder", "decoder"))
+
+
 def _axes_of(removal: Removal, key: str, name: str) -> list[Axis]:
     """The axes that the attribute `name` of the module `key` may be the size of."""
     analysis, found = removal.analysis, removal.analysis.found
     if _HEADS.search(name):
         inside = [x for x in analysis.modules if not key or x == key or x.startswith(key + ".")]
-        axes = (axis for each in inside for axis in analysis.visible(each))
+        inside = [x for x in inside if not is_of_other_side(name, x)] or inside
+        axes = (axis for module in inside for axis in analysis.visible(module))
         return [x for x in axes if found.channels.role(x) & (Role.HEADS | Role.PREFERRED)]
     side = re.search(r"(?:^|_)(in|out)(?:put)?(?:_|planes|$)", name)
     if side and (call := analysis.calls.get(key)):
         values = values_in(call.input if side[1] == "in" else call.output)
         return [axis for value in values[:1] for axis in found.axes.get(value, ())]
     prefix = key.removeprefix("self.") + "."
-    layers = (x for x in found.layers if not key or f"{x.name}.".startswith(prefix))
+    layers = [x for x in found.layers if not key or f"{x.name}.".startswith(prefix)]
+    layers = [x for x in layers if not is_of_other_side(name, x.name)] or layers
     widths = [axis for layer in layers for axis in (layer.made, layer.taken) if axis is not None]
     if _INNER.search(name):
         return [axis for axis in widths if Role.HEADS not in found.channels.role(axis)]
@@ -50,9 +65,7 @@ def unused_sizes(removal: Removal) -> dict[str, int]:
         is_size = _HEADS.search(name) or (_WIDTH.search(name) and not _NO_WIDTH.search(name))
         if old < 2 or path in equations.bound or not is_size:
             continue
-        owner = path
-        while owner not in keys:
-            owner = owner.rpartition(".")[0]
+        owner = owner_of(path, keys)
         axes = [axis for axis in _axes_of(removal, keys[owner], name) if len(axis) == old]
         for new, _ in Counter(map(removal.width, axes)).most_common(1):
             if new != old and equations.allow(path, removal.removed, removal.sizes | {path: new}):

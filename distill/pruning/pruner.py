@@ -22,6 +22,7 @@ from distill.pruning.groups import Group, Grouping
 from distill.pruning.importance import KINDS, Scores, TaskLoss, scores
 from distill.pruning.listing import Groups, Pruned
 from distill.pruning.plan import Plan
+from distill.pruning.reloading import ReloadCheck
 from distill.pruning.removal import Removal
 from distill.pruning.statistics import measure_norms
 
@@ -44,6 +45,7 @@ class Method:
     multiple: int | None = None
     recalibrate: bool = False
     more_inputs: Sequence[Any] = ()
+    progress: bool = True
 
     def __post_init__(self) -> None:
         if self.importance not in (None, *KINDS):
@@ -86,14 +88,17 @@ class Pruner:
     def __init__(self, model: nn.Module, example_inputs: Any, method: Method) -> None:
         self.original, self.method = check_model(model), method
         self.example = as_arguments(example_inputs)
+        self._examples = [self.example, *map(as_arguments, method.more_inputs)]
         self._batches = _listed(method.batches)
         self._inputs: list[Arguments] = [like_example(x, self.example) for x in self._batches]
         self._depth, self.model = Plan(), self.original
         if method.layers:
             measured = [] if method.scored_by == "magnitude" else self._inputs
-            self._depth = plan_depth(self.original, self.example, method.layers, measured)
+            self._depth = plan_depth(
+                self.original, self.example, method.layers, measured, method.progress
+            )
             self.model = self._depth.shallower(self.original)
-        self.analysis = Analysis(self.model, [self.example, *map(as_arguments, method.more_inputs)])
+        self.analysis = Analysis(self.model, self._examples)
         self.grouping = Grouping(self.analysis)
 
     @cached_property
@@ -211,7 +216,9 @@ class Pruner:
         self._recalibrate(student)
         left = self.costs(parts)
         shares = {name: left[name] / max(self.whole[name], 1) for name in left}
-        return Pruned(student, plan, self.listing(parts), shares, removal.sizes)
+        names_read = set().union(*(run.program.names_read for run in self.analysis.runs))
+        reload_check = ReloadCheck(self._examples, names_read)
+        return Pruned(student, plan, self.listing(parts), shares, reload_check)
 
     def prune(self, wanted: Amounts) -> Pruned:
         """A checked student, from which something has gone."""

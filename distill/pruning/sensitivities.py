@@ -269,7 +269,7 @@ def sensitivity(
     if not sum(amounts.check_ratio(ratio, "A ratio") for ratio in given):
         raise InputError(f"ratios is a list of shares above 0, such as {list(RATIOS)}.")
     with torch.inference_mode(False):
-        pruner = Pruner(model, example_inputs, Method.of(method))
+        pruner = Pruner(model, example_inputs, Method.of(method | {"progress": progress}))
         keys = [groups] if isinstance(groups, str) else list(groups)
         path = None if file is None else Path(file).expanduser()
         return measure(pruner, evaluate, ratios, keys, lower_is_better, path, progress)

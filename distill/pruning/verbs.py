@@ -52,6 +52,7 @@ def prune(
     multiple: int | None = None,
     recalibrate: bool = False,
     more_inputs: Sequence[Any] = (),
+    progress: bool = True,
 ) -> Pruned:
     """A smaller model of the same class, checked by value against `model`, which stays as it is.
 
@@ -70,8 +71,18 @@ def prune(
         multiple: Round widths to this. By default 8, and less below 64 channels.
         recalibrate: Measure BatchNorm's statistics anew, on the batches.
         more_inputs: Further examples, for branches that the first does not take.
+        progress: On a terminal, show a bar while layers are chosen on the batches.
     """
-    method = Method(layers, importance, batches, loss, multiple, recalibrate, more_inputs)
+    method = Method(
+        layers=layers,
+        importance=importance,
+        batches=batches,
+        loss=loss,
+        multiple=multiple,
+        recalibrate=recalibrate,
+        more_inputs=more_inputs,
+        progress=progress,
+    )
     budget = Budget(flops, parameters)
     check_amount(ratio, budget)
     with torch.inference_mode(False):

@@ -37,7 +37,12 @@ class Cutter:
         # Two samples show the channels as well as a whole batch does.
         self._example = Call(*route({key: x[:2] for key, x in self._batches[0].items()}))
         self._method = Method(
-            wishes.layers, wishes.importance, self._calls, None, wishes.multiple, wishes.recalibrate
+            layers=wishes.layers,
+            importance=wishes.importance,
+            batches=self._calls,
+            multiple=wishes.multiple,
+            recalibrate=wishes.recalibrate,
+            progress=setup.settings.progress,
         )
 
     def _saved(self) -> Path | None:
@@ -109,7 +114,9 @@ class Cutter:
 
         def planned() -> tuple[Plan, str]:
             pruned, sensitivity = self._pruned()
-            journal.say("\n".join([pruned.summary, *pruned.groups.surprises()]))
+            journal.say(
+                "\n".join([pruned.summary, *pruned.groups.surprises(), *pruned.saving_advice])
+            )
             return pruned.plan, f"{pruned}\n\n{sensitivity}"
 
         if (path := self._saved()) is not None:

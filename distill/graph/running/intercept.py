@@ -60,7 +60,8 @@ class Interception(TorchFunctionMode):
             stack.enter_context(draws.seeded(self._seed, draws.generators_of(model)))
             if modes.compiler_is_loaded():
                 stack.enter_context(control.intercepting())
-            for module, key in hooks.first_keys(hooks.module_keys(model)).items():
+            watched = hooks.module_keys(model) if self._ops or observe is not None else {}
+            for module, key in hooks.first_keys(watched).items():
                 hooks.before_call(stack, module, partial(self._enter, key))
                 hooks.after_call(stack, module, partial(self._leave, observe))
             self._root = sys._getframe()

@@ -1,0 +1,271 @@
+"""Measure how much a model's outputs change when some of its layers are skipped."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from distill.errors import InputError
+from distill.graph import hooks, operators, trees
+from distill.graph.arguments import Arguments
+from distill.graph.program import Mark, Op, Program, Value, values_in
+from distill.graph.running.guards import agree
+from distill.graph.running.intercept import Interception
+from distill.pruning.analysis import results_in
+from distill.pruning.check import MISFITS
+
+# Of a larger vocabulary, only this many classes are compared: the whole model's likeliest.
+_CLASSES = 2048
+
+
+def _with_first(output: Any, tensor: Tensor) -> Any:
+    """A layer's output with `tensor` in place of its first."""
+    first = trees.tensors_in(output)[0]
+    return trees.map_tensors(lambda x: tensor if x is first else x, output, 0)
+
+
+def _pass_through(stack: ExitStack, layer: nn.Module) -> None:
+    """Replace the first tensor that `layer` gives by the first that it took."""
+    taken: list[Tensor] = []
+    hooks.before_call(stack, layer, lambda x: taken.append(trees.tensors_in(x)[0].clone()))
+    handle = layer.register_forward_hook(lambda _, __, output: _with_first(output, taken.pop()))
+    stack.callback(handle.remove)
+
+
+def run_without(model: nn.Module, layers: Iterable[nn.Module], arguments: Arguments) -> Any:
+    """The model's output where these layers hand on their inputs. They still run."""
+    with ExitStack() as stack:
+        for layer in layers:
+            _pass_through(stack, layer)
+        return Interception().run(model, arguments)
+
+
+def _logits_in(output: Any) -> Tensor | None:
+    logits = getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or not logits.is_floating_point():
+        return None
+    has_classes = logits.ndim == 2 or (logits.ndim == 3 and logits is not output)
+    return logits if has_classes and logits.shape[-1] > 1 else None
+
+
+def _compared(output: Any) -> list[Tensor]:
+    """The logits; or without any, all floating-point results."""
+    if (logits := _logits_in(output)) is not None:
+        return [logits]
+    return [x for x in trees.tensors_in(results_in(output)) if x.is_floating_point()]
+
+
+def _divergences(whole: Tensor, cut: Tensor) -> Tensor:
+    """Each row's part of the mean KL divergence."""
+    expected, actual = (x.flatten(0, -2).float().log_softmax(-1) for x in (whole, cut))
+    terms = torch.where(expected.isneginf(), 0, expected.exp() * (expected - actual))
+    return terms.sum(-1) / len(terms)
+
+
+def _squared_errors(whole: Tensor, cut: Tensor | None) -> Tensor:
+    """Each row's part of the relative squared error. A result of another shape is all error."""
+    errors = whole.float() if cut is None or cut.shape != whole.shape else whole.float() - cut
+    errors = errors.square() / whole.float().square().sum().clamp(min=1e-12)
+    return errors.flatten(0, 1).sum(1) if errors.ndim == 3 else errors.sum().reshape(1)
+
+
+def _are_isolated(layers: Collection[nn.Module], program: Program) -> bool:
+    """Whether each layer's first output is all that the rest of the model gets from it."""
+    makers: dict[Value, nn.Module] = {}
+    running: nn.Module | None = None
+    local: set[int] = set()
+    for step in program.body.walk():
+        if isinstance(step, Mark) and step.call.module in layers:
+            running = step.call.module if step.side == "input" else None
+            first_output = values_in(step.call.output)[0]
+            makers.pop(first_output, None)
+            local = {first_output.storage}
+        elif isinstance(step, Op) and not operators.reads_a_size(step.target):
+            if any(makers.get(value, running) is not running for value in step.reads):
+                return False
+            if running is not None:
+                if not step.writes <= local:
+                    return False
+                makers.update(dict.fromkeys(step.results, running))
+                local |= {x.storage for x in step.results} - {x.storage for x in step.reads}
+    return makers.keys().isdisjoint(values_in(results_in(program.calls[-1].output)))
+
+
+def _vocabulary_head(program: Program) -> nn.Linear | None:
+    """The last `nn.Linear`, if it has many classes and no later op looks any of them up."""
+    for step in reversed(program.body.steps):
+        if isinstance(step, Op) and not all(x.dtype.is_floating_point for x in step.reads):
+            return None
+        if isinstance(step, Mark) and type(head := step.call.module) is nn.Linear:
+            return head if head.out_features > 2 * _CLASSES else None
+    return None
+
+
+@dataclass(eq=False)
+class Sample:
+    """Some inputs, with what the whole model made of them."""
+
+    arguments: Arguments
+    expected: list[Tensor] = field(default_factory=list)
+    has_logits: bool = False
+    # The classes to which `expected` is narrowed, if it is.
+    classes: Tensor | None = None
+    # Each layer's latest output, with the earlier layers that were skipped then.
+    outputs: dict[nn.Module, tuple[frozenset[nn.Module], Any]] = field(default_factory=dict)
+
+
+def _cloned(output: Any) -> Any:
+    return trees.map_tensors(Tensor.clone, output, 0)
+
+
+def _halves(arguments: Arguments) -> list[Arguments]:
+    """Each tensor cut in two along its first axis, if all have the same length there."""
+    lengths = {len(x) if x.ndim else 0 for x in trees.tensors_in(arguments, 0)}
+    if len(lengths) != 1 or (length := lengths.pop()) < 2 or length % 2:
+        return [arguments]
+    windows = slice(length // 2), slice(length // 2, None)
+    return [trees.copy_tensors(arguments, itemgetter(window)) for window in windows]
+
+
+class LayerTrials:
+    """Runs a model's copy without some layers, and repeats no work that an earlier trial did.
+
+    Where the recording shows that layers affect the rest only through their outputs, skipped
+    layers do not run, nor do those before the first difference from an earlier trial. A head
+    over a large vocabulary computes only its likeliest classes. Both shortcuts are compared with
+    a plain run before they are used.
+
+    Args:
+        layers: Those that may be skipped, in the order in which they run.
+        exact: Compare all classes, and keep batches whole.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        program: Program,
+        layers: Sequence[nn.Module],
+        batches: Sequence[Arguments],
+        exact: bool,
+    ) -> None:
+        self._model, self._layers = model, list(layers)
+        self._head = None if exact else _vocabulary_head(program)
+        self._replays = _are_isolated(set(layers), program)
+        self.samples = [Sample(batch) for batch in batches] if exact else self._split(batches)
+        self._keep_sound_shortcuts()
+
+    def _split(self, batches: Sequence[Arguments]) -> list[Sample]:
+        """The batches in quarters, if their first axis proves to hold separate samples."""
+        halves = [half for batch in batches for half in _halves(batch)]
+        samples = [Sample(quarter) for half in halves for quarter in _halves(half)]
+        pair = halves[0] if len(_halves(halves[0])) == 2 else batches[0]
+        if len(_halves(pair)) == 2:
+            with suppress(*MISFITS):
+                together = _compared(run_without(self._model, (), pair))
+                apart = [_compared(self._prepare(sample)) for sample in samples[:2]]
+                if agree([torch.cat(parts) for parts in zip(*apart, strict=True)], together):
+                    return samples
+        return [Sample(batch) for batch in batches]
+
+    def _prepare(self, sample: Sample) -> Any:
+        """Run the whole model on the sample, and return its output."""
+        order: list[nn.Module] = []
+
+        def keep(layer: nn.Module, output: Any) -> None:
+            order.append(layer)
+            sample.outputs[layer] = frozenset(), _cloned(output)
+
+        with ExitStack() as stack:
+            for layer in self._layers if self._replays else ():
+                hooks.after_call(stack, layer, partial(keep, layer))
+            output = run_without(self._model, (), sample.arguments)
+        if order != self._layers:  # these inputs take another path than the example
+            sample.outputs.clear()
+        logits = _logits_in(output)
+        sample.expected, sample.has_logits = _compared(output), logits is not None
+        if logits is not None and self._head and logits.shape[-1] == self._head.out_features:
+            mass = logits.flatten(0, -2).float().softmax(-1).sum(0)
+            sample.classes = mass.topk(_CLASSES).indices
+            sample.expected = [logits[..., sample.classes]]
+        return output
+
+    def _keep_sound_shortcuts(self) -> None:
+        sample, skipped = self.samples[0], {self._layers[len(self._layers) // 2]}
+        if not sample.expected:
+            self._prepare(sample)
+        plain = run_without(self._model, skipped, sample.arguments)
+        expected = self._narrowed(sample, plain)
+        for head, replays in ((self._head, self._replays), (None, self._replays)):
+            self._head, self._replays = head, replays
+            with suppress(*MISFITS):
+                if agree(self._run(sample, skipped, skipped), expected):
+                    return
+        self._replays = False
+
+    def _narrowed(self, sample: Sample, output: Any) -> list[Tensor]:
+        compared = _compared(output)
+        return compared if sample.classes is None else [compared[0][..., sample.classes]]
+
+    def _stand_ins(
+        self, sample: Sample, skipped: Collection[nn.Module], gone: Collection[nn.Module]
+    ) -> Iterator[tuple[nn.Module, Any]]:
+        """A `forward` for each layer that need not run, or whose output later trials can use."""
+
+        def skip(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            taken = trees.tensors_in(hooks.first_input(layer, args, kwargs))[0]
+            return _with_first(sample.outputs[layer][1], taken)
+
+        def replay(layer: nn.Module, forward: Any, before: Any, /, *args: Any, **kw: Any) -> Any:
+            if sample.outputs[layer][0] != before:
+                sample.outputs[layer] = before, _cloned(forward(*args, **kw))
+            return _cloned(sample.outputs[layer][1])
+
+        before: frozenset[nn.Module] = frozenset()
+        for layer in self._layers:
+            if layer in skipped:
+                yield layer, partial(skip, layer)
+                before |= {layer}
+            elif before.issubset(gone):
+                yield layer, partial(replay, layer, layer.forward, before)
+
+    def _run(
+        self, sample: Sample, skipped: Collection[nn.Module], gone: Collection[nn.Module]
+    ) -> list[Tensor]:
+        """What is compared. Outputs are kept up to the first skipped layer that is not `gone`."""
+        replays = self._replays and bool(sample.outputs)
+        forwards = dict(self._stand_ins(sample, skipped, gone)) if replays else {}
+        if (head := self._head) is not None and sample.classes is not None:
+            bias = None if head.bias is None else head.bias[sample.classes]
+            weight = head.weight[sample.classes]
+            forwards[head] = partial(functional.linear, weight=weight, bias=bias)
+        with hooks.replaced_forwards(forwards):
+            output = run_without(self._model, () if replays else skipped, sample.arguments)
+        return _compared(output) if head in forwards else self._narrowed(sample, output)
+
+    def harms(self, sample: Sample, gone: Collection[nn.Module], layer: nn.Module) -> Tensor:
+        """The change in each row of the outputs without `layer` and those `gone` before it.
+
+        The rows add up to the KL divergence of logits, or else to a relative squared error.
+        """
+        if not sample.expected:
+            self._prepare(sample)
+        actual = self._run(sample, {*gone, layer}, gone)
+        if sample.has_logits and actual[0].shape == sample.expected[0].shape:
+            rows = [_divergences(sample.expected[0], actual[0])]
+        else:
+            pairs = zip_longest(sample.expected, actual[: len(sample.expected)])
+            rows = [_squared_errors(*pair) for pair in pairs]
+        if not rows:
+            raise InputError(
+                "Layers are chosen by the model's floating-point outputs, and it returns none. "
+                "Give the positions to keep, or no batches."
+            )
+        return torch.cat([x.cpu() for x in rows]).double().nan_to_num(math.inf, math.inf)
