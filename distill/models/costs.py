@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
-from distill.graph import trees
+from distill.graph import flops, trees
 from distill.graph.arguments import Arguments
 from distill.graph.modes import frozen, preserved_random_state
 
@@ -41,7 +40,7 @@ def _unfused() -> Iterator[None]:
 
 
 def count_flops(model: nn.Module, arguments: Arguments) -> int:
-    counter = FlopCounterMode(display=False)
+    counter = flops.counter()
     with frozen(model), preserved_random_state(), _unfused(), counter:
         model(*arguments[0], **arguments[1])
     return counter.get_total_flops()

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -14,7 +15,9 @@ from torch import Tensor
 from distill.errors import GuardFailed
 from distill.files import write_text
 from distill.graph import modes, operators, trees
+from distill.graph.arguments import Arguments
 from distill.graph.running import guards
+from distill.graph.training.settings import Settings
 
 FORMAT, VERSION = "distill.training_graph", 1
 PHASES = ("forward", "backward", "weight_gradient", "update")
@@ -61,7 +64,7 @@ class Kernel:
     kwargs: dict[str, Any]
     inputs: list[Slot]
     outputs: list[Slot]
-    # As `FlopCounterMode` counts them: those of matrix products, convolutions and attention.
+    # Those of matrix products, convolutions and attention. A multiply-add is two.
     flops: int = 0
     # Read and written. A view has none.
     bytes: int = 0
@@ -103,6 +106,8 @@ class TrainingGraph:
     # The trainable parameters that no loss reaches.
     unreached: list[str]
     _signature: guards.Signature
+    _settings: Settings
+    _trace_again: Callable[[Arguments], "TrainingGraph"]
 
     @property
     def flops(self) -> int:
@@ -140,8 +145,14 @@ class TrainingGraph:
         return "\n".join([*lines, f"peak memory {peak:,.1f} MB, of which {held:,.1f} MB is held"])
 
     def run(self, /, *args: Any, **keywords: Any) -> Tensor:
-        """One step on inputs like the first ones. It updates the model, and returns the loss."""
+        """One step on inputs like the first ones. It updates the model, and returns the loss.
+
+        Where a learning rate or an attribute has changed, the graph first becomes that of the step
+        as it is now.
+        """
         given = guards.check_inputs((args, keywords), self._signature, "training_graph")
+        if not self._settings.are_current():
+            vars(self).update(vars(self._trace_again((args, keywords))))
         values = self.held | {
             slot: torch.empty_strided(
                 slot.shape, slot.strides, dtype=x.dtype, device=x.device
@@ -163,6 +174,7 @@ class TrainingGraph:
             for buffer, before in buffers.items():
                 buffer.copy_(before)
             raise
+        self._settings.finish_step()
         return values[self.loss]
 
     def to_json(self) -> str:

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
 from distill.errors import InputError, Unsupported
-from distill.graph import hooks, modes, operators, sites, trees
+from distill.graph import flops, hooks, modes, operators, sites, trees
 from distill.graph.arguments import Arguments
 from distill.graph.model import Model
 from distill.graph.opened import recurrent
@@ -24,6 +23,7 @@ from distill.graph.recording.state import State
 from distill.graph.recording.tracker import is_ordinary
 from distill.graph.running import guards
 from distill.graph.training import updates
+from distill.graph.training.settings import Settings, plain_attributes
 from distill.graph.training.step import READ, Kernel, Memory, Slot, TrainingGraph
 
 _aten = torch.ops.aten
@@ -59,7 +59,8 @@ class _Facts(NamedTuple):
 def _facts(func: Any) -> _Facts:
     name = READ if func is Tensor.tolist else str(func)
     is_view = getattr(func, "is_view", False) or "_unsafe_view" in name
-    return _Facts(name, flop_registry.get(getattr(func, "overloadpacket", None)), not is_view)
+    formula = flops.counter().flop_registry.get(getattr(func, "overloadpacket", None))
+    return _Facts(name, formula, not is_view)
 
 
 class _Tracer(TorchDispatchMode):
@@ -220,10 +221,15 @@ def _undoing(stack: ExitStack, trained: nn.Module) -> None:
     stack.callback(State(trained, ()).restore)
     for buffer in trained.buffers():
         stack.callback(buffer.data.copy_, buffer.detach().clone())
-    if any(isinstance(module, nn.RNNBase) for module in trained.modules()):
-        # Its fused kernel has no count of FLOPs, and hides its weights' gradients.
-        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+
+
+def _unfuse_rnns(stack: ExitStack, models: Sequence[nn.Module]) -> None:
+    """Their fused kernels have no count of FLOPs, and hide their weights' gradients."""
+    if any(isinstance(module, nn.RNNBase) for model in models for module in model.modules()):
+        backend: Any
+        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
 
 
 def trace(
@@ -243,8 +249,9 @@ def trace(
             ("buffer", model.named_buffers()),
         ):
             known |= {id(tensor): (kind, prefix + name) for name, tensor in own}
-    optimizer = updates.chosen(optimizer, [x for x in trained.parameters() if x.requires_grad])
-    steps = [each for each in updates.states(optimizer) if each[0].requires_grad]
+    optimizer = updates.chosen(optimizer, list(trained.parameters()))
+    modules, attributes = [model for _, model in models.values()], plain_attributes(trained)
+    steps = list(updates.states(optimizer))
     for weight, state, _ in steps:
         known |= {
             id(x): ("state", f"{known.get(id(weight), ('', ''))[1]}/{key}")
@@ -254,6 +261,7 @@ def trace(
     inputs = [tracer.bind(tensor, "input") for tensor in distinct_tensors(own)]
     with ExitStack() as stack:
         _undoing(stack, trained)
+        _unfuse_rnns(stack, modules)
         with ExitStack() as scoped:
             _follow_modules(scoped, tracer, models)
             with _Readings(tracer), tracer:
@@ -263,21 +271,30 @@ def trace(
         tracer.phase, result = "backward", tracer.slot(loss)
         with tracer:
             gradients = torch.autograd.grad(loss, [each[0] for each in steps], allow_unused=True)
-        tracer.phase, unreached = "update", list[str]()
+        changes = dict(plain_attributes(trained).items() - attributes.items())
+        tracer.phase, unreached, states = "update", list[str](), {}
         for (weight, state, update), gradient in zip(steps, gradients, strict=True):
             name = known.get(id(weight), ("", ""))[1]
             if gradient is None:
                 unreached.append(name)
                 continue
-            tracer.scopes = [("optimizer", name)]
+            tracer.scopes, states[weight] = [("optimizer", name)], state
             copies = trees.map_tensors(tracer.stand_in, (weight, state))
             with torch.no_grad(), tracer:
                 update(copies[0], gradient, copies[1])
         tracer.is_over = True
     _find_weight_gradients(tracer)
-    signature = guards.signature(arguments, strides=False)
     return TrainingGraph(
-        tracer.ops, tracer.slots, tracer.storages, inputs, result, tracer.held, unreached, signature
+        ops=tracer.ops,
+        tensors=tracer.slots,
+        storages=tracer.storages,
+        inputs=inputs,
+        loss=result,
+        held=tracer.held,
+        unreached=unreached,
+        _signature=guards.signature(arguments, strides=False),
+        _settings=Settings(modules, trained, optimizer, changes, states),
+        _trace_again=partial(trace, loss_of, trained=trained, models=models, optimizer=optimizer),
     )
 
 

@@ -14,7 +14,7 @@ _NAMED = {"sgd": SGD, "adamw": AdamW}
 
 def chosen(given: Any, parameters: Sequence[Tensor]) -> Optimizer:
     if isinstance(given, str) and given.lower() in _NAMED:
-        if not parameters:
+        if not any(parameter.requires_grad for parameter in parameters):
             raise InputError("There is no parameter to train.")
         given = _NAMED[given.lower()](parameters)
     if not isinstance(given, Optimizer):
@@ -30,22 +30,28 @@ def chosen(given: Any, parameters: Sequence[Tensor]) -> Optimizer:
     return given
 
 
+def _initial(name: str, parameter: Tensor, group: dict[str, Any]) -> Tensor:
+    """An entry of the state before the first step, as the optimiser itself would make it."""
+    if name != "step":
+        return torch.zeros_like(parameter)
+    is_on_device = group.get("fused") or group.get("capturable")
+    return torch.zeros((), dtype=torch.float32, device=parameter.device if is_on_device else "cpu")
+
+
 def states(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Tensor], Callable[..., None]]]:
-    """Each parameter, with a copy of its state, and its update of (parameter, gradient, state)."""
+    """Each parameter, with its state, and its update of (parameter, gradient, state)."""
+    update = _sgd if isinstance(optimizer, SGD) else _adam
     for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            names = ["momentum_buffer"] * bool(group.get("momentum"))
-            if not isinstance(optimizer, SGD):
-                names = ["step", "exp_avg", "exp_avg_sq"]
-            state, saved = {}, optimizer.state.get(parameter, {})
-            for name in names:
-                zero = (
-                    torch.zeros((), dtype=torch.float64)
-                    if name == "step"
-                    else torch.zeros_like(parameter)
-                )
-                state[name] = zero if saved.get(name) is None else zero.copy_(saved[name])
-            yield parameter, state, _bound(_sgd if isinstance(optimizer, SGD) else _adam, group)
+        names = ["step", "exp_avg", "exp_avg_sq"]
+        if isinstance(optimizer, SGD):
+            names = ["momentum_buffer"] if group["momentum"] else []
+        for parameter in (x for x in group["params"] if x.requires_grad):
+            saved = optimizer.state.get(parameter, {})
+            state = {
+                name: _initial(name, parameter, group) if saved.get(name) is None else saved[name]
+                for name in names
+            }
+            yield parameter, state, _bound(update, group)
 
 
 def _bound(update: Callable[..., None], group: dict[str, Any]) -> Callable[..., None]:
@@ -68,7 +74,7 @@ def _adam(group: Any, rate: float, weight: Tensor, gradient: Tensor, state: Any)
         weight.mul_(1 - rate * group["weight_decay"])
     elif group["weight_decay"]:
         gradient = gradient.add(weight, alpha=group["weight_decay"])
-    step = state["step"].add_(1)
+    step = state["step"].add_(1).double()
     mean = state["exp_avg"].lerp_(gradient, 1 - first)
     square = state["exp_avg_sq"].mul_(second).addcmul_(gradient, gradient, value=1 - second)
     spread = square.sqrt().div_((1 - second**step).sqrt()).add_(group["eps"])
