@@ -25,8 +25,8 @@ from distill.pruning.runs import Run, in_mode
 
 # Against the largest entry. Rounding stays far below this, or else the check is made in float64.
 TOLERANCE = 1e-4
-# For a model whose code refuses float64.
-_LOOSE_TOLERANCE = 2e-2
+# For a model whose code refuses float64: in float32, and in half precision.
+_SINGLE_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _SAMPLED = 2048
 # What a model fails with when its sizes do not fit.
 MISFITS = (RuntimeError, ValueError, AssertionError, IndexError, TypeError, KeyError)
@@ -107,6 +107,12 @@ def first_difference(
     return None
 
 
+def _first_failure(
+    traces: list[tuple[Trace, Trace]], tolerance: float, floor: float
+) -> Failure | None:
+    return next(filter(None, (first_difference(*pair, tolerance, floor) for pair in traces)), None)
+
+
 @contextmanager
 def _default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
     before = torch.get_default_dtype()
@@ -184,18 +190,16 @@ class Check:
         return traces
 
     def failure(self) -> Failure | None:
-        def compare(traces: list[tuple[Trace, Trace]], tolerance: float, floor: float) -> Any:
-            failures = (first_difference(*pair, tolerance, floor) for pair in traces)
-            return next(filter(None, failures), None)
-
-        if isinstance(own := self._traces(None), Failure):
-            return own
-        if compare(own, TOLERANCE, 0) is None:
+        """A difference that may be rounding is looked at again, in the widest type that runs."""
+        if isinstance(traces := self._traces(None), Failure):
+            return traces
+        if _first_failure(traces, TOLERANCE, 0) is None:
             return None
-        wide = self._traces(torch.float64)
-        found: Failure | None = (
-            compare(own, _LOOSE_TOLERANCE, 0)
-            if isinstance(wide, Failure)
-            else compare(wide, TOLERANCE, math.ulp(1e6))
-        )
-        return found
+        if not isinstance(wide := self._traces(torch.float64), Failure):
+            return _first_failure(wide, TOLERANCE, math.ulp(1e6))
+        weights = (x for x in self._student.parameters() if x.is_floating_point())
+        if any(weight.dtype.itemsize < 4 for weight in weights):
+            if isinstance(wide := self._traces(torch.float32), Failure):
+                return _first_failure(traces, _HALF_TOLERANCE, 0)
+            traces = wide
+        return _first_failure(traces, _SINGLE_TOLERANCE, 0)

@@ -54,14 +54,17 @@ def _at_even_gaps(stack: Stack, count: int) -> list[nn.Module]:
 
 
 def _checked(
-    model: nn.Module, gone: Sequence[nn.Module], plans: Sequence[Plan], example: Arguments
+    model: nn.Module,
+    gone: Sequence[nn.Module],
+    plans: Sequence[Plan],
+    examples: Sequence[Arguments],
 ) -> Plan:
     """The first plan whose model equals the whole one with those layers skipped."""
 
     def trace(variant: nn.Module, skipped: Sequence[nn.Module] = ()) -> Trace:
         with in_mode(variant, training=False):
-            output = run_without(variant, skipped, example)
-        return {("", 0): list(map(sample, trees.tensors_in(results_in(output))))}
+            outputs = [run_without(variant, skipped, example) for example in examples]
+        return {("", 0): list(map(sample, trees.tensors_in(list(map(results_in, outputs)))))}
 
     for plan in plans:
         try:
@@ -80,7 +83,7 @@ def _checked(
 
 def plan_depth(
     model: nn.Module,
-    example: Arguments,
+    examples: Sequence[Arguments],
     wanted: Wanted,
     batches: Sequence[Arguments],
     progress: bool,
@@ -88,7 +91,7 @@ def plan_depth(
     """With batches, the layers that are missed least go. Else they go at even gaps."""
     model = attributes.runnable(model)
     with in_mode(model, training=False), draws.seeded(0):
-        program = recorded(model, copied_inputs(example))
+        program = recorded(model, copied_inputs(examples[0]))
     if not (stacks := find_stacks(model, program)):
         raise Unsupported(
             "The model has no repeated layers to remove: no ModuleList or Sequential of like "
@@ -115,4 +118,4 @@ def plan_depth(
         kept = [place for place, layer in enumerate(stacks[name].layers) if layer not in gone]
         if len(kept) < depths[name]:
             plan.layers[name], plan.depths[name] = kept, depths[name]
-    return _checked(model, gone, renumbered(model, plan, depths), example)
+    return _checked(model, gone, renumbered(model, plan, depths), examples)

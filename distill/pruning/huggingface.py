@@ -67,7 +67,7 @@ def built_without_weights(model: nn.Module, config: Any) -> nn.Module:
     """A new model of the same class, with real buffers and its parameters on the meta device."""
     thread = threading.get_ident()
 
-    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         if weight.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(weight.to("meta"), weight.requires_grad)

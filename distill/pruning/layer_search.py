@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +55,7 @@ class _Search:
     win on the next.
     """
 
-    def __init__(self, trials: LayerTrials, exact: bool, bar: "tqdm[None]") -> None:
+    def __init__(self, trials: LayerTrials, exact: bool, bar: "tqdm[Any]") -> None:
         self._trials, self._exact, self._bar = trials, exact, bar
         self.gone: list[nn.Module] = []
         # Each layer's harms on the first sample, when it was last tried.

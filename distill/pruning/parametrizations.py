@@ -120,7 +120,7 @@ def keep_weights(teacher: nn.Module, student: nn.Module, cuts: Mapping[str, Kept
 def ops_on_weights(model: nn.Module, ops: Iterable[Op], constant: set[Value]) -> Iterator[Op]:
     """The ops that compute from a parametrization's tensors, and from no input."""
     tensors = _tensors(model)
-    sources = {id(tensors[name]) for norm in _stock_norms(model) for name in norm[:-1]}  # type: ignore[index]
+    sources = {id(tensors[name]) for norm in _stock_norms(model) for name in norm[:-1]}
     for module in model.modules():
         if isinstance(module, ParametrizationList):
             sources.update(map(id, module.parameters()))

@@ -89,13 +89,13 @@ class Pruner:
         self.original, self.method = check_model(model), method
         self.example = as_arguments(example_inputs)
         self._examples = [self.example, *map(as_arguments, method.more_inputs)]
-        self._batches = _listed(method.batches)
-        self._inputs: list[Arguments] = [like_example(x, self.example) for x in self._batches]
+        self.batches = _listed(method.batches)
+        self._inputs: list[Arguments] = [like_example(x, self.example) for x in self.batches]
         self._depth, self.model = Plan(), self.original
         if method.layers:
             measured = [] if method.scored_by == "magnitude" else self._inputs
             self._depth = plan_depth(
-                self.original, self.example, method.layers, measured, method.progress
+                self.original, self._examples, method.layers, measured, method.progress
             )
             self.model = self._depth.shallower(self.original)
         self.analysis = Analysis(self.model, self._examples)
@@ -103,7 +103,7 @@ class Pruner:
 
     @cached_property
     def _scores(self) -> list[Scores]:
-        return scores(self.analysis, self.method.scored_by, self._batches, self.method.loss)
+        return scores(self.analysis, self.method.scored_by, self.batches, self.method.loss)
 
     @cached_property
     def costs(self) -> Costs:

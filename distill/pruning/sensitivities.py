@@ -8,14 +8,15 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from distill.errors import InputError
 from distill.files import write_text
-from distill.graph.faster.contents import contents_of
+from distill.graph import trees
 from distill.graph.modes import preserved_random_state
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget
@@ -146,20 +147,38 @@ class Sensitivity:
         return figure.save(path)
 
 
-def _fingerprint(pruner: Pruner) -> str:
-    """Of the weights, the groups and the order in which their channels would go."""
+def _storage_hash(tensor: Tensor) -> bytes:
+    whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    # Through DLPack, since `numpy()` would forbid the storage ever to be resized.
+    return xxhash.xxh3_128_digest(np.from_dlpack(whole.cpu()).data)
+
+
+def _contents(tensors: Sequence[Tensor]) -> bytes:
+    """A hash of the tensors. It is part of the file's format."""
+    parts = [(_storage_hash(x), x.dtype, x.shape, x.stride(), x.storage_offset()) for x in tensors]
+    return xxhash.xxh3_128_digest(repr(parts).encode())
+
+
+def _fingerprints(pruner: Pruner) -> dict[str, str]:
+    """Of the weights, groups and settings; and of the batches, which rank the channels."""
     model, method = pruner.model, pruner.method
     weights = [x.to_dense() for x in (*model.parameters(), *model.buffers())]
     groups = [(group.name, group.parts) for group in pruner.grouping.groups]
     settings = repr((groups, method.scored_by, method.recalibrate)).encode()
-    return xxhash.xxh3_128_hexdigest(contents_of(weights) + settings)
+    data = [x.detach().to_dense().flatten().clone() for x in trees.tensors_in(pruner.batches)]
+    has_loss = repr(method.loss is not None).encode()
+    return {
+        "model": xxhash.xxh3_128_hexdigest(_contents(weights) + settings),
+        "batches": xxhash.xxh3_128_hexdigest(_contents(data) + has_loss),
+    }
 
 
 class _Ledger:
     """The scores so far, in a file if there is one."""
 
-    def __init__(self, path: Path | None, fingerprint: str, baseline: float) -> None:
-        self._path, self._head = path, {"model": fingerprint, "baseline": baseline}
+    def __init__(self, path: Path | None, fingerprints: Mapping[str, str], baseline: float) -> None:
+        self._path = path
+        self._head: dict[str, Any] = {**fingerprints, "baseline": baseline}
         # Group -> how many of its parts went -> the score.
         self.scores: dict[str, dict[str, float]] = {}
         if path is not None and path.exists():
@@ -174,7 +193,13 @@ class _Ledger:
             raise InputError(f"The sensitivity file '{path}' is damaged: {error!r}.") from error
         if saved.get("model") != self._head["model"]:
             raise InputError(f"'{path}' is of other weights or settings. Name a new file.")
-        if not math.isclose(before, now := float(self._head["baseline"]), rel_tol=1e-3):  # type: ignore[arg-type]
+        # The first files of this version do not name their batches.
+        if saved.get("batches", self._head["batches"]) != self._head["batches"]:
+            raise InputError(
+                f"'{path}' was measured with other batches or another loss. Give the same, "
+                "unshuffled, or name a new file."
+            )
+        if not math.isclose(before, now := self._head["baseline"], rel_tol=1e-3):
             raise InputError(
                 f"The whole model scored {before:.6g} for '{path}', and {now:.6g} now. Evaluate as "
                 "then, or name a new file."
@@ -232,7 +257,7 @@ def measure(
     baseline = _scored(evaluate, pruner.unchecked({}))
     if not math.isfinite(baseline):
         raise InputError(f"evaluate gives {baseline} for the whole model.")
-    ledger, scores = _Ledger(file, _fingerprint(pruner) if file else "", baseline), Curves()
+    ledger, scores = _Ledger(file, _fingerprints(pruner) if file else {}, baseline), Curves()
     for group, lost in tqdm(trials, "sensitivity", disable=None if progress else True, leave=False):
         own = ledger.scores.setdefault(group.name, {})
         if str(lost) not in own:

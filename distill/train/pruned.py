@@ -13,6 +13,7 @@ from distill.models import load_weights
 from distill.pruning import Plan, Pruned, recalibrate, sensitivities
 from distill.pruning.amounts import Budget
 from distill.pruning.pruner import Method, Pruner
+from distill.pruning.scratch import reinitialise
 from distill.pruning.verbs import check_amount, wanted_of
 from distill.train.files.folder import RunFolder
 from distill.train.files.journal import Journal
@@ -61,8 +62,7 @@ class Cutter:
             return student, plan
         with preserved_random_state():
             seed_everything(self._setup.seed)
-            for module in student.modules():
-                getattr(module, "reset_parameters", getattr(module, "_reset_parameters", list))()
+            reinitialise(student)
         return student, None
 
     def draft(self) -> tuple[nn.Module, Plan | None]:

@@ -97,6 +97,7 @@ def generators_of(model: nn.Module) -> list[Any]:
 def seeded(seed: int, generators: Sequence[Any] = ()) -> Iterator[None]:
     """Seed the default generators for a while, and the `generators` of a model's copy for good."""
     on_cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    generator: Any
     with modes.preserved_random_state():
         for generator in (random, np.random, torch.default_generator, *on_cuda, *generators):
             if isinstance(generator, torch.Generator):
