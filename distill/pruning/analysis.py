@@ -107,11 +107,6 @@ class Analysis:
         program = run.program
         results = [x for x in results_in(program.calls[-1].output) if isinstance(x, Value)]
         tracking = Tracking(self.found, self._own, rules.used_values(program.body, results))
-        given = set(map(id, run.inputs))
-        for value in program.stored:
-            if id(value.stored) in given and id(value.stored) not in self._own:
-                # A recording takes a tensor inside an object for a stored one. It is an input.
-                self.found.axes[value] = tracking.fixed(value.shape)
         rules.follow(tracking, program.body)
         # The check holds a computed weight to the teacher's own, whatever goes into computing it.
         for op in parametrizations.ops_on_weights(self.model, run.ops, self.found.constant):

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from distill.graph import attributes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.program import Op, Value, values_in
-from distill.graph.running.intercept import Interception, copied_inputs
+from distill.graph.running.inputs import copied_inputs
+from distill.graph.running.intercept import Interception
 from distill.graph.sizes import Size
 from distill.pruning.analysis import results_in
 from distill.pruning.indices import selected, spread

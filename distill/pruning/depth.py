@@ -9,7 +9,6 @@ from distill.errors import InputError, Unsupported, nearest
 from distill.graph import attributes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.running import draws
-from distill.graph.running.intercept import copied_inputs
 from distill.pruning.amounts import check_ratio
 from distill.pruning.analysis import results_in
 from distill.pruning.check import MISFITS, TOLERANCE, Trace, first_difference, sample
@@ -91,7 +90,7 @@ def plan_depth(
     """With batches, the layers that are missed least go. Else they go at even gaps."""
     model = attributes.runnable(model)
     with in_mode(model, training=False), draws.seeded(0):
-        program = recorded(model, copied_inputs(examples[0]))
+        program = recorded(model, examples[0])
     if not (stacks := find_stacks(model, program)):
         raise Unsupported(
             "The model has no repeated layers to remove: no ModuleList or Sequential of like "

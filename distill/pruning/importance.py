@@ -12,6 +12,7 @@ from distill.errors import InputError
 from distill.graph import attributes, modes, trees
 from distill.graph.arguments import like_example
 from distill.graph.program import Op
+from distill.graph.running.inputs import map_inputs
 from distill.graph.running.intercept import Interception
 from distill.pruning.analysis import Analysis, results_in
 from distill.pruning.channels import Axis
@@ -58,9 +59,7 @@ def magnitude(analysis: Analysis) -> Scores:
 def on_device(model: nn.Module, batch: Any) -> Any:
     """Lengths stay where they are, since packing wants them on the CPU."""
     like = next(model.parameters(), None)
-    return trees.map_tensors(
-        lambda x: x if like is None or x.ndim < 2 else x.to(like.device), batch
-    )
+    return map_inputs(lambda x: x if like is None or x.ndim < 2 else x.to(like.device), batch)
 
 
 def activations(analysis: Analysis, batches: Sequence[Any]) -> Scores:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distill.errors import InputError, NothingToPrune, PruningMismatch, nearest
 from distill.graph import attributes
 from distill.graph.arguments import Arguments, as_arguments, like_example
-from distill.graph.running.intercept import copied_inputs
+from distill.graph.running.inputs import copied_inputs
 from distill.models import costs
 from distill.pruning import amounts, huggingface, naming
 from distill.pruning.amounts import Budget, Costs
@@ -75,9 +75,16 @@ class Method:
         return self.importance or usual
 
 
-def _listed(batches: Any) -> list[Any]:
-    if batches is None or isinstance(batches, Tensor | Mapping):
-        return [] if batches is None else [batches]
+def _is_like(batches: Any, example: Arguments) -> bool:
+    """Whether `batches` is one object of the class that the model takes. A graph is iterable."""
+    return not isinstance(batches, Sequence) and any(type(batches) is type(x) for x in example[0])
+
+
+def _listed(batches: Any, example: Arguments) -> list[Any]:
+    if batches is None:
+        return []
+    if isinstance(batches, Tensor | Mapping) or _is_like(batches, example):
+        return [batches]
     found = list(islice(batches, MOST_BATCHES)) if isinstance(batches, Iterable) else []
     if not found or isinstance(batches, str):
         raise InputError("batches holds at least one batch, each like the example's inputs.")
@@ -89,7 +96,7 @@ class Pruner:
         self.original, self.method = check_model(model), method
         self.example = as_arguments(example_inputs)
         self._examples = [self.example, *map(as_arguments, method.more_inputs)]
-        self.batches = _listed(method.batches)
+        self.batches = _listed(method.batches, self.example)
         self._inputs: list[Arguments] = [like_example(x, self.example) for x in self.batches]
         self._depth, self.model = Plan(), self.original
         if method.layers:

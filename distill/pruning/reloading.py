@@ -8,7 +8,8 @@ from torch import nn
 
 from distill.graph import attributes, trees
 from distill.graph.arguments import Arguments
-from distill.graph.running.intercept import Interception, copied_inputs
+from distill.graph.running.inputs import copied_inputs
+from distill.graph.running.intercept import Interception
 from distill.pruning import huggingface
 from distill.pruning.analysis import results_in
 from distill.pruning.check import Trace, first_difference, sample

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from distill.graph.recording.record import record
 from distill.graph.recording.recorder import Options
 from distill.graph.running import draws
 from distill.graph.running.failures import explanation
-from distill.graph.running.intercept import copied_inputs
+from distill.graph.running.inputs import copied_inputs, input_tensors, map_inputs
 from distill.graph.sizes import SizeTracer
 from distill.pruning.parametrizations import has_power_iteration
 
@@ -37,7 +38,27 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _flattened(model: nn.Module, arguments: Arguments) -> Iterator[Arguments]:
+    """Arguments in which the tensors inside objects, such as a graph's, are plain inputs too.
+
+    The model is then handed new objects around them at each call, which it is free to change.
+    """
+    tensors = {id(tensor): tensor for tensor in input_tensors(arguments)}
+    if tensors.keys() == set(map(id, trees.tensors_in(arguments, 0))):
+        yield arguments
+        return
+
+    def rebuild(_: nn.Module, flat: tuple[Tensor, ...], __: Any) -> Any:
+        stand_ins = dict(zip(tensors, flat, strict=True))
+        return map_inputs(lambda tensor: stand_ins.get(id(tensor), tensor), arguments)
+
+    with model.register_forward_pre_hook(rebuild, prepend=True, with_kwargs=True):
+        yield tuple(tensors.values()), {}
+
+
 def recorded(model: nn.Module, arguments: Arguments, sizes: SizeTracer | None = None) -> Program:
+    """One run of a model's copy, in the mode that it is in."""
     options = Options(
         frozen=True,
         control_flow=reaches_control_flow(model),
@@ -47,7 +68,8 @@ def recorded(model: nn.Module, arguments: Arguments, sizes: SizeTracer | None = 
         sizes=sizes,
     )
     try:
-        return record(model, arguments, options)
+        with _flattened(model, arguments) as flat:
+            return record(model, flat, options)
     except DistillError:
         raise
     except Exception as error:
@@ -64,8 +86,6 @@ class Run:
     arguments: Arguments
     training: bool
     seed: int
-    # The tensors that the model was given, those inside objects included.
-    inputs: list[Tensor]
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -112,15 +132,13 @@ class RunRecorder:
                 self._add_paths(example, training=True, expected=evaluation.modules)
 
     def _record(self, example: Arguments, training: bool, seed: int, pinned: bool) -> Run:
-        arguments = copied_inputs(example)
-        inputs = trees.tensors_in(arguments)
         with (
             in_mode(self._model, training),
             draws.seeded(seed, self._generators),
             draws.PinnedDraws(seed) if pinned else ExitStack(),
         ):
-            program = recorded(self._model, arguments, self._sizes)
-        return Run(program, example, training, seed, inputs)
+            program = recorded(self._model, example, self._sizes)
+        return Run(program, example, training, seed)
 
     def _draws_in_python(self, run: Run) -> bool:
         if run.program.obstacle is None:  # its ops are all that it does

@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from distill.errors import InputError
 from distill.files import write_text
-from distill.graph import trees
 from distill.graph.modes import preserved_random_state
+from distill.graph.running.inputs import input_tensors
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget
 from distill.pruning.groups import Group
@@ -165,7 +165,7 @@ def _fingerprints(pruner: Pruner) -> dict[str, str]:
     weights = [x.to_dense() for x in (*model.parameters(), *model.buffers())]
     groups = [(group.name, group.parts) for group in pruner.grouping.groups]
     settings = repr((groups, method.scored_by, method.recalibrate)).encode()
-    data = [x.detach().to_dense().flatten().clone() for x in trees.tensors_in(pruner.batches)]
+    data = [x.detach().to_dense().flatten().clone() for x in input_tensors(pruner.batches)]
     has_loss = repr(method.loss is not None).encode()
     return {
         "model": xxhash.xxh3_128_hexdigest(_contents(weights) + settings),

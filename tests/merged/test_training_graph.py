@@ -236,3 +236,70 @@ def test_what_no_graph_can_stand_for():
         distill.training_graph(layer, torch.abs, x)
     with pytest.raises(InputError, match="needs a loss"):
         merge(layer, layer, x).training_graph(x)
+
+
+def flops_by_phase(model, *inputs):
+    costs = distill.training_graph(model, torch.sum, *inputs).costs()
+    phases = "forward", "backward", "weight_gradient"
+    return [costs["model", phase]["flops"] for phase in phases]
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_each_gradient_of_a_grouped_convolution_costs_its_forward_pass(kind, groups):
+    layer = kind(4, 8, 3, 2, groups=groups)
+    positions = 2 * 2 if kind is nn.Conv2d else 5 * 5
+    each_pass = 2 * 3 * positions * 4 * 8 * 9 // groups
+    model = nn.Sequential(nn.PReLU(), layer)
+    assert flops_by_phase(model, torch.randn(3, 4, 5, 5)) == [each_pass] * 3
+
+
+def test_fused_attention_costs_what_its_products_do():
+    def attend(m, x):
+        y = m.gain(x)
+        return functional.scaled_dot_product_attention(y, y, y) if m.fused else y @ y.mT @ y
+
+    x = torch.randn(2, 3, 5, 8)
+    fused, plain = (
+        flops_by_phase(Wired(attend, gain=nn.PReLU(), fused=way), x) for way in (True, False)
+    )
+    assert fused[0] == plain[0] > 0
+    assert fused[1] == plain[1] + plain[0] // 2  # it computes the scores again
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_graph_follows_a_scheduler_an_attribute_and_the_optimisers_own_steps(kind):
+    model = Wired(lambda m, x: m.layer(x) * m.gain, layer=nn.Linear(3, 2), gain=1.0).double()
+    models, x = (model, copy.deepcopy(model)), torch.randn(4, 3).double()
+    optimizers = [OPTIMIZERS[kind](variant.parameters()) for variant in models]
+    graph = distill.training_graph(model, torch.linalg.norm, x, optimizer=optimizers[0])
+    for step in range(6):
+        for variant, optimizer in zip(models, optimizers, strict=True):
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + step // 2)
+            variant.gain = 1.0 if step < 3 else 2.0
+            if variant is model and step != 4:
+                graph.run(x)
+            else:
+                optimizer.zero_grad()
+                torch.linalg.norm(variant(x)).backward()
+                optimizer.step()
+        close(*(variant.state_dict() for variant in models))
+    model.eval()
+    with pytest.raises(GuardFailed, match="modes"):
+        graph.run(x)
+
+
+def test_a_graph_follows_balancing_and_schedules():
+    x = torch.randn(13, 4, 3).double()
+    pair = (nn.Sequential(nn.Linear(3, n), nn.Tanh(), nn.Linear(n, 2)).double() for n in (8, 4))
+    merged = merge(*pair, x[0])
+    merged.add_loss(losses.MSE(), "1", "1", balance=True)
+    merged.add_loss(losses.MSE(), "output", "output", weight=lambda step: 1 + step)
+    plain = copy.deepcopy(merged)
+    optimizer, graph = torch.optim.SGD(plain.parameters()), merged.training_graph(x[0])
+    for step, batch in enumerate(x):
+        merged.step = step
+        optimizer.zero_grad()
+        (loss := plain(batch).loss).backward()
+        optimizer.step()
+        close(graph.run(batch), loss.detach())

@@ -18,7 +18,7 @@ from distill.models import HRNet, ResNet
 from distill.pruning import channel_groups, recalibrate
 from distill.pruning.rules import indexing
 from tests.by_hand import close
-from tests.pruning.by_hand import Wired, count, exactly, noise, stirred, unit
+from tests.pruning.by_hand import Wired, count, exactly, masked, noise, stirred, unit
 
 
 def mlp(*widths):
@@ -215,3 +215,34 @@ def test_a_student_trains_in_its_own_dtype_and_device(dtype, device):
     student = distill.prune(model, x).model
     student(x).square().sum().backward()
     assert all(x.grad.dtype == dtype and x.grad.any() for x in student.parameters())
+
+
+class Graph:
+    """Callable and iterable, as torch_geometric's `Data` is."""
+
+    __slots__ = ("store", "x")
+
+    def __init__(self, x, edges):
+        self.x, self.store = x, {"edges": edges}
+
+    def __call__(self):
+        return iter(self.store.items())
+
+    __iter__ = __call__
+
+
+@pytest.mark.parametrize("importance", ["magnitude", "activations", "taylor"])
+def test_an_object_is_an_input_like_any_other_and_stays_as_it_is(importance):
+    def convolve(m, graph):
+        graph.x = m.first(graph.x).relu()
+        source, target = graph.store["edges"]
+        return m.last(torch.zeros_like(graph.x).index_add(0, target, graph.x[source]))
+
+    def graph():
+        return Graph(x, edges)
+
+    x, edges = noise(5, 3), torch.randint(5, (2, 9))
+    model, example = stirred(Wired(convolve, first=nn.Linear(3, 8), last=nn.Linear(8, 2))), graph()
+    pruned = distill.prune(model, example, 0.5, importance=importance, batches=example)
+    assert example.x is x and pruned.model.last.in_features == 4
+    close(pruned.model(graph()), masked(model, pruned.plan)(graph()))

@@ -182,3 +182,16 @@ def test_a_score_of_nan_counts_as_the_worst(tmp_path):
 def test_mistakes_in_sensitivity_are_named(evaluate, options, message):
     with pytest.raises(InputError, match=message):
         distill.sensitivity(mlp(2, 8, 3), torch.randn(1, 2), evaluate, **options)
+
+
+def test_scores_from_other_batches_are_refused_but_a_file_that_names_none_opens(tmp_path):
+    problem, file = Problem(), tmp_path / "scores.json"
+    scores = problem.measured(file=file, batches=[problem.x[:8]]).scores
+    with pytest.raises(InputError, match="other batches"):
+        problem.measured(file=file, batches=[problem.x[8:16]])
+    saved = json.loads(file.read_text())
+    del saved["batches"]
+    file.write_text(json.dumps(saved))
+    problem.calls = 0
+    assert problem.measured(file=file, batches=[problem.x[:8]]).scores == scores
+    assert problem.calls == 1

@@ -8,32 +8,20 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from distill.graph import hooks, modes, operators, sites, trees
+from distill.graph import hooks, modes, operators, sites
 from distill.graph.arguments import Arguments
 from distill.graph.opened import control
 from distill.graph.program import Op
 from distill.graph.running import draws
+from distill.graph.running.inputs import copied_inputs
 
 # Stands in for one call: given its recorded op, the function, and the live arguments.
 Handler = Callable[[Op, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 # Is shown each module's key and output.
 Observer = Callable[[str, Any], None]
-
-
-def copied_inputs(
-    arguments: Arguments, copier: Callable[[Tensor], Tensor] = Tensor.clone
-) -> Arguments:
-    """A copy of a call's arguments that a model may change, as it may a graph object's `x`.
-
-    A tensor that is given twice is still one tensor.
-    """
-    tensors = {id(tensor): tensor for tensor in trees.tensors_in(arguments)}
-    copies = {key: copier(tensor) for key, tensor in tensors.items()}
-    copied: Arguments = trees.map_tensors(lambda tensor: copies[id(tensor)], arguments)
-    return copied
 
 
 class Interception(TorchFunctionMode):
