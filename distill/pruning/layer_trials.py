@@ -129,7 +129,7 @@ def _cloned(output: Any) -> Any:
 def _halves(arguments: Arguments) -> list[Arguments]:
     """Each tensor cut in two along its first axis, if all have the same length there."""
     lengths = {len(x) if x.ndim else 0 for x in trees.tensors_in(arguments, 0)}
-    if len(lengths) != 1 or (length := lengths.pop()) < 2 or length % 2:
+    if len(lengths) != 1 or (length := lengths.pop()) < 2:
         return [arguments]
     windows = slice(length // 2), slice(length // 2, None)
     return [trees.copy_tensors(arguments, itemgetter(window)) for window in windows]
@@ -246,7 +246,10 @@ class LayerTrials:
             bias = None if head.bias is None else head.bias[sample.classes]
             weight = head.weight[sample.classes]
             forwards[head] = partial(functional.linear, weight=weight, bias=bias)
-        with hooks.replaced_forwards(forwards):
+        with ExitStack() as stack:
+            for module, forward in forwards.items():
+                stack.callback(setattr, module, "forward", module.forward)
+                module.forward = forward
             output = run_without(self._model, () if replays else skipped, sample.arguments)
         return _compared(output) if head in forwards else self._narrowed(sample, output)
 

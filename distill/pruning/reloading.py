@@ -95,7 +95,7 @@ class ReloadCheck:
         return all(held.get(key, value) == value for key, value in derived.items())
 
 
-def _moved_like(student: nn.Module, arguments: Arguments) -> Arguments:
+def _moved_like(student: nn.Module, arguments: Arguments) -> Any:
     """The student may have been moved or cast since it was cut."""
     weight = next(student.parameters())
     return copied_inputs(

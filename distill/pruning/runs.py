@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from distill.errors import DistillError, RecordingError
-from distill.graph import attributes, modes, trees
+from distill.graph import attributes, hooks, modes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.program import Op, Program
 from distill.graph.recording.reach import reaches_control_flow
@@ -18,7 +18,8 @@ from distill.graph.recording.record import record
 from distill.graph.recording.recorder import Options
 from distill.graph.running import draws
 from distill.graph.running.failures import explanation
-from distill.graph.running.inputs import copied_inputs, input_tensors, map_inputs
+from distill.graph.running.inputs import input_tensors, map_inputs
+from distill.graph.running.intercept import Interception
 from distill.graph.sizes import SizeTracer
 from distill.pruning.parametrizations import has_power_iteration
 
@@ -141,17 +142,20 @@ class RunRecorder:
         return Run(program, example, training, seed)
 
     def _draws_in_python(self, run: Run) -> bool:
+        """Whether the run draws from Python's or NumPy's generators, which no op shows."""
         if run.program.obstacle is None:  # its ops are all that it does
             return False
-        args, keywords = copied_inputs(run.arguments)
-        model = attributes.runnable(
-            self._model, written_by([run], attributes.tensors_of(self._model))
-        )
-        generators = draws.generators_of(model)
-        with in_mode(model, run.training), draws.seeded(run.seed, generators):
-            before = draws.python_state(generators)
-            model(*args, **keywords)
-            return before != draws.python_state(generators)
+        tensors = attributes.tensors_of(self._model)
+        model = attributes.runnable(self._model, written_by([run], tensors))
+        generators, states = draws.generators_of(model), list[list[Any]]()
+        with ExitStack() as stack, in_mode(model, run.training):
+            for watch in (hooks.before_call, hooks.after_call):
+                watch(stack, model, lambda _: states.append(draws.python_state(generators)))
+            try:
+                Interception(seed=run.seed).run(model, run.arguments)
+            except Exception:  # it ran when it was recorded, so it has drawn another path
+                return True
+        return states[0] != states[-1]
 
     def _add_paths(self, example: Arguments, training: bool, expected: set[str]) -> None:
         """Record one mode: once, or where chance steers it, with several seeds.

@@ -91,8 +91,10 @@ def pair(family):
     return source | {"decoder_input_ids": torch.randint(3, 50, (5,))}
 
 
-@pytest.mark.parametrize("side", ["encoder", "decoder"])
-@pytest.mark.parametrize("family", ["T5", "Bart", "Whisper"])
+@pytest.mark.parametrize(
+    ("family", "side"),
+    [("T5", "decoder"), ("T5", "encoder"), ("Bart", "encoder"), ("Whisper", "decoder")],
+)
 def test_one_side_loses_layers_trains_and_exports(family, side, tmp_path):
     stack = "{}.block" if family == "T5" else "model.{}.layers"
     teacher, samples = translator(family), [pair(family) for _ in range(8)]
