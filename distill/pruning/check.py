@@ -88,6 +88,11 @@ def sample(tensor: Tensor) -> tuple[torch.Size, Tensor] | None:
     return tensor.shape, tensor.take(places.to(tensor.device)).cpu().double()
 
 
+def trace_of(output: Any) -> Trace:
+    """The trace of a model's output alone."""
+    return {("", 0): list(map(sample, trees.tensors_in(results_in(output))))}
+
+
 def first_difference(
     expected: Trace, found: Trace, tolerance: float, floor: float
 ) -> Failure | None:
@@ -160,8 +165,7 @@ class Check:
 
         with in_mode(model, run.training):
             output = interception.run(model, arguments, observe)
-        trace["", 0] = list(map(sample, trees.tensors_in(results_in(output))))
-        return trace
+        return trace | trace_of(output)
 
     def _traces(self, dtype: torch.dtype | None) -> list[tuple[Trace, Trace]] | Failure:
         found, traces = self._found, []

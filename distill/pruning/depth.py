@@ -6,12 +6,11 @@ from typing import Any
 from torch import nn
 
 from distill.errors import InputError, Unsupported, nearest
-from distill.graph import attributes, trees
+from distill.graph import attributes
 from distill.graph.arguments import Arguments
 from distill.graph.running import draws
 from distill.pruning.amounts import check_ratio
-from distill.pruning.analysis import results_in
-from distill.pruning.check import MISFITS, TOLERANCE, Trace, first_difference, sample
+from distill.pruning.check import MISFITS, TOLERANCE, Trace, first_difference, trace_of
 from distill.pruning.layer_counts import renumbered
 from distill.pruning.layer_search import least_missed
 from distill.pruning.layer_trials import run_without
@@ -62,8 +61,7 @@ def _checked(
 
     def trace(variant: nn.Module, skipped: Sequence[nn.Module] = ()) -> Trace:
         with in_mode(variant, training=False):
-            outputs = [run_without(variant, skipped, example) for example in examples]
-        return {("", 0): list(map(sample, trees.tensors_in(list(map(results_in, outputs)))))}
+            return trace_of([run_without(variant, skipped, example) for example in examples])
 
     for plan in plans:
         try:

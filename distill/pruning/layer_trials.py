@@ -17,10 +17,9 @@ from distill.errors import InputError
 from distill.graph import hooks, operators, trees
 from distill.graph.arguments import Arguments
 from distill.graph.program import Mark, Op, Program, Value, values_in
-from distill.graph.running.guards import agree
 from distill.graph.running.intercept import Interception
 from distill.pruning.analysis import results_in
-from distill.pruning.check import MISFITS
+from distill.pruning.check import MISFITS, first_difference, trace_of
 
 # Of a larger vocabulary, only this many classes are compared: the whole model's likeliest.
 _CLASSES = 2048
@@ -61,6 +60,12 @@ def _compared(output: Any) -> list[Tensor]:
     if (logits := _logits_in(output)) is not None:
         return [logits]
     return [x for x in trees.tensors_in(results_in(output)) if x.is_floating_point()]
+
+
+def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Equal but for rounding, which differs with the size of a batch."""
+    tolerance = max((math.sqrt(torch.finfo(x.dtype).eps) for x in expected), default=0)
+    return first_difference(trace_of(expected), trace_of(actual), tolerance, 0) is None
 
 
 def _divergences(whole: Tensor, cut: Tensor) -> Tensor:
@@ -171,7 +176,7 @@ class LayerTrials:
             with suppress(*MISFITS):
                 together = _compared(run_without(self._model, (), pair))
                 apart = [_compared(self._prepare(sample)) for sample in samples[:2]]
-                if agree([torch.cat(parts) for parts in zip(*apart, strict=True)], together):
+                if _agree([torch.cat(parts) for parts in zip(*apart, strict=True)], together):
                     return samples
         return [Sample(batch) for batch in batches]
 
@@ -206,7 +211,7 @@ class LayerTrials:
         for head, replays in ((self._head, self._replays), (None, self._replays)):
             self._head, self._replays = head, replays
             with suppress(*MISFITS):
-                if agree(self._run(sample, skipped, skipped), expected):
+                if _agree(self._run(sample, skipped, skipped), expected):
                     return
         self._replays = False
 
