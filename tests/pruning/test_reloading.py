@@ -131,3 +131,17 @@ def test_a_student_from_scratch_keeps_nothing_of_the_teachers(name):
         before = [weight.normal_().clone() for weight in model.parameters()]
     reinitialise(model)
     assert not any((x == y).any() for x, y in zip(before, model.parameters(), strict=True))
+
+
+def test_a_run_warns_of_a_student_that_will_not_reload_and_refuses_to_export_it(tmp_path, capsys):
+    samples = [{"input_ids": ids} for ids in torch.randint(1, 50, (8, 6))]
+    trainer = distill.Trainer(
+        language_model("Gemma", num_hidden_layers=1, **SIZES),
+        distill.Pruning(batches=1),
+        Splits(train=samples[:4], validation=samples[4:]),
+        output_dir=tmp_path,
+    )
+    trainer.prune()
+    assert "cannot express" in capsys.readouterr().err
+    with pytest.raises(distill.errors.ExportError, match="plan.json"):
+        trainer.export("huggingface")

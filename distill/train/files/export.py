@@ -167,6 +167,11 @@ def export(
                 if isinstance(error, DistillError)
                 else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             )
+            if kind == "huggingface" and hasattr(student, "save_pretrained"):
+                reason += (
+                    " If it was pruned, its config may not express it: export it as safetensors, "
+                    "and rebuild it with the run's plan.json."
+                )
             raise ExportError(
                 f"The export as {kind} failed, and nothing was kept. {reason}"
             ) from error
