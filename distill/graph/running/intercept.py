@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -15,6 +17,7 @@ from distill.graph import hooks, modes, operators, sites
 from distill.graph.arguments import Arguments
 from distill.graph.opened import control
 from distill.graph.program import Op
+from distill.graph.recording.reach import reaches_control_flow
 from distill.graph.running import draws
 from distill.graph.running.inputs import copied_inputs
 
@@ -22,6 +25,9 @@ from distill.graph.running.inputs import copied_inputs
 Handler = Callable[[Op, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 # Is shown each module's key and output.
 Observer = Callable[[str, Any], None]
+
+# By model. The search is slow beside a short run, and a copy is run many times.
+_has_control_flow: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class Interception(TorchFunctionMode):
@@ -46,8 +52,12 @@ class Interception(TorchFunctionMode):
         args, kwargs = copied_inputs(arguments)
         with ExitStack() as stack:
             stack.enter_context(draws.seeded(self._seed, draws.generators_of(model)))
-            if modes.compiler_is_loaded():
+            if model not in _has_control_flow:
+                _has_control_flow[model] = reaches_control_flow(model)
+            if _has_control_flow[model]:
                 stack.enter_context(control.intercepting())
+            elif modes.compiler_is_loaded():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             watched = hooks.module_keys(model) if self._ops or observe is not None else {}
             for module, key in hooks.first_keys(watched).items():
                 hooks.before_call(stack, module, partial(self._enter, key))
