@@ -126,9 +126,6 @@ def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function) if private.compiler_is_loaded() else function
 
 
-compiler_is_loaded = private.compiler_is_loaded
-
-
 class RandomState:
     """The state of PyTorch's default generators at one moment."""
 

@@ -18,6 +18,8 @@ from distill.errors import Unsupported
 
 # The packages that define `torch.cond` and its like.
 CONTROL_FLOW_PACKAGES = ("torch._higher_order_ops", "functorch.experimental")
+# The private modules that define tensors' methods, and decorators around stock functions.
+WRAPPER_MODULES = ("torch._tensor", "torch._jit_internal", "torch.utils._contextlib")
 # The modules that dispatch, differentiate, checkpoint or compile ops, and decide on no result.
 MACHINERY = (
     *CONTROL_FLOW_PACKAGES,
@@ -183,6 +185,27 @@ def wrapper_tensor(cls: type[Tensor], shape: Any, **options: Any) -> Any:
 def as_plain_tensors() -> AbstractContextManager[Any]:
     """Inside, no subclass's `__torch_function__` is asked."""
     return find("torch._C:DisableTorchFunctionSubclass")()  # type: ignore[no-any-return]
+
+
+# Tracing a step down to its kernels
+
+
+class _NoDispatchMode:
+    def __init__(self) -> None:
+        require(_DISPATCH_MODE, "A training graph")
+
+
+_DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
+DispatchMode: Any = find(_DISPATCH_MODE) or _NoDispatchMode
+
+
+def current_autograd_node() -> Any:
+    """The node whose backward pass is running, or None."""
+    return require("torch._C:_current_autograd_node", "A training graph")()
+
+
+def last_autograd_node_number() -> int:
+    return int(require("torch.autograd:_get_sequence_nr", "A training graph")()) - 1
 
 
 # Modules, the compiler and the hardware

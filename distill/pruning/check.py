@@ -16,15 +16,18 @@ from torch import Tensor, nn
 from distill.graph import attributes, trees
 from distill.graph.arguments import Arguments
 from distill.graph.program import Op, Value, values_in
+from distill.graph.running.inputs import copied_inputs
 from distill.graph.running.intercept import Interception
 from distill.graph.sizes import Size
-from distill.pruning.analysis import Run, in_mode, results_in
-from distill.pruning.removal import Kept, Removal
+from distill.pruning.analysis import results_in
+from distill.pruning.indices import selected, spread
+from distill.pruning.removal import Removal
+from distill.pruning.runs import Run, in_mode
 
 # Against the largest entry. Rounding stays far below this, or else the check is made in float64.
 TOLERANCE = 1e-4
-# For a model whose code refuses float64.
-_LOOSE_TOLERANCE = 2e-2
+# For a model whose code refuses float64: in float32, and in half precision.
+_SINGLE_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _SAMPLED = 2048
 # What a model fails with when its sizes do not fit.
 MISFITS = (RuntimeError, ValueError, AssertionError, IndexError, TypeError, KeyError)
@@ -37,20 +40,6 @@ class Failure(NamedTuple):
     # The module in which it showed.
     key: str
     what: str
-
-
-def selected(tensor: Tensor, kept: Kept) -> Tensor:
-    for axis, indices in kept.items():
-        tensor = tensor.index_select(axis, torch.tensor(indices, device=tensor.device))
-    return tensor
-
-
-def _spread(tensor: Tensor, kept: Kept, shape: torch.Size) -> Tensor:
-    """The reverse of `selected`, with zeros in the gaps."""
-    for axis, indices in kept.items():
-        whole = tensor.new_zeros([*tensor.shape[:axis], shape[axis], *tensor.shape[axis + 1 :]])
-        tensor = whole.index_copy(axis, torch.tensor(indices, device=tensor.device), tensor)
-    return tensor
 
 
 def paired(recorded: Any, live: Any, change: Callable[[Any, Any], Any]) -> Any:
@@ -88,7 +77,7 @@ class _Masking:
         if not narrows:
             return result
         return trees.map_tensors(
-            lambda x: _spread(x, removal.kept_in(value := next(values)), value.shape), result
+            lambda x: spread(x, removal.kept_in(value := next(values)), value.shape), result
         )
 
 
@@ -97,6 +86,11 @@ def sample(tensor: Tensor) -> tuple[torch.Size, Tensor] | None:
         return None
     places = torch.arange(min(tensor.numel(), _SAMPLED)) * 1_000_003 % max(tensor.numel(), 1)
     return tensor.shape, tensor.take(places.to(tensor.device)).cpu().double()
+
+
+def trace_of(output: Any) -> Trace:
+    """The trace of a model's output alone."""
+    return {("", 0): list(map(sample, trees.tensors_in(results_in(output))))}
 
 
 def first_difference(
@@ -117,6 +111,12 @@ def first_difference(
             if not torch.allclose(other[1], one[1], tolerance, tolerance * scale + floor, True):
                 return Failure(key, "it gives other values")
     return None
+
+
+def _first_failure(
+    traces: list[tuple[Trace, Trace]], tolerance: float, floor: float
+) -> Failure | None:
+    return next(filter(None, (first_difference(*pair, tolerance, floor) for pair in traces)), None)
 
 
 @contextmanager
@@ -165,8 +165,7 @@ class Check:
 
         with in_mode(model, run.training):
             output = interception.run(model, arguments, observe)
-        trace["", 0] = list(map(sample, trees.tensors_in(results_in(output))))
-        return trace
+        return trace | trace_of(output)
 
     def _traces(self, dtype: torch.dtype | None) -> list[tuple[Trace, Trace]] | Failure:
         found, traces = self._found, []
@@ -176,10 +175,14 @@ class Check:
         )
         for run in self._runs:
             names = {op.name for op in run.ops if op in found.masked or op in found.narrowed}
-            masking = Interception((x for x in run.ops if x.name in names), _Masking(self._removal))
-            arguments = trees.copy_tensors(run.arguments, lambda x: attributes.cast(x, dtype))
+            ops = (op for op in run.ops if op.name in names)
+            masking = Interception(ops, _Masking(self._removal), run.seed)
+            arguments = copied_inputs(run.arguments, lambda x: attributes.cast(x, dtype))
             pair = []
-            for model, interception in ((original, masking), (student, Interception())):
+            for model, interception in (
+                (original, masking),
+                (student, Interception(seed=run.seed)),
+            ):
                 try:
                     with _default_dtype(dtype):
                         pair.append(
@@ -192,18 +195,16 @@ class Check:
         return traces
 
     def failure(self) -> Failure | None:
-        def compare(traces: list[tuple[Trace, Trace]], tolerance: float, floor: float) -> Any:
-            failures = (first_difference(*pair, tolerance, floor) for pair in traces)
-            return next(filter(None, failures), None)
-
-        if isinstance(own := self._traces(None), Failure):
-            return own
-        if compare(own, TOLERANCE, 0) is None:
+        """A difference that may be rounding is looked at again, in the widest type that runs."""
+        if isinstance(traces := self._traces(None), Failure):
+            return traces
+        if _first_failure(traces, TOLERANCE, 0) is None:
             return None
-        wide = self._traces(torch.float64)
-        found: Failure | None = (
-            compare(own, _LOOSE_TOLERANCE, 0)
-            if isinstance(wide, Failure)
-            else compare(wide, TOLERANCE, math.ulp(1e6))
-        )
-        return found
+        if not isinstance(wide := self._traces(torch.float64), Failure):
+            return _first_failure(wide, TOLERANCE, math.ulp(1e6))
+        weights = (x for x in self._student.parameters() if x.is_floating_point())
+        if any(weight.dtype.itemsize < 4 for weight in weights):
+            if isinstance(wide := self._traces(torch.float32), Failure):
+                return _first_failure(traces, _HALF_TOLERANCE, 0)
+            traces = wide
+        return _first_failure(traces, _SINGLE_TOLERANCE, 0)

@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from distill.errors import InputError, NothingToPrune, PruningMismatch, nearest
+from distill.graph import attributes
 from distill.graph.arguments import Arguments, as_arguments, like_example
+from distill.graph.running.inputs import copied_inputs
 from distill.models import costs
 from distill.pruning import amounts, huggingface, naming
 from distill.pruning.amounts import Budget, Costs
@@ -20,6 +22,7 @@ from distill.pruning.groups import Group, Grouping
 from distill.pruning.importance import KINDS, Scores, TaskLoss, scores
 from distill.pruning.listing import Groups, Pruned
 from distill.pruning.plan import Plan
+from distill.pruning.reloading import ReloadCheck
 from distill.pruning.removal import Removal
 from distill.pruning.statistics import measure_norms
 
@@ -42,6 +45,7 @@ class Method:
     multiple: int | None = None
     recalibrate: bool = False
     more_inputs: Sequence[Any] = ()
+    progress: bool = True
 
     def __post_init__(self) -> None:
         if self.importance not in (None, *KINDS):
@@ -71,9 +75,16 @@ class Method:
         return self.importance or usual
 
 
-def _listed(batches: Any) -> list[Any]:
-    if batches is None or isinstance(batches, Tensor | Mapping):
-        return [] if batches is None else [batches]
+def _is_like(batches: Any, example: Arguments) -> bool:
+    """Whether `batches` is one object of the class that the model takes. A graph is iterable."""
+    return not isinstance(batches, Sequence) and any(type(batches) is type(x) for x in example[0])
+
+
+def _listed(batches: Any, example: Arguments) -> list[Any]:
+    if batches is None:
+        return []
+    if isinstance(batches, Tensor | Mapping) or _is_like(batches, example):
+        return [batches]
     found = list(islice(batches, MOST_BATCHES)) if isinstance(batches, Iterable) else []
     if not found or isinstance(batches, str):
         raise InputError("batches holds at least one batch, each like the example's inputs.")
@@ -84,19 +95,22 @@ class Pruner:
     def __init__(self, model: nn.Module, example_inputs: Any, method: Method) -> None:
         self.original, self.method = check_model(model), method
         self.example = as_arguments(example_inputs)
-        self._batches = _listed(method.batches)
-        self._inputs: list[Arguments] = [like_example(x, self.example) for x in self._batches]
+        self._examples = [self.example, *map(as_arguments, method.more_inputs)]
+        self.batches = _listed(method.batches, self.example)
+        self._inputs: list[Arguments] = [like_example(x, self.example) for x in self.batches]
         self._depth, self.model = Plan(), self.original
         if method.layers:
             measured = [] if method.scored_by == "magnitude" else self._inputs
-            self._depth = plan_depth(self.original, self.example, method.layers, measured)
+            self._depth = plan_depth(
+                self.original, self._examples, method.layers, measured, method.progress
+            )
             self.model = self._depth.shallower(self.original)
-        self.analysis = Analysis(self.model, [self.example, *map(as_arguments, method.more_inputs)])
+        self.analysis = Analysis(self.model, self._examples)
         self.grouping = Grouping(self.analysis)
 
     @cached_property
     def _scores(self) -> list[Scores]:
-        return scores(self.analysis, self.method.scored_by, self._batches, self.method.loss)
+        return scores(self.analysis, self.method.scored_by, self.batches, self.method.loss)
 
     @cached_property
     def costs(self) -> Costs:
@@ -107,7 +121,8 @@ class Pruner:
         """The FLOPs and parameters of the original, all its layers included."""
         own = dict[str, float](self.costs({}))
         if self._depth.layers:
-            flops = [costs.count_flops(x, self.example) for x in (self.original, self.model)]
+            models = map(attributes.runnable, (self.original, self.model))
+            flops = [costs.count_flops(model, copied_inputs(self.example)) for model in models]
             own["flops"] += flops[0] - flops[1]
         return own | {"parameters": costs.parameter_count(self.original)}
 
@@ -208,7 +223,9 @@ class Pruner:
         self._recalibrate(student)
         left = self.costs(parts)
         shares = {name: left[name] / max(self.whole[name], 1) for name in left}
-        return Pruned(student, plan, self.listing(parts), shares, removal.sizes)
+        names_read = set().union(*(run.program.names_read for run in self.analysis.runs))
+        reload_check = ReloadCheck(self._examples, names_read)
+        return Pruned(student, plan, self.listing(parts), shares, reload_check)
 
     def prune(self, wanted: Amounts) -> Pruned:
         """A checked student, from which something has gone."""

@@ -13,6 +13,7 @@ from distill.models import load_weights
 from distill.pruning import Plan, Pruned, recalibrate, sensitivities
 from distill.pruning.amounts import Budget
 from distill.pruning.pruner import Method, Pruner
+from distill.pruning.scratch import reinitialise
 from distill.pruning.verbs import check_amount, wanted_of
 from distill.train.files.folder import RunFolder
 from distill.train.files.journal import Journal
@@ -37,7 +38,12 @@ class Cutter:
         # Two samples show the channels as well as a whole batch does.
         self._example = Call(*route({key: x[:2] for key, x in self._batches[0].items()}))
         self._method = Method(
-            wishes.layers, wishes.importance, self._calls, None, wishes.multiple, wishes.recalibrate
+            layers=wishes.layers,
+            importance=wishes.importance,
+            batches=self._calls,
+            multiple=wishes.multiple,
+            recalibrate=wishes.recalibrate,
+            progress=setup.settings.progress,
         )
 
     def _saved(self) -> Path | None:
@@ -56,8 +62,7 @@ class Cutter:
             return student, plan
         with preserved_random_state():
             seed_everything(self._setup.seed)
-            for module in student.modules():
-                getattr(module, "reset_parameters", getattr(module, "_reset_parameters", list))()
+            reinitialise(student)
         return student, None
 
     def draft(self) -> tuple[nn.Module, Plan | None]:
@@ -109,7 +114,9 @@ class Cutter:
 
         def planned() -> tuple[Plan, str]:
             pruned, sensitivity = self._pruned()
-            journal.say("\n".join([pruned.summary, *pruned.groups.surprises()]))
+            journal.say(
+                "\n".join([pruned.summary, *pruned.groups.surprises(), *pruned.saving_advice])
+            )
             return pruned.plan, f"{pruned}\n\n{sensitivity}"
 
         if (path := self._saved()) is not None:

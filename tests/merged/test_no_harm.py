@@ -1,9 +1,11 @@
 """Merging leaves users' objects as they were: their weights' memory, and their other threads."""
 
 import copy
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -250,3 +252,10 @@ def test_cond_is_patched_only_for_a_model_that_has_one():
     student.register_forward_hook(lambda *_: seen.append(getattr(home, check.__name__)))
     merge(nn.Identity(), student, torch.ones(2))
     assert seen == [check]
+
+
+def test_only_one_module_reaches_for_pytorchs_private_functions():
+    package = Path(private.__file__).parents[1]
+    pattern = re.compile(r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]")
+    users = [x.name for x in package.rglob("*.py") if pattern.search(x.read_text())]
+    assert users == ["private.py"]

@@ -53,12 +53,6 @@ def _joined(tensors: Iterable[Tensor], digests: Iterable[bytes]) -> bytes:
     return xxhash.xxh3_128_digest(repr(parts).encode())
 
 
-def contents_of(tensors: Iterable[Tensor]) -> bytes:
-    """A hash that is the same on every device, for files. It copies each tensor to the host."""
-    listed = list(tensors)
-    return _joined(listed, (_hash(_memory(tensor)) for tensor in listed))
-
-
 def checksum(tensors: Sequence[Tensor]) -> bytes:
     """A hash of the tensors as they are now, made on their own devices."""
     return _joined(tensors, _digests(tensors))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from distill.graph import private, sites
+from distill.graph import sites
 
 KERNELS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _FORWARDS = frozenset(kind.forward.__code__ for kind in (nn.LSTM, nn.GRU, nn.RNN))
@@ -70,6 +70,3 @@ def run_by_layer(
         layers.append(steps)
     output = data.transpose(0, 1) if batch_first else data
     return (output, *map(torch.cat, zip(*finals, strict=True))), layers
-
-
-exportable_at_any_length = private.rnns_exportable_at_any_length

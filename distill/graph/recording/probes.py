@@ -71,6 +71,7 @@ def is_stateless(value: Any) -> bool:
         or issubclass(kind, _STATELESS)
         or kind.__module__ in _STATELESS_MODULES
         or kind.__name__ == "_tuplegetter"
+        or str(kind.__module__).startswith("distill.graph.")  # our own hooks and traced sizes
         or value is sys.stdout
         or value is sys.stderr
         or private.is_operator(value)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distill.graph import modes, operators, sites, trees
+from distill.graph import modes, operators, private, sites, trees
 from distill.graph.recording import c_calls
 from distill.graph.recording.references import (
     References,
@@ -26,8 +26,8 @@ from distill.graph.recording.state import State
 # Code in these modules is known by the names of its functions, and is not read.
 _KNOWN_MODULES = (
     *("torch.nn.modules.", "torch.nn.functional", "torch.nn.parameter", "torch.nn.utils.rnn"),
-    *("torch.functional", "torch._tensor", "torch._jit_internal", "torch.utils._contextlib"),
-    *("torch.autograd.grad_mode", "torch.amp.", "logging"),
+    *private.WRAPPER_MODULES,
+    *("torch.functional", "torch.autograd.grad_mode", "torch.amp.", "logging"),
 )
 # The methods of stock modules that only compute or look.
 _HARMLESS_METHODS = frozenset(

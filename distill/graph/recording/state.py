@@ -282,7 +282,7 @@ class State:
                 if type(item) not in trees.LITERALS:
                     yield item, origin.item(key)
         elif isinstance(value, (*_CONTAINERS, tuple, frozenset)):
-            for index, item in enumerate(value):
+            for index, item in enumerate(list(value)):
                 if type(item) not in trees.LITERALS:
                     yield item, origin.item(index)
 

@@ -7,46 +7,37 @@ from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from distill.graph import hooks, modes, operators, sites, trees
+from distill.graph import hooks, operators, private, sites
 from distill.graph.arguments import Arguments
-from distill.graph.opened import control, recurrent
+from distill.graph.opened import control
 from distill.graph.program import Op
+from distill.graph.recording.reach import reaches_control_flow
+from distill.graph.running import draws
+from distill.graph.running.inputs import copied_inputs
 
 # Stands in for one call: given its recorded op, the function, and the live arguments.
 Handler = Callable[[Op, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 # Is shown each module's key and output.
 Observer = Callable[[str, Any], None]
 
-# Where a function takes its rate of dropout.
-_DROPOUT = {
-    "scaled_dot_product_attention": (4, "dropout_p"),
-    "multi_head_attention_forward": (10, "dropout_p"),
-}
-_DRAWS = frozenset("rand randn rand_like randn_like bernoulli normal uniform".split())
-
-
-def _without_chance(name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Random numbers follow a tensor's shape, so two models of other widths never draw alike."""
-    place = (1, "p") if "dropout" in name else _DROPOUT.get(name)
-    if name in recurrent.KERNELS:
-        place = 5 if isinstance(args[3], bool) else 6, "dropout"
-    if place is not None and place[0] < len(args):
-        args = (*args[: place[0]], 0.0, *args[place[0] + 1 :])
-    elif place is not None and place[1] in kwargs:
-        kwargs = kwargs | {place[1]: 0.0}
-    result = func(*args, **kwargs)
-    return result.fill_(1) if name in _DRAWS else result
+# By model. The search is slow beside a short run, and a copy is run many times.
+_has_control_flow: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class Interception(TorchFunctionMode):
-    """One run, without dropout or other random draws of PyTorch's."""
+    """One run of a model's copy, without dropout, and with the draws that `seed` stands for."""
 
-    def __init__(self, ops: Iterable[Op] = (), handler: Handler | None = None) -> None:
+    def __init__(
+        self, ops: Iterable[Op] = (), handler: Handler | None = None, seed: int = 0
+    ) -> None:
         super().__init__()
+        self._seed, self._draws = seed, draws.PinnedDraws(seed)
         self._ops: dict[tuple[str, str, sites.Site], list[Op]] = defaultdict(list)
         for op in ops:
             self._ops[op.name, op.scope, op.site].append(op)
@@ -58,12 +49,17 @@ class Interception(TorchFunctionMode):
         self.scopes = [""]
 
     def run(self, model: nn.Module, arguments: Arguments, observe: Observer | None = None) -> Any:
-        args, kwargs = trees.copy_tensors(arguments, Tensor.clone)
+        args, kwargs = copied_inputs(arguments)
         with ExitStack() as stack:
-            stack.enter_context(modes.preserved_random_state())
-            if modes.compiler_is_loaded():
+            stack.enter_context(draws.seeded(self._seed, draws.generators_of(model)))
+            if model not in _has_control_flow:
+                _has_control_flow[model] = reaches_control_flow(model)
+            if _has_control_flow[model]:
                 stack.enter_context(control.intercepting())
-            for module, key in hooks.first_keys(hooks.module_keys(model)).items():
+            elif private.compiler_is_loaded():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            watched = hooks.module_keys(model) if self._ops or observe is not None else {}
+            for module, key in hooks.first_keys(watched).items():
                 hooks.before_call(stack, module, partial(self._enter, key))
                 hooks.after_call(stack, module, partial(self._leave, observe))
             self._root = sys._getframe()
@@ -101,5 +97,5 @@ class Interception(TorchFunctionMode):
             if recorded := self._ops.get(key):
                 op = recorded[self._turns[key] % len(recorded)]
                 self._turns[key] += 1
-                return self._handler(op, partial(_without_chance, name, func), args, kwargs)
-        return _without_chance(name, func, *args, **kwargs)
+                return self._handler(op, partial(self._draws.call, name, func), args, kwargs)
+        return self._draws.call(name, func, *args, **kwargs)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from distill.data.samples import Batch
 from distill.errors import DistillError, ExportError, MissingPackage
-from distill.graph.opened.recurrent import exportable_at_any_length
+from distill.graph.private import rnns_exportable_at_any_length
 from distill.models.weights import load_weights, save_weights
 from distill.optional import require
 from distill.train.routing import Route, main_output
@@ -70,7 +70,7 @@ def _huggingface(flat: _Flat, path: Path, *_: Any) -> Run:
 def _torch(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Run:
     inputs = flat.inputs(example)
     shapes = tuple({axis: torch.export.Dim.AUTO for axis in free if axis < x.ndim} for x in inputs)
-    with exportable_at_any_length():
+    with rnns_exportable_at_any_length():
         torch.export.save(torch.export.export(flat, inputs, dynamic_shapes=(shapes,)), path)
     again = torch.export.load(path).module()
     return lambda batch: again(*flat.inputs(batch))
@@ -167,6 +167,11 @@ def export(
                 if isinstance(error, DistillError)
                 else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             )
+            if kind == "huggingface" and hasattr(student, "save_pretrained"):
+                reason += (
+                    " If it was pruned, its config may not express it: export it as safetensors, "
+                    "and rebuild it with the run's plan.json."
+                )
             raise ExportError(
                 f"The export as {kind} failed, and nothing was kept. {reason}"
             ) from error
