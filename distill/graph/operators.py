@@ -43,8 +43,8 @@ _SHAPED_BY_SHAPES = frozenset(
 )
 # The same, as long as only the first argument is such a tensor.
 _SHAPED_BY_FIRST = frozenset(
-    """view reshape expand repeat flatten squeeze unsqueeze transpose permute t T mT contiguous detach
-    unflatten movedim swapaxes broadcast_to tile amax amin max min mean argsort data
+    """view reshape expand repeat flatten squeeze unsqueeze transpose permute t T mT contiguous
+    detach unflatten movedim swapaxes broadcast_to tile amax amin max min mean argsort data
     unbind split chunk narrow select flip roll pad tril triu diff cumsum sum all any argmax half
     double type cpu new_ones new_zeros new_full ones_like zeros_like full_like""".split()
 )

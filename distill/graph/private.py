@@ -204,6 +204,10 @@ def current_autograd_node() -> Any:
     return require("torch._C:_current_autograd_node", "A training graph")()
 
 
+def autograd_node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def last_autograd_node_number() -> int:
     return int(require("torch.autograd:_get_sequence_nr", "A training graph")()) - 1
 

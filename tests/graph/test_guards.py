@@ -1,4 +1,4 @@
-"""A teacher is copied only where all that its Python can read is guarded, and nothing is skipped."""
+"""A teacher is copied only where all that its Python can read is guarded. No write is skipped."""
 
 import collections
 import contextvars

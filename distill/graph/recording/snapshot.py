@@ -142,6 +142,7 @@ class Snapshot:
     def __init__(self) -> None:
         self._containers: list[_Container] = []
         self._variables: list[_Variable] = []
+        self._classes: list[type] = []
         self._conditions: list[Callable[[], Any]] = []
         # How many values a guard would compare.
         self.size = 0
@@ -163,6 +164,10 @@ class Snapshot:
     def add_condition(self, read: Callable[[], Any]) -> None:
         """A value that is guarded, though no run changes it."""
         self._conditions.append(read)
+
+    def add_library_class(self, kind: type) -> None:
+        """A class that is guarded, and never restored, since its library may patch it at any time."""
+        self._classes.append(kind)
 
     def collectors(self, roots: set[str]) -> list[Origin]:
         """The containers under these variables that have gained tensors."""
@@ -193,7 +198,10 @@ class Snapshot:
 
     def guard(self, is_same: Comparison = same) -> Callable[[], bool]:
         """A test, quick enough for every step, that all is still as it is now."""
-        every_view = [_views(entry.live) for entry in self._containers]
+        every_view = [
+            *(_views(entry.live) for entry in self._containers),
+            *map(_views, self._classes),
+        ]
         empty = [views[0] for views in every_view if not len(views[0])]
         filled = [view for views in every_view if len(views[0]) for view in views]
         reads = [variable.read for variable in self._variables] + self._conditions

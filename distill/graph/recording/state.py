@@ -238,7 +238,10 @@ class State:
         """Of a library's classes, only those that users patch are watched, and only their code."""
         name, is_library = kind.__name__, in_library(kind.__module__)
         if not is_library or issubclass(kind, nn.Module | Tensor | logging.Logger):
-            self.snapshot.add_container(kind, Origin(name, name), has_attributes=True)
+            if is_library:
+                self.snapshot.add_library_class(kind)
+            else:
+                self.snapshot.add_container(kind, Origin(name, name), has_attributes=True)
             for key, member in entries(kind).items():
                 origin = Origin(f"{name}.{key}", key, key)
                 if key.startswith("__") and isinstance(member, _CODE):  # Python calls it by itself

@@ -140,7 +140,7 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
 
     def _place(self) -> tuple[Place, int | None]:
         node = private.current_autograd_node()
-        number = None if node is None else node._sequence_nr()
+        number = None if node is None else private.autograd_node_number(node)
         if self.phase == "backward":
             return self.nodes.get(number, (("losses", "", ""), True))[0], number
         source = sites.where(sites.current_site(None)) if self.phase == "forward" else ""
