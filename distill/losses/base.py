@@ -50,6 +50,8 @@ class Loss(nn.Module):
     same_positions: ClassVar[bool] = True
     # Logits get no learned adapter: it would learn the classes in the student's place.
     on_logits: ClassVar[bool] = False
+    # Whether a sample's part of the value depends on which others share its batch.
+    depends_on_batch: ClassVar[bool] = False
     # The least number of axes besides batch and features.
     least_positions: ClassVar[int] = 0
     # How many variables a side it takes, as a list, at least and at most. None for one alone.

@@ -23,6 +23,7 @@ class CRD(Sized):
     """
 
     same_width = same_positions = False
+    depends_on_batch = True
     banks: Tensor
     # The log of each direction's partition function, which the first batch estimates.
     log_partitions: Tensor

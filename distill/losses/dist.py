@@ -30,7 +30,7 @@ class DIST(Loss):
     Every position of every sample is one member of the batch.
     """
 
-    on_logits = True
+    on_logits = depends_on_batch = True
 
     def __init__(
         self,

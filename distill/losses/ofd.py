@@ -28,6 +28,8 @@ class OFD(Loss):
     variable is a BatchNorm's output. Without them, it is the mean negative value in the batch.
     """
 
+    depends_on_batch = True
+
     def _tally(
         self,
         student: Tensor,

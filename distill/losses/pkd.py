@@ -20,6 +20,8 @@ def _standardised(features: Tensor, keep: Tensor | None, axis: int, count: Tenso
 class PKD(Loss):
     """Half the MSE, once each channel is standardised over the batch and its positions."""
 
+    depends_on_batch = True
+
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
         size = masks.positions(student, keep, axis)
         count = (student.new_zeros(()) + size).clamp(min=1)

@@ -160,6 +160,7 @@ class ReviewKD(Sized):
     """
 
     same_width, least_positions = False, 1
+    depends_on_batch = True
     takes_list = 1, math.inf
 
     def _make_weights(self, student: Sequence[int], teacher: Sequence[int], positions: int) -> None:

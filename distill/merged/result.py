@@ -1,6 +1,7 @@
 """What a merged program returns."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -47,6 +48,8 @@ class Result:
     counts: dict[str, Tensor] = field(default_factory=dict)
     # Each term's factor in `loss` at this step, schedule and balancing included.
     weights: dict[str, float | Tensor] = field(default_factory=dict)
+    # The terms that were balanced on this call alone, or that compare its samples with each other.
+    unshareable: frozenset[str] = field(default=frozenset(), repr=False)
 
     def share(self, totals: Mapping[str, float | Tensor]) -> Tensor:
         """This call's part of the loss of a larger batch, whose terms have the counts `totals`.
@@ -55,6 +58,12 @@ class Result:
         """
         if missing := self.sums.keys() - totals.keys():
             raise InputError(f"share() needs the total count of the term '{min(missing)}' too.")
+        if alone := self.unshareable & self.sums.keys():
+            warnings.warn(
+                f"The terms {sorted(alone)} depend on the whole batch, and have seen only this "
+                "part of it. Run the parts within merged.terms.one_batch().",
+                stacklevel=2,
+            )
         parts = []
         for name, total in self.sums.items():
             count = torch.as_tensor(totals[name], device=total.device)

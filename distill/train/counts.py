@@ -22,7 +22,9 @@ _BY_POSITION = (losses.KD, losses.SoftLabel, losses.JSD, losses.Cosine, losses.V
 
 def stacked(counts: Sequence[Tensor | int], device: torch.device) -> Tensor:
     own = (
-        x.float() if isinstance(x, Tensor) else torch.full((), float(x), device=device)
+        x.to(device, torch.float32)
+        if isinstance(x, Tensor)
+        else torch.full((), float(x), device=device)
         for x in counts
     )
     return torch.stack(list(own))
@@ -56,6 +58,8 @@ def planned(merged: Merged, term: Term, part: Part, padded: bool) -> Tensor | in
         mask = mask.reshape(len(mask), -1).any(1)
     if isinstance(loss, losses.CrossEntropy | losses.Task | losses.ModelLoss):
         return of_labels(loss, batch[ends.target], mask) if ends.target else 1
+    if link.depends_on_batch:  # its parts are rehearsed in any case
+        return None
     variable = merged.variables.get(ends.student[0])
     if variable is None or ends.target or any(x.kind == "branch" for x in merged.blocks):
         return None

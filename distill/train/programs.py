@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from distill.data.batches import Part
 from distill.data.samples import LABELS, Batch
 from distill.data.views import TEACHER
 from distill.graph.arguments import Call
-from distill.graph.modes import frozen
 from distill.losses import Task
 from distill.merged import Merged, Result, merge
+from distill.merged.terms.splitting import SplitBatch
+from distill.merged.terms.term import Terms
 from distill.train import counts
 from distill.train.devices.ranks import Ranks
 from distill.train.routing import Route, main_output
@@ -55,20 +57,29 @@ class Program(nn.Module):
         args, keywords = self.route(batch)
         return self.model(*args, **keywords)
 
-    def counted(self, result: Result, part: Part) -> Tensor:
-        zero = result.loss.new_zeros((), dtype=torch.long)
-        own = [result.counts.get(name, zero) for name in self.term_names()]
-        return torch.stack([count.to(torch.float32) for count in own]) * bool(part.size)
+    def split(self, ranks: Ranks) -> SplitBatch:
+        """The context of a step that has several parts, or runs on several ranks."""
+        raise NotImplementedError
 
-    def fractions(self, parts: Sequence[Part], ranks: Ranks, device: torch.device) -> Tensor:
-        """`[parts, terms]`: each part's share of each term's count in the whole step."""
-        planned = [self.planned_counts(part) for part in parts]
-        if None in planned:  # only a run can tell
-            with frozen(self):
-                table = torch.stack([self.counted(self(self.result, x.batch), x) for x in parts])
+    def counted(self, by_term: Mapping[str, Tensor], part: Part, device: torch.device) -> Tensor:
+        """A part's counts in the terms' order: 0 for one that was skipped, and in a filler."""
+        by_term = by_term if part.size else {}
+        return counts.stacked([by_term.get(name, 0) for name in self.term_names()], device)
+
+    def fractions(
+        self, parts: Sequence[Part], split: SplitBatch, ranks: Ranks, device: torch.device
+    ) -> Tensor:
+        """Prepare a step. Returns each part's share of each term's count, as `[parts, terms]`."""
+        planned = [row for part in parts if (row := self.planned_counts(part)) is not None]
+        must_run = len(planned) < len(parts)
+        runs = [partial(self, self.result, part.batch) for part in parts]
+        fillers = [index for index, part in enumerate(parts) if not part.size]
+        rehearsed = split.prepare(runs, fillers, count=must_run)
+        if must_run:
+            rows = [self.counted(*pair, device) for pair in zip(rehearsed, parts, strict=True)]
         else:
-            table = torch.stack([counts.stacked(row or (), device) for row in planned])
-        return ranks.fractions(table)
+            rows = [counts.stacked(row, device) for row in planned]
+        return ranks.fractions(torch.stack(rows))
 
 
 class Supervised(Program):
@@ -78,6 +89,9 @@ class Supervised(Program):
 
     def term_names(self) -> list[str]:
         return [LABELS]
+
+    def split(self, ranks: Ranks) -> SplitBatch:
+        return SplitBatch(Terms(self.model))
 
     def result(self, batch: Batch) -> Result:
         output = self.output(batch)
@@ -125,6 +139,9 @@ class Distilled(Program):
 
     def term_names(self) -> list[str]:
         return [term.name for term in self.merged.terms.active()]
+
+    def split(self, ranks: Ranks) -> SplitBatch:
+        return SplitBatch(self.merged.terms, ranks.all_reduce if ranks.count > 1 else None)
 
     def call(self, batch: Batch, for_losses: bool = True) -> Call:
         args, keywords = self.route(batch)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from distill.data.batches import Part
 from distill.errors import TrainingError
 from distill.merged import Result
+from distill.merged.terms.splitting import SplitBatch
 from distill.train.devices.hardware import Hardware
 from distill.train.devices.ranks import Ranks, reshard
 from distill.train.programs import Program
@@ -49,15 +51,18 @@ class Stepper:
             self._seen[name].append((self._step, total.detach(), result.counts[name]))
         self.weights |= result.weights
 
-    def _loss(self, part: Part, fractions: Tensor | None) -> Tensor:
+    def _loss(self, part: Part, fractions: Tensor | None, split: SplitBatch | None) -> Tensor:
+        """`fractions` is None for a rank's only part, and `split` too if there is one rank."""
         program, ranks = self._program, self._ranks
-        result = program.result(part.batch)
+        if fractions is None and split is not None:
+            result = split.run_only_part(partial(program.result, part.batch), part.size > 0)
+            counts = program.counted(result.counts, part, self._hardware.device)
+            fractions = ranks.fractions(counts[None])[0]
+        else:
+            result = program.result(part.batch)
         if part.size:
             self._note(result)
         loss = result.loss
-        if fractions is None and ranks.count > 1:
-            counts = program.counted(result, part).to(self._hardware.device)
-            fractions = ranks.fractions(counts[None])[0]
         if fractions is not None and result.terms:
             # The ranks' gradients are averaged, and these shares must add up.
             shares = dict(zip(self._names, fractions * ranks.count, strict=True))
@@ -74,12 +79,22 @@ class Stepper:
         return loss
 
     def backward(self, step: int, parts: Sequence[Part], scaler: torch.amp.GradScaler) -> None:
-        hardware, root, self._step = self._hardware, self._root, step
-        parts = [Part(hardware.moved(part.batch), part.size) for part in parts]
+        self._step = step
+        parts = [Part(self._hardware.moved(part.batch), part.size) for part in parts]
+        if len(parts) == 1 and self._ranks.count == 1:
+            self._run_parts(parts, None, scaler)
+        else:
+            with self._program.split(self._ranks) as split:
+                self._run_parts(parts, split, scaler)
+
+    def _run_parts(
+        self, parts: Sequence[Part], split: SplitBatch | None, scaler: torch.amp.GradScaler
+    ) -> None:
+        hardware, root = self._hardware, self._root
         table: Any = [None]
-        if len(parts) > 1:
+        if len(parts) > 1 and split is not None:
             with hardware.autocast():
-                table = self._program.fractions(parts, self._ranks, hardware.device)
+                table = self._program.fractions(parts, split, self._ranks, hardware.device)
             if self._sharded:
                 reshard(root)
         for index, (part, fractions) in enumerate(zip(parts, table, strict=True)):
@@ -89,7 +104,7 @@ class Stepper:
             waits = index < len(parts) - 1 and isinstance(root, DistributedDataParallel)
             with root.no_sync() if waits else nullcontext():
                 with hardware.autocast():
-                    loss = root(self._loss, part, fractions)
+                    loss = root(self._loss, part, fractions, split)
                 scaler.scale(loss).backward()
 
     def read(self, flags: Sequence[float]) -> Reading:

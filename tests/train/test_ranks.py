@@ -19,10 +19,12 @@ from tests.train.test_resume import at_step
 pytestmark = pytest.mark.filterwarnings("ignore:The teacher's accuracy")
 # In the first stage, no loss reaches the head, nor the output of the block that it reads from.
 STAGES = {"hints": Stage(1, losses=["state", "inner"]), "rest": Stage(2, freeze="cell")}
+BALANCED = partial(problems.attach, balance=True)
 RUNS = {
-    "plain": {"baseline": True},
+    "plain": {"baseline": True, "losses": BALANCED},
     "everything": {
         "accumulate": 3,
+        "losses": BALANCED,
         "stages": STAGES,
         "pretrain": Stage(1),
         "ema": 0.5,
@@ -63,7 +65,8 @@ def test_ranks_equal_one_process(tmp_path, device, strategy):
     count = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     scores = launch(partial(on_each_rank, tmp_path, device, strategy), count)
     for name, settings in RUNS.items():
-        expected = problems.trainer(tmp_path / f"one-{name}", device=device, **settings).fit()
+        whole = settings | {"accumulate": 1}
+        expected = problems.trainer(tmp_path / f"one-{name}", device=device, **whole).fit()
         close(*(load_file(tmp_path / x / "student.safetensors") for x in (name, f"one-{name}")))
         for model, own in expected.items():
             assert scores[name][model] == pytest.approx(

@@ -25,54 +25,108 @@ def squares(gradient: Tensor, variable: Tensor) -> Tensor:
     return torch.stack([*lengths, counts.sum().to(lengths[0])])
 
 
-def _influence(tally: Tally, variables: Sequence[Tensor], measured: Tensor | None) -> Tensor:
-    """|gradient| x |variable|: how much the loss would change if the variable doubled, at most.
+def _measurement(tally: Tally, variables: Sequence[Sequence[Tensor]], fused: Any) -> Tensor:
+    """Numbers that add up over the parts of a batch, and then give the influence.
 
-    Neither the loss's scale nor the variable's matters once it is divided by this.
+    They are each variable's `squares`, the influence of any scalars, and the term's count.
     """
     # The sum's gradient, because in half precision a mean's may round to zero.
     summed = tally.sum
-    each = [measured]
-    if measured is None:
-        gradients = torch.autograd.grad(summed, variables, retain_graph=True, allow_unused=True)
-        each = [
-            squares(*pair) for pair in zip(gradients, variables, strict=True) if pair[0] is not None
-        ]
-    total = summed.new_zeros(())
-    for slope, size, count in (own.sqrt() for own in each if isinstance(own, Tensor)):
-        total += slope * size.maximum(count * _LEAST_SIZE)
-    return Tally(total, tally.size).mean
+    by_variable = [summed.new_zeros(3) for _ in variables] if fused is None else [fused]
+    scalars = summed.new_zeros(())
+    if fused is None:
+        owned = [(index, x) for index, tensors in enumerate(variables) for x in tensors]
+        tensors = [tensor for _, tensor in owned]
+        gradients = torch.autograd.grad(summed, tensors, retain_graph=True, allow_unused=True)
+        for (index, tensor), gradient in zip(owned, gradients, strict=True):
+            if gradient is not None and tensor.ndim:
+                by_variable[index] = by_variable[index] + squares(gradient, tensor)
+            elif gradient is not None:  # a model's own loss: a mean over the part, not a slice
+                scalars = scalars + _change(squares(gradient, tensor))
+    count = torch.zeros_like(scalars) + tally.size
+    return torch.cat([*by_variable, torch.stack([scalars, count])])
+
+
+def _change(squared: Tensor) -> Tensor:
+    """|gradient| x |variable|: how much the sum would change if the variable doubled, at most."""
+    slope, size, count = squared.sqrt().unbind(-1)
+    return slope * size.maximum(count * _LEAST_SIZE)
+
+
+def _influence(measurement: Tensor) -> Tensor:
+    """Neither the loss's scale nor the variable's matters once it is divided by this."""
+    total = _change(measurement[:-2].view(-1, 3)).sum() + measurement[-2]
+    return Tally(total, measurement[-1]).mean
 
 
 class Balance(nn.Module):
-    """Gives one over a running mean of a term's influence on the student's variables."""
+    """Gives one over a running mean of a term's influence on the student's variables.
+
+    Each call is a batch, unless it is held: the calls are then the parts of one, share a factor,
+    and count once.
+    """
 
     # Zero until there has been something to measure.
     influence: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, variables: int) -> None:
+        """`variables` is how many of the student's the term reads."""
         super().__init__()
         self.register_buffer("influence", torch.zeros((), dtype=torch.float32))
         self.calls = 0
+        self._length = 3 * variables + 2
+        # While it is held: the parts' measurements, whether to add to them, and if any part ran.
+        self._parts: list[Tensor] | None = None
+        self.collects = self.has_run = False
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether the next batch is measured."""
+        return self.training and (self.calls < _EVERY or (self.calls + 1) % _EVERY == 0)
 
     @property
     def is_due(self) -> bool:
         """Whether the next call measures."""
-        return self.training and (self.calls < _EVERY or (self.calls + 1) % _EVERY == 0)
+        return self.is_scheduled and (self._parts is None or self.collects)
 
     @property
     def factor(self) -> Tensor:
         return torch.where(self.influence > 0, self.influence, 1).reciprocal_()
 
-    def forward(self, tally: Tally, variables: Sequence[Tensor], measured: Any = None) -> Tensor:
-        """`measured` has the `squares`, if the variable does not exist whole."""
-        if self.training and tally.unscaled.requires_grad and variables:
-            is_due, self.calls = self.is_due, self.calls + 1
-            if is_due:
-                old, new = self.influence, _influence(tally, variables, measured).to(self.influence)
-                mixed = torch.where(old > 0, old.lerp(new, max(1 / self.calls, _LEAST_RATE)), new)
-                old.copy_(torch.where(new.isfinite() & (new > 0), mixed, old))
+    def forward(
+        self, tally: Tally, variables: Sequence[Sequence[Tensor]], fused: Any = None
+    ) -> Tensor:
+        """`variables` has each one's tensors; `fused`, the `squares` of one that is not whole."""
+        if not (self.training and tally.unscaled.requires_grad and any(variables)):
+            return self.factor
+        if self._parts is None:
+            if self.is_due:
+                self.update(_measurement(tally, variables, fused))
+            self.calls += 1
+        else:
+            if self.is_due:
+                self._parts.append(_measurement(tally, variables, fused).to(self.influence))
+            self.has_run = True
         return self.factor
+
+    def update(self, measurement: Tensor) -> None:
+        """Move the running mean towards the influence on one whole batch."""
+        old, new = self.influence, _influence(measurement).to(self.influence)
+        rate = max(1 / (self.calls + 1), _LEAST_RATE)
+        mixed = torch.where(old > 0, old.lerp(new, rate), new)
+        old.copy_(torch.where(new.isfinite() & (new > 0), mixed, old))
+
+    def hold(self) -> None:
+        self._parts, self.collects, self.has_run = [], False, False
+
+    def collected(self) -> Tensor:
+        """The measurement of all the parts since `hold`; zeros if the term ran in none."""
+        return sum(self._parts or (), self.influence.new_zeros(self._length))
+
+    def release(self, counts: bool) -> None:
+        self._parts = None
+        if counts:
+            self.calls += 1
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Only the device: half precision could not hold every scale.

@@ -15,6 +15,7 @@ from distill.errors import InputError
 from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
 from distill.losses.base import widened
 from distill.merged.inputs import Declared
+from distill.merged.terms.mates import BatchMates
 from distill.merged.terms.pairing import Pairing
 
 # After a mask's name: a whole sample counts if any of its positions does.
@@ -108,6 +109,14 @@ class Link(nn.Module):
         self._pairings = list(pairings)
         self._built_in = is_built_in(loss)
         self._takes_mask = "mask" in Declared.of(loss).names
+        # While a batch is run in parts: the other parts, if its loss needs them.
+        self.mates: BatchMates | None = None
+
+    @property
+    def depends_on_batch(self) -> bool:
+        """Whether its loss on a sample depends on the others. OFD's does not, given a BatchNorm."""
+        is_coupled = isinstance(self.loss, Loss) and self.loss.depends_on_batch
+        return is_coupled and self._built_in and not self.ends.weights
 
     @property
     def classes(self) -> int | None:
@@ -160,6 +169,8 @@ class Link(nn.Module):
             return self._users_loss(found, more)
         assert isinstance(loss, Loss)
         more |= {keyword: variables[name] for keyword, name in ends.weights.items()}
+        if self.mates is not None:
+            return self.mates.tally(loss, found[0][0], **more)
         columns: Any = zip(*(each for each, _ in found), strict=True)
         aligned: Any = map(list, columns) if ends.listed else found[0][0]
         student, other, keep, axis = aligned

@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from distill.merged.terms.balance import Balance, squares
 from distill.merged.terms.fusing import Request, fuse
 from distill.merged.terms.links import Link
 from distill.merged.terms.optimizers import Clock
+from distill.merged.terms.splitting import AllReduce, SplitBatch
 from distill.schedules import Setting, value_at
 
 # The tally and the measure of each link that was computed with its head.
@@ -35,7 +38,7 @@ class Term(nn.Module):
         # The call that made it, to know a repeat by.
         self.call = ""
         self.links = nn.ModuleList(links)
-        self.balance = Balance() if balance else None
+        self.balance = Balance(len(links[0].ends.student)) if balance else None
         self._links = list(links)
 
     def all_links(self) -> list[Link]:
@@ -49,6 +52,10 @@ class Term(nn.Module):
     def adapter(self) -> nn.Module | None:
         """That of its first variable and teacher."""
         return next(iter(self._links[0].adapters), None)
+
+    @property
+    def depends_on_batch(self) -> bool:
+        return any(link.depends_on_batch for link in self._links)
 
     @property
     def scheduled(self) -> bool:
@@ -126,12 +133,15 @@ class Term(nn.Module):
             tally = Tally(mean * tally.size / sum(link.share for link in links), tally.size)
         if self.balance is None:
             return tally, self._weight(clock)
-        own = trees.tensors_in([variables[name] for name in links[0].ends.student])
-        measured = fused[links[0]][1] if links[0] in fused else None
-        own = [x for x in own if x.requires_grad]
-        return tally, self.balance(
-            tally, own if links[0] in fused else computed(own), measured
-        ) * self._weight(clock)
+        tensors = [
+            [x for x in trees.tensors_in([variables[name]]) if x.requires_grad]
+            for name in links[0].ends.student
+        ]
+        if links[0] in fused:
+            factor = self.balance(tally, tensors, fused[links[0]][1])
+        else:
+            factor = self.balance(tally, computed(tensors))
+        return tally, factor * self._weight(clock)
 
 
 def _key(term: Term) -> str:
@@ -146,12 +156,18 @@ class Terms(nn.Module):
         super().__init__()
         self.clock = Clock(student)
         self._reported: set[str] = set()
+        self._unshareable = frozenset[str]()
+        # The batch that the calls are parts of, if they are.
+        self.split: SplitBatch | None = None
 
     def add(self, term: Term) -> None:
         self.add_module(_key(term), term)
+        if term.balance is not None or term.depends_on_batch:
+            self._unshareable |= {term.name}
 
     def remove(self, term: Term) -> None:
         del self._modules[_key(term)]
+        self._unshareable -= {term.name}
 
     def free_names(self, loss: Any, name: str | None, parts: list[str] | None) -> list[str]:
         """For a new term, or for one on each of the `parts`."""
@@ -179,13 +195,41 @@ class Terms(nn.Module):
     def active(self) -> list[Term]:
         return [term for term in self.all() if term.active]
 
+    @contextmanager
+    def one_batch(
+        self,
+        run: Callable[[Any], Result],
+        parts: Sequence[Any],
+        all_reduce: AllReduce | None = None,
+    ) -> Iterator[None]:
+        """Make the merged program's calls within this context the parts of one batch.
+
+        With `result.share(totals)`, the update is then the whole batch's, also for balanced terms
+        and for losses that compare samples with each other.
+
+        Args:
+            run: Calls the merged program on a part. It serves for rehearsals, which are undone.
+            parts: This rank's parts, in the order in which they will be run.
+            all_reduce: With several ranks, `torch.distributed.all_reduce`.
+        """
+        with SplitBatch(self, all_reduce) as batch:
+            batch.prepare([partial(run, part) for part in parts])
+            yield
+
     def _scheduled(self) -> bool:
         return any(term.scheduled for term in self.all())
 
     def forward(
         self, variables: Mapping[str, Any], inputs: Mapping[str, Any], output: Any
     ) -> Result:
+        if self.split is not None:
+            self.split.next_part()
         result = self.weighted(variables, inputs, output)
+        if self.split is None:
+            result.unshareable = self._unshareable
+        elif self.split.is_rehearsing:
+            result.skipped = ()  # the real run reports them
+            return result
         if not torch.compiler.is_compiling():
             self._watch(result)
         return result

@@ -52,11 +52,15 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Add `tensor` up over the ranks, in place. This does not make the host wait."""
+        if self.count > 1:
+            distributed.all_reduce(tensor)
+
     def fractions(self, counts: Tensor) -> Tensor:
         """`[parts, terms]` over each term's total in all parts and ranks; 0 where that is 0."""
         totals = counts.sum(0)
-        if self.count > 1:
-            distributed.all_reduce(totals)  # which does not make the host wait
+        self.all_reduce(totals)
         return counts / torch.where(totals > 0, totals, 1)
 
     def share(self, tensors: Iterable[Tensor]) -> None:

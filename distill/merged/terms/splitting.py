@@ -1,0 +1,160 @@
+"""One batch that is run in parts or on several ranks, with the terms of the whole batch."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+
+from distill.errors import Unsupported
+from distill.losses.base import Sized
+from distill.merged.result import Result
+from distill.merged.terms.mates import BatchMates
+from distill.merged.terms.rehearsing import rehearsal
+
+if TYPE_CHECKING:
+    from distill.merged.terms.term import Term, Terms
+
+# Runs the merged program on one part.
+RunPart = Callable[[], Result]
+# Adds a tensor up over the ranks, in place.
+AllReduce = Callable[[Tensor], Any]
+
+
+def _check_splittable(terms: Sequence["Term"]) -> None:
+    """Refuse a loss whose weights or state would see a batch once for each of its parts."""
+    for term in terms:
+        if isinstance(term.loss, Sized) and term.depends_on_batch:
+            raise Unsupported(
+                f"The loss '{term.name}' keeps statistics of its batch, so a batch that is run in "
+                "parts would give another update. Use accumulate=1 and a smaller batch_size."
+            )
+
+
+class SplitBatch:
+    """A context in which all calls of a merged program are parts of one batch.
+
+    A balanced term gets one factor for all the parts, and a loss that compares samples gets all
+    the samples of this rank. Call `prepare`, and then run the same parts in the same order.
+    """
+
+    def __init__(self, terms: "Terms", all_reduce: AllReduce | None = None) -> None:
+        self._terms, self._all_reduce = terms, all_reduce
+        active = terms.active()
+        self._balances = {term.name: term.balance for term in active if term.balance is not None}
+        self._coupled = [x for term in active for x in term.all_links() if x.depends_on_batch]
+        self._calls = 0
+        self.is_rehearsing = False
+
+    def __enter__(self) -> Self:
+        self._terms.split = self
+        for balance in self._balances.values():
+            balance.hold()
+        if self._coupled and self._all_reduce is not None:
+            names = [term.name for term in self._terms.active() if term.depends_on_batch]
+            warnings.warn(
+                f"The losses {names} compare only the samples that share a rank, so their update "
+                "depends on the number of ranks.",
+                stacklevel=1,
+            )
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._terms.split = None
+        for link in self._coupled:
+            link.mates = None
+        ran = [balance.has_run for balance in self._balances.values()]
+        if ran and error is None:
+            ran = self._on_any_rank(ran)
+        for balance, has_run in zip(self._balances.values(), ran, strict=True):
+            balance.release(counts=has_run)
+
+    def _on_any_rank(self, flags: list[bool]) -> list[bool]:
+        """The ranks must agree on which steps measure, even where one skips a term."""
+        if self._all_reduce is None:
+            return flags
+        device = next(iter(self._balances.values())).influence.device
+        votes = torch.tensor(flags, dtype=torch.float32).to(device, non_blocking=True)
+        self._all_reduce(votes)
+        return flags if all(flags) else (votes > 0).tolist()  # reading waits for the device
+
+    def next_part(self) -> None:
+        """Called at the start of each call's terms."""
+        for link in self._coupled:
+            if link.mates is not None:
+                link.mates.current = self._calls
+        self._calls += 1
+
+    def prepare(
+        self, parts: Sequence[RunPart], fillers: Collection[int] = (), count: bool = False
+    ) -> list[dict[str, Tensor]]:
+        """Rehearse the parts, if any term needs that on this step.
+
+        Args:
+            fillers: The numbers of the parts that only keep this rank in step with the others.
+            count: Rehearse in any case. Returns each part's counts; else maybe an empty list.
+        """
+        counts: list[dict[str, Tensor]] = []
+        if self._coupled and len(parts) > 1:
+            _check_splittable(self._terms.active())
+            every = [BatchMates() for _ in self._coupled]
+            for link, mates in zip(self._coupled, every, strict=True):
+                link.mates = mates
+
+            def collect(is_real: bool) -> None:
+                for mates in every:
+                    mates.collects = is_real
+
+            counts = self._rehearse(parts, fillers, collect, gradients=False)
+        if any(balance.is_scheduled for balance in self._balances.values()):
+            counts = self._rehearse(parts, fillers, self._measure, gradients=True)
+            self._update_balances()
+        elif count and not counts:
+            counts = self._rehearse(parts, fillers, lambda _: None, gradients=False)
+        return counts
+
+    def run_only_part(self, run: RunPart, is_real: bool) -> Result:
+        """Run this rank's one part, with no rehearsal. Its `weights` are the whole batch's."""
+        due = {name: x for name, x in self._balances.items() if x.is_scheduled}
+        if not due:
+            return run()
+        old_factors = {name: balance.factor for name, balance in due.items()}
+        self._measure(is_real)
+        result = run()
+        self._measure(False)
+        self._update_balances()
+        for name in due.keys() & result.weights.keys():
+            result.weights[name] = result.weights[name] / old_factors[name] * due[name].factor
+        return result
+
+    def _rehearse(
+        self,
+        parts: Sequence[RunPart],
+        fillers: Collection[int],
+        listen: Callable[[bool], None],
+        gradients: bool,
+    ) -> list[dict[str, Tensor]]:
+        """Each part's counts. `listen` is told before each part whether it is a real one."""
+        counts = []
+        self.is_rehearsing = True
+        with rehearsal(self._terms.clock.student, self._terms), torch.set_grad_enabled(gradients):
+            for index, run in enumerate(parts):
+                listen(index not in fillers)
+                counts.append(run().counts)
+        listen(False)
+        self._calls, self.is_rehearsing = 0, False
+        return counts
+
+    def _measure(self, is_on: bool) -> None:
+        for balance in self._balances.values():
+            balance.collects = is_on
+
+    def _update_balances(self) -> None:
+        due = [balance for balance in self._balances.values() if balance.is_scheduled]
+        measurements = [balance.collected() for balance in due]
+        pooled = torch.cat(measurements)
+        if self._all_reduce is not None:
+            self._all_reduce(pooled)
+        for balance, total in zip(due, pooled.split(list(map(len, measurements))), strict=True):
+            balance.update(total)
