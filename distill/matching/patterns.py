@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+from torch import nn
+
 from distill.errors import ALL_VARIABLES, UnknownVariable, nearest
 from distill.graph.hooks import OUTPUT
+from distill.graph.naming import siblings
 from distill.graph.naming.names import Names
 
 Item = TypeVar("Item")
@@ -34,9 +37,32 @@ def matches(pattern: str, names: Names) -> list[str]:
         known = {name: x for name, x in known.items() if x.call is None or x.call.key != OUTPUT}
     kinds = ("module", "op", "input"), ("parameter",)
     for wanted, kind in ((pattern, kinds[0]), (pattern + "[0]", kinds[0]), (pattern, kinds[1])):
-        if found := [name for name, x in known.items() if x.kind in kind and _fits(wanted, name)]:
-            return found
+        if fitting := [name for name, x in known.items() if x.kind in kind and _fits(wanted, name)]:
+            return fitting if kind == kinds[1] else _with_skipped(wanted, fitting, names)
     return []
+
+
+def misses_layers(pattern: str, names: Names) -> bool:
+    """Whether it is about a module with weights that no run so far has reached."""
+    stem = re.split(r"[/:@\[]", pattern)[0]
+    for key, module in names.modules.items():
+        if not names.has_run(key) and _fits(stem, key):
+            has_weights = next(module.parameters(), None) is not None
+            if has_weights and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+                return True
+    return False
+
+
+def _with_skipped(pattern: str, fitting: list[str], names: Names) -> list[str]:
+    """With the layers that the example skipped, each in its place."""
+    skipped = []
+    if misses_layers(pattern, names) and siblings.may_skip_layers(names):
+        alike = {x for name in fitting for x in siblings.same_name_in_siblings(name, names)}
+        skipped = [x for x in sorted(alike - set(fitting)) if _fits(pattern, x) and names.has(x)]
+    in_example = {call.key for call in names.program.calls}
+    if not skipped and in_example.issuperset(map(names.key_of, fitting)):
+        return fitting
+    return siblings.in_order_of_modules(fitting + skipped, names)
 
 
 def expand(name: str, names: Names) -> list[str]:

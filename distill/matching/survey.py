@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import nn
 
 from distill.graph.model import Model
+from distill.graph.naming import siblings
 from distill.graph.naming.names import Variable
 from distill.layout import ATTENTION, UNKNOWN
 from distill.matching.endings import find_endings
@@ -91,7 +92,28 @@ class Survey:
         # Not where the batch has been cut into windows or merged with another axis.
         batches = {x.shape[x.layout.axes.index("b")] for x in known[:1] + known[-1:]}
         self._known = [x for x in known if x.shape[x.layout.axes.index("b")] in (*batches, -1)]
-        self.groups = self._images() + self._sequences() or self._vectors()
+        groups = self._images() + self._sequences() or self._vectors()
+        self.groups = list(map(self._with_skipped_layers, groups))
+
+    def _with_skipped_layers(self, group: Group) -> Group:
+        """A run of repeated layers, with those that the example skipped and a batch may reach."""
+        names, first = self.model.names, group.variables[0]
+        parent = _key(first).rstrip("0123456789")
+        is_run = all(_key(x).removeprefix(parent).isdigit() for x in group.variables)
+        if group.kind != "layer" or not is_run:
+            return group
+        by_name = {x.name: x for x in group.variables}
+        in_example = {call.key for call in names.program.calls}
+        skipped = [
+            name
+            for name in siblings.same_name_in_siblings(first.name, names)
+            if name.startswith(parent) and names.key_of(name) not in in_example
+        ]
+        if not skipped or not siblings.may_skip_layers(names):
+            return group
+        by_name |= {name: replace(first, name=name) for name in skipped}
+        order = siblings.in_order_of_modules(list(by_name), names)
+        return replace(group, variables=[by_name[name] for name in order])
 
     def _as_a_loss_sees_it(self, variable: Variable) -> Variable:
         """A packed sequence whole, in place of its flat data."""
@@ -120,11 +142,16 @@ class Survey:
         groups = _grouped(
             self.blocks(wanted), lambda x: (_key(x).rstrip("0123456789"), type(_module(x)))
         )
-        modules = self.model.names.modules
+        names = self.model.names
 
         def repeats(group: list[Variable]) -> bool:
-            parent = modules.get(_key(group[0]).rpartition(".")[0])
-            return len(group) > 1 or (isinstance(parent, _CONTAINERS) and len(parent) == 1)
+            parent = names.modules.get(_key(group[0]).rpartition(".")[0])
+            if len(group) > 1 or not isinstance(parent, _CONTAINERS):
+                return len(group) > 1
+            # The only member; or, of a list of one kind, the only one that the example reached.
+            members = list(parent.children())
+            ran = [x for x in members if names.has_run(names.keys[x])]
+            return len(ran) == 1 and len(set(map(type, members))) == 1
 
         groups = [group for group in groups if repeats(group)]
         several = [_key(x) for group in groups if len(group) > 1 for x in group]
@@ -232,10 +259,8 @@ class Survey:
 
     def candidates(self, group: Group) -> list[Variable]:
         """Every block that could stand in for one of `group`, in order of depth."""
-        found = {x.value: x for x in group.variables}
-        if group.kind == "stage":
-            blocks = (
-                x for x in self.blocks(group.family) if not isinstance(_module(x), _CONTAINERS)
-            )
-            found = {x.value: x for x in blocks} | found
-        return sorted(found.values(), key=self._flow.time)
+        if group.kind != "stage":
+            return group.variables
+        blocks = [x for x in self.blocks(group.family) if not isinstance(_module(x), _CONTAINERS)]
+        by_value = {x.value: x for x in blocks + group.variables}
+        return sorted(by_value.values(), key=self._flow.time)

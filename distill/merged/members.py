@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from distill.errors import ALL_VARIABLES, InputError, NameClash, UnknownVariable, nearest
 from distill.graph.model import Model
+from distill.graph.naming import siblings
 from distill.graph.naming.names import Variable
 from distill.graph.program import BlockKind
 from distill.graph.teacher import Teacher
@@ -61,17 +62,23 @@ class Member:
         names = self.model.names
         return bool(patterns.matches(name, names)) if patterns.is_pattern(name) else names.has(name)
 
+    def expand(self, name: str) -> list[str]:
+        """The names that a pattern stands for, in either mode; or the name alone."""
+        if patterns.is_pattern(name) and patterns.misses_layers(name, self.model.names):
+            self.model.try_other_mode()
+        return patterns.expand(name, self.model.names)
+
     def variable(self, name: str) -> Variable | None:
-        """Like `Names.variable`, also looking in the mode that the example was not run in."""
+        """Like `Names.variable`, also looking in the other mode, and then at a layer's siblings."""
         try:
-            found = self.model.names.variable(name)
+            variable = self.model.names.variable(name)
         except UnknownVariable:
             if not self.model.try_other_mode():
                 raise
-            return self.model.names.variable(name)
-        if found is None and self.model.try_other_mode():
-            return self.model.names.variable(name)
-        return found
+            variable = self.model.names.variable(name)
+        if variable is None and self.model.try_other_mode():
+            variable = self.model.names.variable(name)
+        return variable or siblings.described_by_sibling(name, self.model.names)
 
 
 class Members:

@@ -165,6 +165,11 @@ class Names:
                 path.insert(0, suffix["part"].strip("'\""))
         return self.keys[self.modules[key]] if key in self.modules else key, call, side, tuple(path)
 
+    def key_of(self, name: str) -> str | None:
+        """The module or op that `name` is about."""
+        parsed = self._parse(name)
+        return None if parsed is None else parsed[0]
+
     def stems(self) -> set[str]:
         """Every name, without `@k`, `:input` or parts."""
         return {*self._slots, *self.modules, *self.stored()}

@@ -12,7 +12,7 @@ from torch import Tensor
 from distill.errors import InputError, ShapeMismatch
 from distill.graph.naming.names import Variable
 from distill.losses import MSE, Loss, masks
-from distill.matching import cka, pairs, patterns, tokens
+from distill.matching import cka, pairs, tokens
 from distill.matching.pairs import Proposal, Run
 from distill.matching.survey import Survey
 from distill.merged.members import Member, Members
@@ -50,7 +50,7 @@ def fits(members: Members, teacher: Member, loss: Loss, ours: Variable, theirs: 
 def _by_patterns(student: Member, teacher: Member, ours: str, theirs: str) -> Run:
     sides = []
     for member, pattern in ((student, ours), (teacher, theirs)):
-        names = patterns.expand(pattern, member.model.names)
+        names = member.expand(pattern)
         sides.append([x for name in names if (x := member.variable(name)) is not None])
     if teacher.origins is not None and ours == theirs:
         return _by_origin(teacher, sides[0], "hint")

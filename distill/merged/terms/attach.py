@@ -117,8 +117,8 @@ def spell_out(
     if isinstance(loss, Loss) and loss.on_logits:
         given = [_logits_of(members.student, name) for name in given]
         sources = [replace(x, names=[_logits_of(x.member, n) for n in x.names]) for x in sources]
-    ours = [patterns.expand(name, members.student.model.names) for name in given]
-    theirs = [[patterns.expand(name, x.member.model.names) for name in x.names] for x in sources]
+    ours = [members.student.expand(name) for name in given]
+    theirs = [[x.member.expand(name) for name in x.names] for x in sources]
     sides = [ours, *theirs]
     if listed and any(len(side) != len(ours) for side in sides):
         raise InputError(f"add_loss needs as many teacher's variables as student's: {given}.")

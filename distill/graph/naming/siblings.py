@@ -1,0 +1,51 @@
+"""Layers that a run skipped, known by the layers of the same make beside them in a list."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import nn
+
+from distill.graph.naming.draws import may_draw_its_path
+from distill.graph.naming.names import Names, Variable
+
+
+def _make(module: nn.Module) -> tuple[object, ...]:
+    return type(module), [(name, x.shape) for name, x in module.named_parameters()]
+
+
+def may_skip_layers(names: Names) -> bool:
+    """Whether a layer that the example missed might run on another batch, or another draw."""
+    has_branches = any(block.kind == "branch" for block in names.blocks.values())
+    return has_branches or may_draw_its_path(names.program)
+
+
+def same_name_in_siblings(name: str, names: Names) -> Iterator[str]:
+    """`layers.0.ffn[0]`, `layers.2.ffn[0]` and so on for `layers.1.ffn[0]`, which is among them."""
+    key = names.key_of(name) or ""
+    parts = key.partition("/")[0].split(".") if name.startswith(key) else []
+    for depth in range(len(parts), 0, -1):
+        layer, parent = ".".join(parts[:depth]), ".".join(parts[: depth - 1])
+        if parts[depth - 1].isdigit() and layer in names.modules:
+            make = _make(names.modules[layer])
+            for other, module in names.modules.items():
+                home, _, number = other.rpartition(".")
+                if home == parent and number.isdigit() and _make(module) == make:
+                    yield other + name.removeprefix(layer)
+
+
+def described_by_sibling(name: str, names: Names) -> Variable | None:
+    """A variable that no run has reached, with the shape and axes of a sibling's that one has."""
+    for other in same_name_in_siblings(name, names):
+        if names.has_run(names.key_of(other) or "") and (variable := names.variable(other)):
+            return replace(variable, name=name)
+    return None
+
+
+def in_order_of_modules(variables: list[str], names: Names) -> list[str]:
+    """For names that no one run has made all of."""
+    places = {key: place for place, key in enumerate(names.modules)}
+
+    def place(name: str) -> int:
+        return places.get((names.key_of(name) or "").partition("/")[0], -1)
+
+    return sorted(dict.fromkeys(variables), key=place)
