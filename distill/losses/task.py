@@ -13,6 +13,8 @@ from distill.losses.base import Loss, Tally, widened
 from distill.losses.cross_entropy import CrossEntropy
 from distill.losses.pointwise import MSE, Elementwise
 
+_GUESSES = "classes", "binary", "regression"
+
 
 class BinaryCrossEntropy(Elementwise):
     """Each logit against its own target from 0 to 1: several labels a sample, or a single one."""
@@ -24,12 +26,23 @@ class BinaryCrossEntropy(Elementwise):
         return masks.zeroed(values, keep).sum()
 
 
+def _suits(kind: str, rows: Tensor) -> bool:
+    """Whether labels with an entry for each output look like those of a task."""
+    if kind == "binary":
+        return bool(((rows == 0) | (rows == 1)).all())
+    if kind == "classes":
+        if not rows.is_floating_point() or rows.shape[-1] == 1:
+            return False
+        return bool((rows >= 0).all() & ((rows.float().sum(-1) - 1).abs() < 0.01).all())
+    return True
+
+
 class Task(Loss):
     """Cross-entropy, binary cross-entropy or MSE, whichever suits the target.
 
     With `kind="auto"`, whole numbers are classes, or yes and no if there is one for each output.
     For floats the first batch decides: rows of probabilities are classes, zeros and ones are
-    binary, and anything else is regression.
+    binary, and anything else is regression. Later labels that contradict it are an error.
     """
 
     on_logits = True
@@ -45,26 +58,30 @@ class Task(Loss):
         if kind != "auto" and kind not in self._losses:
             raise InputError(f"A task is auto, {', '.join(self._losses)}; not {kind!r}.")
         self.kind = kind
+        self._is_guessed = kind == "auto"
 
     def settle(self, output: Tensor, target: Tensor, mask: Any, axis: int) -> None:
-        """Decide on the kind, if that is still open."""
-        if self.kind != "auto":
+        """Decide on the kind, if that is still open; or check a guess against these labels."""
+        is_open = self.kind == "auto"
+        if not is_open and not (self._is_guessed and self.kind != "regression"):
             return
         if output.shape[axis] == 1 and target.ndim < output.ndim:
             target = target.unsqueeze(axis)
         if target.shape != output.shape:
-            self.kind = "classes"
+            self.kind = "classes" if is_open else self.kind
             return
         rows = target.movedim(axis, -1)
         if mask is not None:
             rows = rows[masks.per_position(mask, output, axis).movedim(axis, -1).squeeze(-1)]
         if not rows.numel():
             return
-        sums_to_one = bool((rows >= 0).all() and ((rows.float().sum(-1) - 1).abs() < 0.01).all())
-        if target.is_floating_point() and sums_to_one and rows.shape[-1] > 1:
-            self.kind = "classes"
-        else:
-            self.kind = "binary" if bool(((rows == 0) | (rows == 1)).all()) else "regression"
+        if is_open:
+            self.kind = next(kind for kind in _GUESSES if _suits(kind, rows))
+        elif not _suits(self.kind, rows):
+            raise InputError(
+                f"The first labels were taken for the task '{self.kind}', and these do not suit "
+                "it. Say which it is, as in Task('regression') or task='regression'."
+            )
 
     def chosen(self, output: Tensor, target: Tensor, mask: Any, axis: int) -> Loss:
         self.settle(output, target, mask, axis)

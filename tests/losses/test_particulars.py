@@ -203,3 +203,14 @@ def used(loss, *arguments):
 def test_mistakes(mistake, message):
     with pytest.raises(DistillError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [([[0.0, 0.0], [1.0, 1.0]], [[3.0, 0.0], [1.0, 2.0]]), ([[0.0, 1.0]] * 2, [[1.0, 1.0]] * 2)],
+)
+def test_labels_that_contradict_a_guessed_task_are_refused(first, later):
+    task, output = losses.Task(), torch.randn(2, 2)
+    close(task(output, torch.tensor(first)), task(output, torch.tensor(first)))
+    with pytest.raises(DistillError, match="first labels were taken for"):
+        task(output, torch.tensor(later))
