@@ -2,13 +2,65 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from distill.errors import InputError
 
 ATTENTION = "bnqk"
 UNKNOWN = "?"
 _LETTERS = frozenset("bcsthwd" + UNKNOWN)
+
+
+class Framing(NamedTuple):
+    """How the positions on one axis lie on the input's frames."""
+
+    # The input's frames from one position to the next. None if the positions are spread over the
+    # whole input, whatever its length.
+    stride: Fraction | None
+    # The input's frames that it takes to give the first position, and that the example has.
+    needs: int = 1
+    input_length: int = 0
+
+
+class Order(NamedTuple):
+    """How the positions on one axis have been moved from the input's order."""
+
+    # None while a reshape hides the axis.
+    axis: int | None
+    size: int
+    # The place in the input of each position, in one row or one for each sample, on the example.
+    # A negative one stands for no place. None if they are not known.
+    places: tuple[tuple[float, ...], ...] | None
+    # The ops that moved them; and how many of those took indices that change with the batch.
+    ops: tuple[str, ...] = ()
+    steered: int = 0
+    # Weights or random draws chose the order, so no other model has the same.
+    is_arbitrary: bool = False
+
+    def _gaps(self) -> list[float]:
+        rows = ([place for place in row if place >= 0] for row in self.places or ())
+        return [later - earlier for row in rows for earlier, later in pairwise(row)]
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it is the input's. A steered move is only undone by another one."""
+        is_sure = self.places is not None and self.steered % 2 == 0
+        return is_sure and all(gap >= 0 for gap in self._gaps())
+
+    @property
+    def is_reversed(self) -> bool:
+        gaps = self._gaps()
+        return self.steered % 2 == 0 and any(gaps) and all(gap <= 0 for gap in gaps)
+
+    def is_like(self, other: "Order") -> bool:
+        """Whether two variables in these orders have the same place at each position."""
+        if self.is_arbitrary or other.is_arbitrary or self.steered != other.steered:
+            return False
+        if self.places is not None and other.places is not None:
+            return self.places == other.places
+        return self.ops == other.ops
 
 
 @dataclass(frozen=True)
@@ -29,6 +81,8 @@ class Layout:
     backwards: bool = False
     # For a sequence that was packed, and so ends with its longest sample: its length before that.
     padded: int | None = field(default=None, repr=False)
+    # Positions that are neither in the input's order nor in its reverse.
+    shuffled: tuple[Order, ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, given: Any) -> "Layout":

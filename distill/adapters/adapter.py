@@ -1,5 +1,7 @@
 """The adapter for features and logits."""
 
+from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import torch
@@ -7,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distill.adapters import arrange
+from distill.adapters.mask_axes import MaskOrientation
 from distill.adapters.plan import Plan, Side
-from distill.adapters.rates import Windows, find_rate
+from distill.adapters.rates import Windows, find_rate, relative
 from distill.errors import ShapeMismatch
+from distill.layout import Framing
 from distill.losses import masks
 
 
@@ -65,7 +69,7 @@ class Adapter(nn.Module):
 
     def __init__(self, plan: Plan, inputs_batch_axis: int = 0, for_built_in: bool = True) -> None:
         super().__init__()
-        self.plan, self._inputs_batch_axis = plan, inputs_batch_axis
+        self.plan, self.mask_orientation = plan, MaskOrientation(inputs_batch_axis)
         ours, theirs = plan.sides
         reshaped = theirs.becomes_map or theirs.becomes_vector
         self._batch_axis = 0 if for_built_in or reshaped else theirs.layout.axes.index("b")
@@ -75,10 +79,14 @@ class Adapter(nn.Module):
         pairs = list(zip(ours.sizes, theirs.sizes, strict=False))
         self._rates = [find_rate(max(pair), min(pair)) if min(pair) else None for pair in pairs]
         self._kinds = [a + b for a, b in zip(ours.letters, theirs.letters, strict=False)]
-        # Loops may take other numbers of trips than on the example. Elsewhere that is a fault.
+        # How the student's positions lie on the teacher's, where the ops' strides tell.
+        self._strides = [relative(ours.framing(n), theirs.framing(n)) for n in range(len(pairs))]
+        self._rates_differ = any(x is not None and x.stride != 1 for x in self._strides)
+        # Lengths that were equal on the example may differ later in loops, and after unlike
+        # windows. Elsewhere that is a fault.
         self._resizes = [
-            a != b or ("s" in kind and for_built_in)
-            for (a, b), kind in zip(pairs, self._kinds, strict=True)
+            a != b or ("s" in kind and for_built_in) or framing not in (None, Framing(Fraction(1)))
+            for (a, b), kind, framing in zip(pairs, self._kinds, self._strides, strict=True)
         ]
         self._idle = not self.notes() and theirs.layout.axes.index("b") == self._batch_axis
         self._idle &= plan.needs.same_positions
@@ -88,7 +96,7 @@ class Adapter(nn.Module):
         moved = (
             x.layout.backwards or x.drops_extras or x.layout.axes[0] != "b" for x in self.plan.sides
         )
-        return self.plan.resizes or any(moved)
+        return self.plan.resizes or self._rates_differ or any(moved)
 
     def notes(self) -> list[str]:
         """What it does, on the example."""
@@ -110,6 +118,8 @@ class Adapter(nn.Module):
                 for role, side in (("student", ours), ("teacher", theirs))
                 if side.sizes != common
             ]
+        elif self._rates_differ:
+            notes.append("the finer side pooled to the other's rate")
         if plan.needs.classes is not None:
             notes.append(f"the first {plan.needs.classes} classes")
         if self.projection is not None:
@@ -131,8 +141,10 @@ class Adapter(nn.Module):
         plan = self.plan
         if mask is None and self._idle and student.shape == teacher.shape:
             return Aligned(student, teacher, None, self._axis)
-        keeps = self._masks(mask, student, teacher)
-        sides = list(map(arrange.arranged, (student, teacher), plan.sides))
+        tensors = student, teacher
+        sides_now = self._sides_for(tensors)
+        keeps = self._masks(mask, tensors, sides_now)
+        sides = list(map(arrange.arranged, tensors, sides_now))
         if not plan.needs.same_positions:
             return self._apart(sides, keeps)
         ours, theirs, keep = self._resized(sides, keeps)
@@ -151,17 +163,51 @@ class Adapter(nn.Module):
         tensor = tensor if self._axis == tensor.ndim - 1 else tensor.movedim(-1, self._axis)
         return tensor.transpose(0, 1) if self._batch_axis else tensor
 
-    def _masks(self, mask: Tensor | None, *tensors: Tensor) -> list[Tensor | None]:
+    def _sides_for(self, tensors: Sequence[Tensor]) -> list[Side]:
+        """Patches lie on a grid like the other side's map, whose proportions may have changed."""
+        sides = list(self.plan.sides)
+        if sides[0].becomes_map != sides[1].becomes_map:
+            patches = int(sides[1].becomes_map)
+            area = arrange.permuted(tensors[1 - patches], sides[1 - patches]).shape[-3:-1]
+            sides[patches] = arrange.on_grid_of(sides[patches], tensors[patches], area)
+        return sides
+
+    def _on_mask(self, mask: Tensor, tensors: Sequence[Tensor], index: int) -> list[Framing | None]:
+        """How a side's positions lie on a mask: one of the other side's, or else of the input's."""
+        side, other = self.plan.sides[index], self.plan.sides[1 - index]
+        lengths = arrange.permuted(tensors[1 - index], other).shape[1:-1]
+        framings = []
+        for n in range(len(side.layout.positions)):
+            is_others = n < len(lengths) and mask.shape[n + 1 : n + 2] == lengths[n : n + 1]
+            on_other = relative(side.framing(n), other.framing(n)) if is_others else None
+            framings.append(on_other or side.framing(n))
+        return framings
+
+    def _masks(
+        self, mask: Tensor | None, tensors: Sequence[Tensor], sides: Sequence[Side]
+    ) -> list[Tensor | None]:
         if mask is None:
             return [None, None]
-        mask = masks.as_booleans(mask, tensors[0])
-        keeps = [
-            arrange.mask_for(mask, tensor, side, self._inputs_batch_axis)
-            for tensor, side in zip(tensors, self.plan.sides, strict=True)
-        ]
+        mask = given = masks.as_booleans(mask, tensors[0])
+        if mask.ndim < tensors[0].ndim and any(side.layout.axes[1] == "b" for side in sides):
+            batch = tensors[0].shape[sides[0].layout.axes.index("b")]
+            mask = self.mask_orientation.batch_first(mask, batch)
+
+        def fitted(guesses: bool) -> list[Tensor | None]:
+            return [
+                arrange.mask_for(
+                    mask, tensors[n], sides[n], self._on_mask(mask, tensors, n), guesses
+                )
+                for n in range(2)
+            ]
+
+        # A mask that fits one side is pooled along with it, so the other side needs no guess.
+        keeps = fitted(guesses=not self.plan.needs.same_positions)
+        if all(keep is None for keep in keeps):
+            keeps = fitted(guesses=True)
         if all(keep is None for keep in keeps):
             raise ShapeMismatch(
-                f"A mask of shape {list(mask.shape)} does not fit {list(tensors[0].shape)} or "
+                f"A mask of shape {list(given.shape)} does not fit {list(tensors[0].shape)} or "
                 f"{list(tensors[1].shape)}. It needs the batch, and then the leading axes of "
                 "positions, at either's resolution or the input's."
             )
@@ -181,8 +227,8 @@ class Adapter(nn.Module):
         self, sides: list[Tensor], keeps: list[Tensor | None]
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         shapes = [list(side.shape[:-1]) for side in sides]
-        if shapes[0] == shapes[1]:
-            return sides[0], sides[1], keeps[0] if keeps[0] is not None else keeps[1]
+        if shapes[0] == shapes[1] and not self._rates_differ:
+            return sides[0], sides[1], _in_both(keeps)
         allowed = zip(*shapes, [False, *self._resizes], strict=True)
         if any(a != b and not (free and min(a, b)) for a, b, free in allowed):
             return sides[0], sides[1], None  # the loss's own check gives the shapes
@@ -190,27 +236,51 @@ class Adapter(nn.Module):
             size = list(map(min, shapes[0][1:], shapes[1][1:]))
             return _pooled_map(sides[0], size), _pooled_map(sides[1], size), None
         for axis in range(1, len(shapes[0])):
-            if shapes[0][axis] != shapes[1][axis]:
+            strides = self._strides[axis - 1]
+            if shapes[0][axis] != shapes[1][axis] or (strides is not None and strides.stride != 1):
                 self._resize_axis(sides, keeps, axis)
-        known = [keep for keep in keeps if keep is not None]
-        return sides[0], sides[1], known[0] & known[-1] if known else None
+        return sides[0], sides[1], _in_both(keeps)
+
+    def _windows(self, lengths: Sequence[int], position: int, masked: bool) -> tuple[int, Windows]:
+        """Which side is the finer on an axis of positions, and its windows."""
+        kind, strides = self._kinds[position], self._strides[position]
+        longer = int(lengths[1] > lengths[0])
+        framings = [side.framing(position) for side in self.plan.sides]
+        is_stretched = any(x is not None and x.stride is None for x in framings)
+        # Space, and loops without padding, pair end with end. Padded time keeps its rate.
+        if not set(kind) <= set("st") or (kind == "ss" and not masked) or is_stretched:
+            return longer, Windows(max(lengths), min(lengths), None)
+        if strides is None or strides.stride is None:
+            return longer, Windows.between(max(lengths), min(lengths), self._rates[position])
+        fine = longer if strides.stride == 1 else int(strides.stride > 1)
+        rate = max(strides.stride, 1 / strides.stride)
+        return fine, Windows(lengths[fine], lengths[1 - fine], rate)
 
     def _resize_axis(self, sides: list[Tensor], keeps: list[Tensor | None], axis: int) -> None:
-        fine = int(sides[1].shape[axis] > sides[0].shape[axis])
-        sizes, kind = (sides[fine].shape[axis], sides[1 - fine].shape[axis]), self._kinds[axis - 1]
+        # A mask of whole samples has size 1 here, and marks no padding.
+        covers = [
+            keep is not None and keep.shape[axis] == side.shape[axis]
+            for keep, side in zip(keeps, sides, strict=True)
+        ]
         masked = any(keep is not None and keep.shape[axis] > 1 for keep in keeps)
-        # Space, and loops without padding, pair end with end. Padded time keeps its rate.
-        spans = not set(kind) <= set("st") or (kind == "ss" and not masked)
-        windows = Windows(*sizes, None) if spans else Windows.between(*sizes, self._rates[axis - 1])
+        fine, windows = self._windows([side.shape[axis] for side in sides], axis - 1, masked)
+        kind = self._kinds[axis - 1]
         if kind == "ss":
             sides[fine] = windows.end(sides[fine], axis, self.plan.sides[fine].layout.backwards)
         else:
             sides[fine] = windows.mean(sides[fine], axis)
         sides[1 - fine] = sides[1 - fine].narrow(axis, 0, windows.count)
         for index, keep in enumerate(keeps):
-            if keep is not None and keep.shape[axis] > 1:
-                own = windows.whole(keep, axis) if index == fine else keep
-                keeps[index] = own.narrow(axis, 0, windows.count)
+            if keep is not None and covers[index]:
+                pooled = windows.whole(keep, axis) if index == fine else keep
+                keeps[index] = pooled.narrow(axis, 0, windows.count)
+
+
+def _in_both(keeps: Sequence[Tensor | None]) -> Tensor | None:
+    ours, theirs = keeps
+    if ours is None or theirs is None:
+        return theirs if ours is None else ours
+    return ours & theirs
 
 
 def _pooled_map(features: Tensor, size: list[int]) -> Tensor:

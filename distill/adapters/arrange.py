@@ -1,12 +1,16 @@
 """Put one side, or a mask, in the common form `[batch, *positions, features]`."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from distill.adapters.plan import Side
-from distill.adapters.rates import Windows, averaged, fitted_grid
+from distill.adapters.rates import Windows, averaged, fitted_grid, framed_mask
 from distill.errors import ShapeMismatch
+from distill.layout import Framing
 
 # A mask at the input's resolution is at least this much finer than the variables. One that is
 # only a little longer belongs to something else.
@@ -32,6 +36,15 @@ def _grid(count: int, side: Side) -> tuple[int, int]:
     return grid
 
 
+def on_grid_of(side: Side, tensor: Tensor, rows_and_columns: Sequence[int]) -> Side:
+    """A side of patches, with the proportions that the other side's map has on this call."""
+    patches = permuted(tensor, side).shape[-2] - side.layout.before - side.layout.after
+    grid = fitted_grid(patches, (rows_and_columns[0], rows_and_columns[1]))
+    if grid is None:
+        return side
+    return replace(side, example=side.example._replace(layout=replace(side.layout, grid=grid)))
+
+
 def regrouped(tensor: Tensor, side: Side) -> Tensor:
     """A permuted tensor without its extra tokens, or as a map or a vector, as `side` says."""
     if side.drops_extras:
@@ -48,18 +61,17 @@ def arranged(tensor: Tensor, side: Side) -> Tensor:
     return regrouped(tensor.flip(1) if side.layout.backwards else tensor, side)
 
 
-def _batch_first(mask: Tensor, tensor: Tensor, side: Side, batch_axis: int) -> Tensor:
-    """`[batch, *leading positions]`. If both orders fit, a mask is laid out like the inputs."""
-    batch = tensor.shape[side.layout.axes.index("b")]
-    if mask.ndim > 1 and mask.shape[1] == batch and (len(mask) != batch or batch_axis == 1):
-        return mask.transpose(0, 1) if side.layout.axes[1] == "b" else mask
-    return mask
-
-
-def mask_for(mask: Tensor, tensor: Tensor, side: Side, batch_axis: int) -> Tensor | None:
+def mask_for(
+    mask: Tensor, tensor: Tensor, side: Side, framings: Sequence[Framing | None], guesses: bool
+) -> Tensor | None:
     """`mask` with the axes that `arranged` gives `tensor`; None if it is not about this side.
 
-    It may still be finer than the tensor, or have size 1 on any axis.
+    It may have size 1 on any axis.
+
+    Args:
+        mask: Batch first, unless it has all the tensor's axes.
+        framings: For each axis of positions, how the tensor's may lie on a mask of another length.
+        guesses: Where none does, take the rate from the two lengths.
     """
     layout, sizes = side.layout, permuted(tensor, side).shape
     if mask.ndim == tensor.ndim:
@@ -67,7 +79,7 @@ def mask_for(mask: Tensor, tensor: Tensor, side: Side, batch_axis: int) -> Tenso
         fits = all(m in (1, n) for m, n in zip(keep.shape, sizes, strict=True))
         if fits and len(keep) == sizes[0]:
             return regrouped(keep.expand(*sizes[:-1], -1), side)
-    keep = _batch_first(mask, tensor, side, batch_axis)
+    keep = mask
     if not keep.ndim or len(keep) != sizes[0]:
         return None
     if keep.ndim == tensor.ndim and layout.grid and keep.ndim == 3:  # pixels, for patches
@@ -83,10 +95,16 @@ def mask_for(mask: Tensor, tensor: Tensor, side: Side, batch_axis: int) -> Tenso
     ):
         keep = functional.pad(keep, (layout.before, layout.after), value=True)
     for axis, (have, want) in enumerate(zip(keep.shape, sizes, strict=False)):
-        if have != want:
-            if have < _FINER * want or not want:
-                return None
+        if have == want:
+            continue
+        before, after = (layout.before, layout.after) if axis == len(sizes) - 2 else (0, 0)
+        framed = framed_mask(keep, axis, want - before - after, framings[axis - 1])
+        if framed is not None:
+            keep = functional.pad(framed, (before, after), value=True)
+        elif guesses and want and have >= _FINER * want:
             keep = _coarser(keep, axis, want, layout.axes[layout.positions[axis - 1]])
+        else:
+            return None
     keep = keep.reshape(*keep.shape, *[1] * (tensor.ndim - keep.ndim))
     changes = side.drops_extras or side.becomes_map or side.becomes_vector
     return regrouped(keep.expand(*sizes[:-1], 1), side) if changes else keep

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from distill.adapters.rates import fitted_grid
 from distill.errors import AmbiguousAxes, ShapeMismatch, WouldBroadcast
-from distill.layout import ATTENTION, UNKNOWN, Layout
+from distill.layout import ATTENTION, UNKNOWN, Framing, Layout, Order
 
 # How many class and register tokens a model may have without the ops having shown them.
 _MOST_EXTRA_TOKENS = 8
@@ -55,6 +55,11 @@ class Side:
     becomes_map: bool = False
     # A map of one position, against a vector.
     becomes_vector: bool = False
+    # How each axis of its positions lies on the input, as far as the ops tell.
+    framings: tuple[Framing | None, ...] = ()
+
+    def framing(self, position: int) -> Framing | None:
+        return self.framings[position] if position < len(self.framings) else None
 
     @property
     def layout(self) -> Layout:
@@ -203,6 +208,19 @@ def _check_widths(student: Described, teacher: Described, needs: Needs) -> None:
         )
 
 
+def _check_order(student: Layout, teacher: Layout) -> None:
+    ours, theirs = student.shuffled, teacher.shuffled
+    if len(ours) == len(theirs) and all(map(Order.is_like, ours, theirs)):
+        return
+    role, orders = ("student", ours) if ours else ("teacher", theirs)
+    raise AmbiguousAxes(
+        f"The {role}'s positions have been moved by {', '.join(dict.fromkeys(orders[0].ops))}, and "
+        "are not known to be in the input's order or in its reverse. Pick a variable from before "
+        "that, or from after they are put back. If they correspond as they are, say so with "
+        f"axes=('{student.axes}', '{teacher.axes}')."
+    )
+
+
 def plan(student: Described, teacher: Described, needs: Needs) -> Plan:
     """Raises `ShapeMismatch` with the reason; the caller adds the names and shapes."""
     for shape, layout in (student, teacher):
@@ -221,6 +239,7 @@ def plan(student: Described, teacher: Described, needs: Needs) -> Plan:
     if not needs.same_positions:
         return Plan(Side(_guesses(student)[0]), Side(_guesses(teacher)[0]), needs)
     student, teacher = _settled(student, teacher)
+    _check_order(student.layout, teacher.layout)
     _check_widths(student, teacher, needs)
     ours, theirs = _sides(student, teacher)
     for *sizes, letter, other in zip(

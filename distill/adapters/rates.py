@@ -8,24 +8,55 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.layout import Framing
+
 # Unpadded convolutions and dropped edge frames can cost a long sequence this many frames.
 _EDGE, _LONG = 3, 16
 
 
 def find_rate(fine: int, coarse: int, expected: Fraction | None = None) -> Fraction | None:
-    """How many fine frames make a coarse one, if that is a simple number.
+    """How many fine frames make a coarse one, from their numbers, if that is a simple one.
 
     With a simple rate, each frame's window is the same however much padding follows it.
     """
-    whole = Fraction(max(round(fine / coarse), 1))
-    for rate in (expected, whole):
-        if rate is not None and abs(fine / rate - coarse) < 1:
-            return rate
-    if coarse >= _LONG and expected is not None and abs(fine / expected - coarse) <= _EDGE:
+    if expected is not None and abs(fine / expected - coarse) <= _EDGE:
         return expected
+    whole = Fraction(max(round(fine / coarse), 1))
+    if abs(fine / whole - coarse) < 1:
+        return whole
     if Fraction(fine, coarse).denominator <= 4:
         return Fraction(fine, coarse)
     return whole if coarse >= _LONG and abs(fine / whole - coarse) <= _EDGE else None
+
+
+def relative(framing: Framing | None, other: Framing | None) -> Framing | None:
+    """How one side's positions lie on the other's, if both come from one input by known strides."""
+    if framing is None or other is None or framing.stride is None or other.stride is None:
+        return None
+    if framing.input_length != other.input_length:
+        return None
+    needs = math.ceil((framing.needs - other.needs) / other.stride) + 1
+    return Framing(framing.stride / other.stride, needs)
+
+
+def framed_mask(keep: Tensor, axis: int, size: int, framing: Framing | None) -> Tensor | None:
+    """A mask of frames as one of `size` positions. None if it has not the frames that those take.
+
+    A position counts if the frames that it needs do, as it exists for the unpadded sample.
+    """
+    if framing is None or framing.stride is None:
+        return None
+    frames, needs = keep.shape[axis], max(framing.needs, 1)
+    expected = math.floor((frames - framing.needs) / framing.stride) + 1
+    # Padding that depends on the length may add a position, and upsampling its last few.
+    slack = 0 if framing.stride == 1 else math.ceil(1 / framing.stride)
+    if abs(expected - size) > slack or not frames:
+        return None
+    stride, parts = framing.stride.as_integer_ratio()
+    starts = (torch.arange(size, device=keep.device) * stride // parts).clamp(max=frames - 1)
+    masked_before = functional.pad((~keep).movedim(axis, -1).cumsum(-1), (1, 0))
+    ends = (starts + needs).clamp(max=frames)
+    return (masked_before[..., ends] == masked_before[..., starts]).movedim(-1, axis)
 
 
 def averaged(tensor: Tensor, axis: int, size: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from distill.graph import trees
 from distill.graph.modes import Context
 from distill.graph.sites import LoopKinds, Site
+from distill.layout import Order
 
 Side = Literal["input", "output"]
 BlockKind = Literal["main", "loop", "branch"]
@@ -23,19 +24,33 @@ class Tokens(NamedTuple):
     grid: tuple[int, int] | None
 
 
+@dataclass(eq=False, slots=True)
+class Step:
+    """A frame or a stretch that was picked from a sequence, as by one trip of a loop."""
+
+    source: "Value"
+    axis: int
+    index: int
+    # The step that the source was itself made from.
+    within: "Step | None" = None
+    # It stands for each of the slices that `scan` or `map` takes in turn.
+    is_scanned: bool = False
+    # When it was first used, after when those that it lies within were.
+    first_use: tuple[int, ...] = ()
+
+
 @dataclass(slots=True)
 class Meaning:
     """What the ops that made a value tell about it. `infer_layouts` fills it in."""
 
     # The model's input that its positions come from. None if no input reaches it.
     origin: int | None = None
-    # Its axes, where known: the batch, the features, and one in the reverse of the input's order.
+    # Its axes, where known: the batch and the features.
     batch: int | None = None
     features: int | None = None
-    flipped: int | None = None
     tokens: Tokens | None = None
-    # Its positions have been gathered into an order of each sample's own.
-    reordered: bool = False
+    # Its axes whose positions are not in the input's order.
+    orders: tuple[Order, ...] = ()
     # It is the sequence of a stock RNN's states.
     stepwise: bool = False
     # It comes from a packed sequence, which had this length before it was packed.
@@ -43,9 +58,8 @@ class Meaning:
     # It comes from a product of two activations; and it is the softmax of one.
     scores: bool = False
     attention: bool = False
-    # In a loop: the index of the step of the input that was read last, and when that was.
-    place: int | None = None
-    read_at: int = 0
+    # In a loop: the step of the input that was read last on the way to it.
+    step: Step | None = None
 
 
 _NO_MEANING = Meaning()

@@ -63,7 +63,8 @@ class Flow:
             value, call = variable.value, variable.call
             if value is None or call is None or call.speculative or value not in self.made_at:
                 continue
-            follows_input = value.meaning.origin is not None and not value.meaning.reordered
+            in_order = not variable.layout.shuffled or call.key == OUTPUT
+            follows_input = value.meaning.origin is not None and in_order
             if value.dtype.is_floating_point and follows_input and value.shape:
                 yield variable
 

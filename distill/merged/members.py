@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from distill.errors import ALL_VARIABLES, InputError, NameClash, UnknownVariable, nearest
 from distill.graph.model import Model
 from distill.graph.naming import siblings
 from distill.graph.naming.names import Variable
 from distill.graph.program import BlockKind
+from distill.graph.recording.record import distinct_tensors
 from distill.graph.teacher import Teacher
 from distill.matching import patterns
 from distill.merged.inputs import Feed
@@ -88,6 +90,15 @@ class Members:
         self.student, self.teachers = student, teachers
         self._found: dict[str, tuple[Member, str]] = {}
         self._listing: tuple[int, dict[str, Variable]] = 0, {}
+        self._give_examples()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._give_examples()  # the models of a copy are recorded anew
+
+    def _give_examples(self) -> None:
+        for member in self:
+            member.model.names.inputs = distinct_tensors(member.model.example)
 
     def __iter__(self) -> Iterator[Member]:
         """In the order that they run."""

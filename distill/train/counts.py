@@ -58,7 +58,7 @@ def planned(merged: Merged, term: Term, part: Part, padded: bool) -> Tensor | in
         mask = mask.reshape(len(mask), -1).any(1)
     if isinstance(loss, losses.CrossEntropy | losses.Task | losses.ModelLoss):
         return of_labels(loss, batch[ends.target], mask) if ends.target else 1
-    if link.depends_on_batch:  # its parts are rehearsed in any case
+    if link.depends_on_batch or link.has_flat_rows:
         return None
     variable = merged.variables.get(ends.student[0])
     if variable is None or ends.target or any(x.kind == "branch" for x in merged.blocks):

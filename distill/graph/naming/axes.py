@@ -12,9 +12,10 @@ from distill.graph.program import Op, Value
 CONVOLUTION = re.compile(r"conv(?:_transpose)?([123])d")
 PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum", "baddbmm", "addmm", "tensordot"})
 RESHAPES = frozenset({"view", "reshape", "view_as", "reshape_as"})
+JOINS = frozenset({"cat", "concat", "concatenate"})
 _FEATURES_LAST = ("linear", "embedding", "lstm", "gru", "rnn_", "multi_head_attention")
 _CHANNELS_FIRST = frozenset({"batch_norm", "group_norm", "instance_norm"})
-_PERMUTES = frozenset({"permute", "transpose", "swapaxes", "movedim", "moveaxis", "t", "T", "mT"})
+PERMUTES = frozenset("permute transpose swapaxes swapdims movedim moveaxis t T mT".split())
 
 
 def argument(op: Op, position: int, name: str, default: Any = None) -> Any:
@@ -48,9 +49,12 @@ def follow(op: Op, source: Value, axis: int | None, result: Value) -> int | None
     rank = len(result.shape)
     if axis is None or not rank:
         return None
-    if op.name in _PERMUTES:
+    if op.name in PERMUTES:
         order = _permutation(op, rank)
         return order.index(axis) if axis in order else None
+    if op.name == "rot90" and argument(op, 1, "k", 1) % 2:
+        first, second = (int(dim) % rank for dim in argument(op, 2, "dims", (0, 1)))
+        return {first: second, second: first}.get(axis, axis)
     if op.name in ("stack", "unsqueeze") and type(new := argument(op, 1, "dim", 0)) is int:
         return axis + (new % rank <= axis)
     if rank == len(source.shape) and op.name not in RESHAPES:

@@ -10,10 +10,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from distill.graph import hooks, modes
+from distill.graph import hooks, modes, operators
 from distill.graph.program import Op, Program, Value
 
 _SEEDS_SEARCHED = 128
+_DRAWING_NAMES = frozenset(
+    name
+    for source in (random.Random, np.random.RandomState, np.random.Generator)
+    for name in dir(source)
+    if not name.startswith("_")
+)
 
 
 class Seeds(NamedTuple):
@@ -75,16 +81,22 @@ def same_draws(model: nn.Module, seeds: Seeds) -> Iterator[None]:
 
 
 def may_draw_its_path(program: Program) -> bool:
-    """Whether another run on the same inputs might take another path.
+    """Whether a random draw may have chosen which ops ran.
 
-    Python's and NumPy's draws are no ops. Like any change of Python state, they are an obstacle.
+    Python's and NumPy's draws are no ops. They change a generator's state, which is an obstacle,
+    and the model's code names the function that makes them.
     """
-    if program.obstacle is not None:
+    if program.obstacle is not None and not _DRAWING_NAMES.isdisjoint(program.names_read):
         return True
     drawn: set[Value] = set()
     for op in program.body.walk():
-        if isinstance(op, Op) and (op.random or not drawn.isdisjoint(op.reads)):
-            if op.guard is not None:
+        # Dropout and noise that a layer takes are part of the activations, and choose no path.
+        if not isinstance(op, Op) or "dropout" in op.name:
+            continue
+        if any(isinstance(value.stored, nn.Parameter) for value in op.reads):
+            continue
+        if op.random or not drawn.isdisjoint(op.reads):
+            if op.guard is not None and not operators.reads_a_size(op.target):
                 return True
             drawn.update(op.results, op.reads[:1] if op.writes else ())
     return False

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from distill.errors import ALL_VARIABLES, AmbiguousVariable, InputError, UnknownVariable, nearest
 from distill.graph import hooks, trees
+from distill.graph.naming.orders import follow_orders
+from distill.graph.naming.strides import framing_of
 from distill.graph.naming.taps import Matcher, Slot, Tap
 from distill.graph.passes.infer_layouts import infer_layouts, layout_of
 from distill.graph.program import Block, Call, Program, Side, Value
 from distill.graph.recording.structure import MAIN
-from distill.layout import UNKNOWN, Layout
+from distill.layout import UNKNOWN, Framing, Layout
 
 _SUFFIX = re.compile(r"(?:@(?P<call>\d+)|(?P<input>:input)|\[(?P<part>[^\[\]]*)\])$")
 _MOST_CALLS_SHOWN = 8
@@ -37,6 +39,14 @@ class Variable:
     # The recorded call and value behind it; in a loop, those of one step.
     call: Call | None = field(default=None, repr=False, compare=False)
     value: Value | None = field(default=None, repr=False, compare=False)
+    # The values of all its steps, if it stacks those of a loop.
+    steps: tuple[Value, ...] = field(default=(), repr=False, compare=False)
+
+    def framing(self, axis: int) -> Framing | None:
+        """How the positions on an axis lie on the input. None if the ops do not tell."""
+        if self.value is None or len(self.shape) != len(self.value.shape) + bool(self.steps):
+            return None
+        return framing_of(list(self.steps) or [self.value], axis, stacked=bool(self.steps))
 
     @property
     def origin(self) -> int | None:
@@ -88,11 +98,20 @@ class Names:
         # The run that most names come from, and the axis on which its inputs have their batch.
         self.program = program
         self.batch_axis = infer_layouts(program)
+        # The example's tensors, if they are known; and the runs whose orders are not yet followed.
+        self.inputs: Sequence[Tensor] | None = None
+        self._unfollowed = [program]
         self._model = model
         self._slots: dict[str, tuple[Slot, ...]] = {}
         self._taps: dict[str, Tap] = {}
         self._used: set[int] = set()
         self.learn(program)
+
+    def _follow_orders(self) -> None:
+        """Put off until a variable is described, since a merge alone needs no layout."""
+        while self._unfollowed:
+            program = self._unfollowed.pop()
+            follow_orders(program, self.inputs if program is self.program else None)
 
     def _find_modules(self) -> None:
         self.modules = hooks.module_keys(self._model)
@@ -111,6 +130,7 @@ class Names:
         self._find_modules()
         if self._slots and any(call.key not in self._slots for call in program.calls):
             infer_layouts(program)
+            self._unfollowed.append(program)
         self._used |= {id(value.stored) for value in program.stored}
         self.blocks |= {b.name: b for b in program.blocks if b.name not in self.blocks}
         self.learn_calls(program.calls)
@@ -264,6 +284,7 @@ class Names:
 
     def _describe(self, tap: Tap) -> Iterator[Variable]:
         """The tensors that a tap gives."""
+        self._follow_orders()
         steps = [call for call in _steps(tap) if tap.part(call) is not None]
         if not steps:
             return
@@ -278,7 +299,8 @@ class Names:
                     parts = (trees.pick(tap.part(step), list(map(str, path))) for step in steps)
                     values = [part for part in parts if isinstance(part, Value)]
                 name, layout = tap.name + _suffix(path), layout_of(values, stacked)
-                yield Variable(name, shape, value.dtype, block, kind, layout, call, value)
+                trips = tuple(values) if stacked else ()
+                yield Variable(name, shape, value.dtype, block, kind, layout, call, value, trips)
 
     def _listed(self, key: str, side: Side) -> Iterator[Variable]:
         return chain.from_iterable(map(self._describe, self._listed_taps(key, side)))

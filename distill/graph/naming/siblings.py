@@ -16,7 +16,7 @@ def _make(module: nn.Module) -> tuple[object, ...]:
 def may_skip_layers(names: Names) -> bool:
     """Whether a layer that the example missed might run on another batch, or another draw."""
     has_branches = any(block.kind == "branch" for block in names.blocks.values())
-    return has_branches or may_draw_its_path(names.program)
+    return has_branches or names.program.obstacle is not None or may_draw_its_path(names.program)
 
 
 def same_name_in_siblings(name: str, names: Names) -> Iterator[str]:

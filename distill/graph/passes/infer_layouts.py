@@ -1,41 +1,15 @@
-"""Work out from the ops what each value's axes mean: batch, features, patches, and direction."""
+"""Work out from the ops what each value's axes mean: batch, features, and patches."""
 
 from collections.abc import Sequence
-from itertools import count, pairwise
+from dataclasses import replace
 
 from distill.graph.naming import axes
+from distill.graph.naming.steps import order_of_trips
 from distill.graph.opened import attention, recurrent
 from distill.graph.program import Body, Meaning, Op, Program, Tokens, Value, values_in
 from distill.layout import ATTENTION, UNKNOWN, Layout
 
-_CUTS = frozenset({"unbind", "split", "chunk", "tensor_split"})
-_JOINS = frozenset({"cat", "concat", "concatenate"})
 _UNPACKS = recurrent.KERNELS | {"pad_packed_sequence"}
-_PICKS = frozenset({"getitem", "select", "narrow"})
-
-
-def _runs_backwards(steps: Sequence[Value]) -> bool:
-    """Whether the steps of a loop read ever earlier parts of their input."""
-    places = [step.meaning.place for step in steps if step.meaning.place is not None]
-    return len(places) > 1 and all(later < earlier for earlier, later in pairwise(places))
-
-
-def _picked(op: Op, source: Value) -> tuple[int, int] | None:
-    """The axis on which an op picks one step or frame, and the index at which that starts."""
-    rank = len(source.shape)
-    if op.name != "getitem":
-        name = "index" if op.name == "select" else "start"
-        axis, index = axes.argument(op, 1, "dim"), axes.argument(op, 2, name)
-        return (axis % rank, index) if type(axis) is type(index) is int else None
-    given = op.args[1] if type(op.args[1]) is tuple else op.args[1:]
-    parts = [part for part in given if part is not None]
-    for axis, part in enumerate(parts):
-        # `x[:, 1:]` only trims a sequence.
-        index = part.start if type(part) is slice and part.stop is not None else part
-        if type(index) is int:
-            from_the_end = any(earlier is Ellipsis for earlier in parts[:axis])
-            return axis + (rank - len(parts)) * from_the_end, index
-    return None
 
 
 class _Inference:
@@ -45,7 +19,6 @@ class _Inference:
         self._tokens: dict[int, Tokens] = {}
         # The feature axis that maps of each shape have had, for one that a reshape has hidden.
         self._features: dict[tuple[int, ...], int] = {}
-        self._clock = count(1)
         for index, value in enumerate(program.body.inputs):
             rank = len(value.shape)
             value.meaning = Meaning(origin=index, batch=batch if rank in (2, 3) else 0)
@@ -62,9 +35,10 @@ class _Inference:
                     origin = data[0].meaning.origin if data else None
                     value.meaning = Meaning(origin, features=operand.features if operand else None)
                 self._body(inner)
-            for value in data:
-                if value.meaning.place is not None and not value.meaning.read_at:
-                    value.meaning.read_at = next(self._clock)
+            if op.name == "setitem" and data and op.reads[0].stored is None:
+                target = op.reads[0]
+                if target.meaning.origin is None:  # the inputs reach it from now on
+                    target.meaning = replace(target.meaning, origin=data[-1].meaning.origin)
             for result, path in op.results.items():
                 result.meaning = Meaning(features=axes.feature_axis(op, result))
                 if data:
@@ -76,12 +50,6 @@ class _Inference:
         source = next((x for x in data if x.shape[:-1] == result.shape[:-1]), data[0])
         meaning.origin = source.meaning.origin
         meaning.batch = self._batch(op, source, result, path)
-        meaning.flipped = self._flipped(op, data, source, result)
-        self._place(op, data, result, path)
-        if source.shape[:-1] == result.shape[:-1]:
-            # A second gather is taken to undo the first, as around a backward RNN.
-            gathers = op.name == "gather" and rank == 3 and len(data) > 1
-            meaning.reordered = source.meaning.reordered != gathers
         meaning.stepwise = rank == 3 and (
             (op.name in recurrent.KERNELS and path == (0,))
             or (source.meaning.stepwise and len(source.shape) == 3 and op.name not in axes.PRODUCTS)
@@ -128,41 +96,6 @@ class _Inference:
         self.contradicted |= known == 1 - told
         return told
 
-    @staticmethod
-    def _flipped(op: Op, data: list[Value], source: Value, result: Value) -> int | None:
-        rank, was = len(result.shape), source.meaning.flipped
-        if op.name == "flip":
-            given = op.args[1:] or tuple(op.kwargs.values())
-            dims = given[0] if isinstance(given[0], (tuple, list)) else given
-            if len(dims) == 1 and type(dims[0]) is int and rank:
-                return None if was == dims[0] % rank else dims[0] % rank
-        if op.name == "stack" and _runs_backwards(data):
-            return int(axes.argument(op, 1, "dim", 0)) % rank
-        if op.name == "embedding":
-            return was
-        if any(x.meaning.flipped != was for x in data if x.shape[:-1] == source.shape[:-1]):
-            return None
-        return axes.follow(op, source, was, result) if rank >= len(source.shape) else None
-
-    @staticmethod
-    def _place(op: Op, data: list[Value], result: Value, path: tuple[int, ...]) -> None:
-        """Give `result` the place in the input that was read last on the way to it."""
-        source, meaning = data[0], result.meaning
-        picked = None
-        if source.meaning.place is None and len(source.shape) > 1:
-            if op.name in _CUTS and path:
-                dim = axes.argument(op, 1 if op.name == "unbind" else 2, "dim", 0)
-                picked = dim % len(source.shape), path[0]
-            elif op.name in _PICKS:
-                picked = _picked(op, source)
-        if picked is not None and picked[0] != source.meaning.features:
-            axis, index = picked
-            index += source.shape[axis] * (index < 0)
-            meaning.place = -index if axis == source.meaning.flipped else index
-        elif op.name != "stack":
-            latest = max((x.meaning for x in data), key=lambda each: each.read_at)
-            meaning.place, meaning.read_at = latest.place, latest.read_at
-
     def _note_tokens(self, op: Op, source: Value, result: Value) -> None:
         """Learn that a length stands for a flattened map, or has learned tokens at its ends."""
         shape, channels = source.shape, source.meaning.features
@@ -172,7 +105,7 @@ class _Inference:
             if result.shape[1:] == flat and min(rows, columns) > 1:
                 self._tokens[rows * columns] = Tokens(0, 0, (rows, columns))
                 result.meaning.features = min(channels, 2)
-        if op.name in _JOINS and type(dim := axes.argument(op, 1, "dim", 0)) is int:
+        if op.name in axes.JOINS and type(dim := axes.argument(op, 1, "dim", 0)) is int:
             parts = values_in(axes.argument(op, 0, "tensors"))
             own = [i for i, part in enumerate(parts) if part.meaning.origin is not None]
             if len(own) == 1 and dim % 3 != 2 and dim % 3 != result.meaning.features:
@@ -186,11 +119,8 @@ class _Inference:
     def _describe_parts(self, op: Op, data: list[Value]) -> None:
         origin = data[0].meaning.origin if data else None
         for value in op.layers:
-            backwards = 1 if data and data[0].meaning.flipped is not None else None
-            value.meaning = Meaning(origin, 0, 2, backwards, stepwise=True)
-            if data:
-                value.meaning.padded = data[0].meaning.padded
-                value.meaning.reordered = data[0].meaning.reordered
+            padded = data[0].meaning.padded if data else None
+            value.meaning = Meaning(origin, 0, 2, stepwise=True, padded=padded)
         for part, value in op.parts.items():
             is_map = part == attention.MAP
             value.meaning = Meaning(origin, 0, None if is_map else 2, attention=is_map)
@@ -217,12 +147,24 @@ def layout_of(steps: Sequence[Value], stacked: bool) -> Layout:
     letters = ["b" if axis == batch else UNKNOWN for axis in range(rank)]
     features = meaning.features if rank > 2 and meaning.features != batch else None
     features = 1 if rank == 2 and meaning.features else features
-    backwards = rank == 3 and meaning.flipped not in (None, batch, features)
+    # In a map, an order that is not known is mostly that of shifted windows, which are put back.
+    orders = [
+        order
+        for order in meaning.orders
+        if order.axis is None or order.axis not in (batch, features)
+        if rank == 3 or (rank > 3 and order.places is not None and order.axis is not None)
+    ]
+    # The first axis of positions is the one that an adapter can reverse.
+    first = next((axis for axis in range(rank) if axis not in (batch, features)), None)
+    reversal = next((x for x in orders if x.axis == first and x.is_reversed), None)
     if stacked:
         letters.insert(1, "s")
-        features, backwards = features and features + 1, _runs_backwards(steps)
+        features, trips = features and features + 1, order_of_trips(steps)
+        orders += [] if trips is None else [trips]
+        reversal = trips if trips is not None and trips.is_reversed else None
     elif meaning.stepwise and features is not None:
         letters[3 - batch - features] = "s"
     padded = None if stacked else meaning.padded
-    layout = Layout("".join(letters), before, after, grid, backwards, padded)
+    shuffled = tuple(order for order in orders if order is not reversal)
+    layout = Layout("".join(letters), before, after, grid, reversal is not None, padded, shuffled)
     return layout if features is None else layout.with_features(features)

@@ -10,6 +10,7 @@ from distill.errors import InputError
 from distill.graph import trees
 from distill.graph.arguments import Call
 from distill.graph.modes import frozen, preserved_random_state
+from distill.graph.naming import rows
 from distill.graph.naming.names import Variable
 from distill.graph.program import values_in
 from distill.graph.recording.record import distinct_tensors
@@ -37,6 +38,11 @@ _BESIDE_TOKENS = 0.1
 # The inputs under which Hugging Face models take their masks.
 _MASKS = "attention_mask", "decoder_attention_mask"
 _LABELS = "labels"
+
+
+def _has_a_row_for_each_token(variable: Variable) -> bool:
+    source = rows.unflattened(variable)
+    return source is not None and len(source.shape) == 3 and source.shape[1] > 1
 
 
 class _Masks:
@@ -67,7 +73,8 @@ class _Masks:
             return {"mask": _LABELS + KNOWN}
         if self.name is None:
             return {}
-        if len(variable.shape) < 3 or family(variable) == "vector":
+        is_pooled = len(variable.shape) < 3 or family(variable) == "vector"
+        if is_pooled and not _has_a_row_for_each_token(variable):
             return {"mask": self.name + ANY}
         if self._origin in (None, origin):
             return {"mask": self.name}

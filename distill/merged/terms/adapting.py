@@ -72,7 +72,7 @@ def _described(variable: Variable, told: Layout | None, loss: Any) -> Described:
             raise ShapeMismatch(f"The axes '{told.axes}' do not describe {variable}.")
         # Letters alone leave standing what the ops showed about tokens and direction.
         base = layout if told == Layout(told.axes) else told
-        layout = replace(base, axes=told.axes, padded=layout.padded)
+        layout = replace(base, axes=told.axes, padded=layout.padded, shuffled=())
     elif isinstance(loss, AttentionMap) and rank == 4:
         layout = replace(layout, axes=ATTENTION)
     elif isinstance(loss, Loss) and rank > 1 and layout.axes != ATTENTION:
@@ -84,6 +84,36 @@ def _described(variable: Variable, told: Layout | None, loss: Any) -> Described:
     return Described(variable.shape, layout)
 
 
+def _are_like_outputs(variables: Sequence[Variable]) -> bool:
+    """Whether both are what their models return, in one shape. Those are compared as they are."""
+    returned = all(x.call is not None and x.call.key == OUTPUT for x in variables)
+    return returned and variables[0].shape == variables[1].shape
+
+
+def _as_returned(ours: Variable, theirs: Variable) -> tuple[Variable, Variable]:
+    """Two like outputs are in one order. A mask must still follow it if both run backwards."""
+    if not _are_like_outputs((ours, theirs)):
+        return ours, theirs
+    backwards = ours.layout.backwards and theirs.layout.backwards
+    first, second = (
+        replace(x, layout=replace(x.layout, backwards=backwards, shuffled=()))
+        for x in (ours, theirs)
+    )
+    return first, second
+
+
+def _with_strides(plan: adapters.Plan, variables: Sequence[Variable]) -> adapters.Plan:
+    sides = []
+    for side, variable in zip(plan.sides, variables, strict=True):
+        axes = [] if side.becomes_map or side.becomes_vector else side.layout.positions
+        framings = [variable.framing(x) if side.layout.axes[x] in "st" else None for x in axes]
+        sides.append(replace(side, framings=tuple(framings)))
+    strides = [[x and x.stride for x in side.framings] for side in sides]
+    if _are_like_outputs(variables) and strides[0] != strides[1]:
+        return plan
+    return replace(plan, student=sides[0], teacher=sides[1])
+
+
 def _agreeing(sides: list[Described], variables: tuple[Variable, Variable]) -> list[Described]:
     """Equal shapes mean the same, unless moving the axes that the ops told keeps them equal.
 
@@ -92,8 +122,10 @@ def _agreeing(sides: list[Described], variables: tuple[Variable, Variable]) -> l
     ours, theirs = sides
     if list(ours.shape) != list(theirs.shape) or None in (x.layout.features for x in sides):
         return sides
-    returned = all(x.call is not None and x.call.key == OUTPUT for x in variables)
-    if not returned and (ours.width, ours.sizes) == (theirs.width, theirs.sizes):
+    if not _are_like_outputs(variables) and (ours.width, ours.sizes) == (
+        theirs.width,
+        theirs.sizes,
+    ):
         return sides
     axes = max(sides, key=lambda side: side.layout.axes.index("c")).layout.axes
     return [Described(shape, replace(layout, axes=axes)) for shape, layout in sides]
@@ -180,6 +212,7 @@ def _automatic(
     _check_tokens(plan, ids)
     if isinstance(loss, Loss) and len(plan.teacher.sizes) < loss.least_positions:
         loss.check_shapes(sides[1].shape[:2], sides[1].shape[:2], 1)
+    plan = _with_strides(plan, variables)
     adapter = Adapter(plan, models[0].names.batch_axis, for_built_in=is_built_in(loss))
     packed = all(side.layout.padded is not None and len(side.shape) == 3 for side in sides)
     return Pairing(adapter, equal=equal, stretch=stretch, packed=packed)
@@ -198,7 +231,7 @@ def _needs_nothing(ours: Variable, theirs: Variable, wishes: Wishes) -> bool:
     """Equal shapes, and no word on what their axes mean. A mask may then cover any leading ones."""
     unsaid = not (wishes.linear or wishes.vocabulary or any(wishes.axes))
     unknown = all(set(x.layout.axes) <= {"b", UNKNOWN} for x in (ours, theirs))
-    in_order = ours.layout.backwards == theirs.layout.backwards
+    in_order = not any(x.layout.backwards or x.layout.shuffled for x in (ours, theirs))
     return ours.shape == theirs.shape and (len(ours.shape) < 2 or (unsaid and unknown and in_order))
 
 
@@ -213,6 +246,8 @@ def choose(
     plain, (student, teacher) = _plain(loss, ours, theirs, wishes), models
     if teacher is None or isinstance(wishes.adapter, nn.Module):
         return plain
+    if ours is not None and theirs is not None:
+        ours, theirs = _as_returned(ours, theirs)
     if ours is None or theirs is None or _needs_nothing(ours, theirs, wishes):
         return Pairing(
             None, plain.axis, equal=not (isinstance(loss, Loss) or wishes.adapter is None)

@@ -10,17 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from distill.adapters import Adapter, Selection
-from distill.errors import InputError
+from distill.adapters.mask_axes import FlatRows
+from distill.errors import InputError, ShapeMismatch
 from distill.graph import trees
 from distill.graph.modes import frozen
+from distill.graph.naming import rows
 from distill.graph.naming.names import Variable
 from distill.losses import OFD, Loss, MiniLM, ModelLoss
 from distill.losses.base import Sized
 from distill.losses.several import check_count
 from distill.matching import patterns
-from distill.merged.inputs import Declared
+from distill.merged.inputs import Declared, name_inputs
 from distill.merged.members import Member, Members
 from distill.merged.terms.adapting import Wishes, choose
+from distill.merged.terms.lengthening import with_direction
 from distill.merged.terms.links import Ends, Link
 from distill.merged.terms.pairing import Pairing
 from distill.schedules import is_number
@@ -127,10 +130,10 @@ def spell_out(
     named = [*given, *(name for source in sources for name in source.names)]
     if len(set(map(patterns.is_pattern, named))) > 1:
         raise InputError(f"Use patterns on both sides or on neither, not {named}.")
-    rows = [[patterns.by_depth(names, count) for names in side] for side in sides]
-    layers = [[[names[layer] for names in side] for side in rows] for layer in range(count)]
+    chosen = [[patterns.by_depth(names, count) for names in side] for side in sides]
+    layers = [[[names[layer] for names in side] for side in chosen] for layer in range(count)]
     if takes_list is not None and len(given) == 1 and not isinstance(loss, MiniLM):
-        layers = [[side[0] for side in rows]]
+        layers = [[side[0] for side in chosen]]
     terms = [
         (own, [replace(x, names=names) for x, names in zip(sources, rest, strict=True)])
         for own, *rest in layers
@@ -190,6 +193,35 @@ def own_copy(loss: Callable[..., Any]) -> Callable[..., Any]:
     return copy.deepcopy(loss) if isinstance(loss, Sized) else loss
 
 
+def _flat_rows(student: Member, ours: Variable | None, theirs: Variable | None) -> FlatRows | None:
+    """If the student's variable is `[batch * tokens, ...]`, as a router's logits are."""
+    sources = [rows.unflattened(x) if x else None for x in (ours, theirs)]
+    if ours is None or sources[0] is None:
+        return None
+    orders = [None if source is None else rows.batch_axis_of(source) for source in sources]
+    if theirs is not None and set(orders) == {0, 1} and 1 not in sources[0].shape[:2]:
+        raise ShapeMismatch(
+            f"The student's '{ours.name}' and '{theirs.name}' both have their batch and tokens on "
+            "one axis, but one sample by sample and the other step by step. Pick variables from "
+            "before they are flattened."
+        )
+    return FlatRows(None if student.model.names.batch_axis else orders[0])
+
+
+def _note_example_mask(student: Member, link: Link, variable: Variable | None) -> None:
+    model = student.model
+    if link.ends.mask is not None and variable is not None and variable.shape:
+        example = name_inputs(Declared.of(model.module), *model.example, ()).values
+        if isinstance(mask := example.get(link.ends.mask), Tensor):
+            link.note_example_mask(mask.shape, variable.shape[variable.layout.axes.index("b")])
+
+
+def _variable(member: Member, name: str, wishes: Wishes, is_paired: bool) -> Variable | None:
+    variable = member.variable(name)
+    is_lined_up = is_paired and wishes.adapter == "auto"
+    return with_direction(member.model, variable) if variable and is_lined_up else variable
+
+
 def _paired(
     loss: Any,
     student: Member,
@@ -209,7 +241,7 @@ def _paired(
     pairing = choose(
         loss, (student.model, teacher.model if teacher else None), ours, theirs, wishes
     )
-    pairing.selection = selection
+    pairing.selection, pairing.flat_rows = selection, _flat_rows(student, ours, theirs)
     return pairing, ours, theirs
 
 
@@ -228,7 +260,10 @@ def build_links(
         ends = replace(ends, student=(ends.student[0].removesuffix("[loss]"),))
         members.find(ends.student[0])
         return [Link(loss, ends, [], 1.0)]
-    ours = [student.variable(name) for name in ends.student]
+    ours = [
+        _variable(student, name, wish, bool(sources))
+        for name, wish in zip(ends.student, wishes, strict=True)
+    ]
     plain_call = not (ends.listed or ends.sources)
     wishes = [replace(each, plain_call=plain_call) for each in wishes]
     copies = [own_copy(loss) for _ in sources[1:]]
@@ -239,8 +274,9 @@ def build_links(
         names: tuple[str, ...] = ()
         if source is not None:
             names = tuple(source.member.prefix + name for name in source.names)
-            found = map(source.member.variable, source.names)
-            theirs = [x and replace(x, name=name) for x, name in zip(found, names, strict=True)]
+            for index, (name, wish) in enumerate(zip(source.names, wishes, strict=True)):
+                variable = _variable(source.member, name, wish, is_paired=True)
+                theirs[index] = variable and replace(variable, name=names[index])
         teacher = source.member if source else None
         pairs = [
             _paired(own_loss, student, teacher, *each)
@@ -256,4 +292,5 @@ def build_links(
         links.append(
             Link(own_loss, own_ends, [x for x, *_ in pairs], source.share if source else 1.0)
         )
+        _note_example_mask(student, links[-1], ours[0])
     return links

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from distill.adapters import Adapter, Aligned, Heads
+from distill.adapters.mask_axes import MaskOrientation
 from distill.errors import InputError
 from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
 from distill.losses.base import widened
@@ -78,15 +79,6 @@ def _kept(tensor: Any, mask: Tensor, features: int | None) -> Any:
     return tensor.movedim(axes, list(range(len(axes))))[keep]
 
 
-def _by_sample(mask: Any, student: Any, batch_axis: int) -> Tensor:
-    """If either of a mask's first two axes could be the batch, it is laid out like the inputs."""
-    keep = masks.as_booleans(mask, student.data)
-    second = keep.ndim > 1 and isinstance(student, Tensor) and keep.shape[1] == len(student)
-    if second and (batch_axis or len(keep) != len(student)):
-        keep = keep.transpose(0, 1)
-    return keep.reshape(len(keep), -1).any(1)
-
-
 def _as_tally(value: Any, size: Tensor | int) -> Tally:
     """What a user's loss returned: a mean, or a sum with its count."""
     paired = isinstance(value, tuple) and len(value) == 2
@@ -109,6 +101,7 @@ class Link(nn.Module):
         self._pairings = list(pairings)
         self._built_in = is_built_in(loss)
         self._takes_mask = "mask" in Declared.of(loss).names
+        self._mask_orientation = MaskOrientation(ends.by_sample or 0)
         # While a batch is run in parts: the other parts, if its loss needs them.
         self.mates: BatchMates | None = None
 
@@ -144,6 +137,27 @@ class Link(nn.Module):
             for x, selection in found
         ]
 
+    @property
+    def has_flat_rows(self) -> bool:
+        """Whether its variables have their batch and tokens on one axis."""
+        return self._pairings[0].flat_rows is not None
+
+    def note_example_mask(self, shape: Sequence[int], batch: int) -> None:
+        """Later masks that are square are laid out like this one."""
+        if len(shape) < 2 or shape[0] == shape[1]:
+            return
+        self._mask_orientation.note(shape, batch)
+        for pairing in self._pairings:
+            if isinstance(pairing.adapter, Adapter):
+                pairing.adapter.mask_orientation.note(shape, batch)
+
+    def _by_sample(self, mask: Any, student: Any) -> Tensor:
+        """Whether each sample has a position that counts."""
+        keep = masks.as_booleans(mask, student.data)
+        if isinstance(student, Tensor) and not self.has_flat_rows:
+            keep = self._mask_orientation.batch_first(keep, len(student))
+        return keep.reshape(len(keep), -1).any(1)
+
     def forward(self, variables: Mapping[str, Any], target: Any, mask: Any) -> Tally:
         ends, loss = self.ends, self.loss
         if isinstance(loss, ModelLoss):
@@ -158,7 +172,7 @@ class Link(nn.Module):
             if not isinstance(value, Tensor | PackedSequence):
                 raise InputError(f"'{name}' is a {type(value).__name__}, not a tensor.")
         if ends.by_sample is not None and mask is not None:
-            mask = _by_sample(mask, variables[ends.student[0]], ends.by_sample)
+            mask = self._by_sample(mask, variables[ends.student[0]])
         others = [variables[name] for name in ends.teacher] or [target] * len(ends.student)
         found = [
             pairing(variables[name], other, mask)

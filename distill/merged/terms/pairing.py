@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from distill.adapters import Adapter, Aligned, Heads, Selection
+from distill.adapters.mask_axes import FlatRows
 from distill.errors import ShapeMismatch
 from distill.losses import masks
 
@@ -57,6 +58,8 @@ class Pairing(nn.Module):
         self.adapter, self.axis = adapter, axis
         # For a pruned student: what picks the teacher's channels, before any adapter.
         self.selection: Selection | None = None
+        # If the variables have their batch and tokens flattened into one axis.
+        self.flat_rows: FlatRows | None = None
         self._aligns = two_sided and isinstance(adapter, Adapter | Heads)
         self._equal, self._stretch, self._packed = equal, stretch, packed
 
@@ -92,6 +95,8 @@ class Pairing(nn.Module):
         ragged = isinstance(student, PackedSequence) or isinstance(other, PackedSequence)
         if ragged or self.pads:
             student, other, mask = self._padded(student, other, mask)
+        if self.flat_rows is not None and isinstance(mask, Tensor):
+            mask = self.flat_rows.mask(mask, len(student))
         if self.selection is not None:
             other = self.selection(other)
         adapter = self.adapter
