@@ -104,6 +104,34 @@ def test_a_step_leaves_out_the_terms_of_its_dropped_layers():
     assert 0 < len(result.skipped) == DEPTH - len(expected)
 
 
+def test_a_numbered_op_stays_with_its_layer():
+    x, student = torch.randn(2, 4), Stack(6, "python")
+    merged, names = merge(Stack(6), student, x), [f"/add@{n}" for n in range(DEPTH)]
+    sums = {}
+    for name, layer in zip(names, student.layers, strict=True):
+        layer.register_forward_hook(lambda _, x, y, name=name: sums.update({name: x[0] + y}))
+    for _ in range(3):
+        sums.clear()
+        fetched = merged.fetch(names, x)
+        close({name: value for name, value in fetched.items() if value is not None}, sums)
+
+
+def test_a_copied_teacher_numbers_its_ops_by_layer_too():
+    def forward(self, x):
+        skips = bool(x.mean() > 100)
+        for n, layer in enumerate(self.layers):
+            if n or not skips:
+                x = x + layer(x)
+        return x
+
+    teacher = Net(forward, layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(3)))
+    merged, x = merge(teacher, nn.Linear(4, 4), torch.randn(2, 4)), torch.full((2, 4), 1e3)
+    for _ in range(2):
+        fetched = merged.fetch(["teacher_/add@0", "teacher_/add@1"], x)
+        assert fetched["teacher_/add@0"] is None
+        close(fetched["teacher_/add@1"], x + teacher.layers[1](x))
+
+
 def test_a_layer_that_the_examples_data_skips_is_paired():
     def forward(self, x):
         for n, layer in enumerate(self.layers):

@@ -15,6 +15,7 @@ from distill.graph import hooks, trees
 from distill.graph.naming.orders import follow_orders
 from distill.graph.naming.strides import framing_of
 from distill.graph.naming.taps import Matcher, Slot, Tap
+from distill.graph.naming.trips import note_layers
 from distill.graph.passes.infer_layouts import infer_layouts, layout_of
 from distill.graph.program import Block, Call, Program, Side, Value
 from distill.graph.recording.structure import MAIN
@@ -133,6 +134,7 @@ class Names:
             self._unfollowed.append(program)
         self._used |= {id(value.stored) for value in program.stored}
         self.blocks |= {b.name: b for b in program.blocks if b.name not in self.blocks}
+        note_layers(program.calls)
         self.learn_calls(program.calls)
 
     def learn_calls(self, calls: Iterable[Call]) -> None:

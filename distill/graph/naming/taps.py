@@ -7,10 +7,12 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distill.errors import AmbiguousVariable, ShapeMismatch
 from distill.graph import sites, trees
+from distill.graph.naming import trips
+from distill.graph.naming.trips import Layers
 from distill.graph.program import Call, Side
 from distill.graph.sites import Site
 
@@ -23,6 +25,8 @@ class Slot:
     # Which call at its site it is, for a site that runs repeatedly outside any loop of steps.
     nth: int = 0
     sites: set[Site] = field(default_factory=set)
+    # In a loop over layers: those of its trip.
+    layers: Layers = frozenset()
 
     @property
     def looped(self) -> bool:
@@ -53,19 +57,32 @@ class Matcher:
         self._exact: dict[tuple[Site, int | None], Slot] = {}
         self._counts: Counter[Site] = Counter()
         self._filled: set[Slot] = set()
+        # At a site in a loop over layers: the slot of each layer's trip.
+        self._by_layer: dict[Site, dict[nn.Module, Slot]] = {}
         for slot in slots:
             self._add(slot)
+            for layer in slot.layers:
+                self._by_layer.setdefault(slot.calls[0].site, {})[layer] = slot
 
     def _add(self, slot: Slot) -> None:
         self.slots.append(slot)
         self._exact |= {(site, None if slot.looped else slot.nth): slot for site in slot.sites}
 
-    def match(self, site: Site) -> tuple[Slot | None, bool]:
-        """The slot of the next call, and whether the example made that very call."""
+    def match(self, site: Site, layers: Layers | None = None) -> tuple[Slot | None, bool]:
+        """The slot of the next call, and whether the example made that very call.
+
+        `layers` are those of a recorded call's trip. Without them, the call is running now.
+        """
         if slot := self._exact.get((site, None)):
             return slot, True
         nth = self._counts[site]
         self._counts[site] += 1
+        if by_layer := self._by_layer.get(site):
+            layers = trips.running_layers(site) if layers is None else layers
+            slots = {by_layer[layer] for layer in layers if layer in by_layer}
+            if len(slots) == 1:
+                self._filled |= slots
+                return slots.pop(), True
         if slot := self._exact.get((site, nth)):
             self._filled.add(slot)
             return slot, True
@@ -78,7 +95,7 @@ class Matcher:
         """Put a call of the example in its slot, or in a new one."""
         slot, exact = self.match(call.site)
         if slot is None or not (exact or _interchangeable(slot.calls[0], call)):
-            self._add(Slot([call], self._counts[call.site] - 1, {call.site}))
+            self._add(Slot([call], self._counts[call.site] - 1, {call.site}, trips.layers_of(call)))
             return
         slot.calls.append(call)
         slot.sites.add(call.site)
@@ -123,8 +140,12 @@ class Tap:
     def select(self, calls: Iterable[Call]) -> list[Call]:
         """Those of a run's calls that make up the variable."""
         matcher = Matcher(self.slots)
-        matches = [(call, *matcher.match(call.site)) for call in calls if call.key == self.key]
-        return [call for call, slot, _ in matches if self.takes(slot)]
+        return [
+            call
+            for call in calls
+            if call.key == self.key
+            if self.takes(matcher.match(call.site, trips.layers_of(call))[0])
+        ]
 
     def time(self, call: Call) -> int:
         """The recorder's clock when `call` gave its value."""
