@@ -11,7 +11,7 @@ from torch.nn import functional
 from distill.adapters import arrange
 from distill.adapters.mask_axes import MaskOrientation
 from distill.adapters.plan import Plan, Side
-from distill.adapters.rates import Windows, find_rate, relative
+from distill.adapters.rates import Windows, find_rate, grows_at, relative
 from distill.errors import ShapeMismatch
 from distill.layout import Framing
 from distill.losses import masks
@@ -81,6 +81,14 @@ class Adapter(nn.Module):
         self._kinds = [a + b for a, b in zip(ours.letters, theirs.letters, strict=False)]
         # How the student's positions lie on the teacher's, where the ops' strides tell.
         self._strides = [relative(ours.framing(n), theirs.framing(n)) for n in range(len(pairs))]
+        # For each side: the other's axes of positions, each with how this side's lie on it.
+        self._on_other = [
+            [
+                (axis, relative(side.framing(n), other.framing(n)))
+                for n, axis in enumerate(other.layout.positions)
+            ]
+            for side, other in (plan.sides, plan.sides[::-1])
+        ]
         self._rates_differ = any(x is not None and x.stride != 1 for x in self._strides)
         # Lengths that were equal on the example may differ later in loops, and after unlike
         # windows. Elsewhere that is a fault.
@@ -88,6 +96,10 @@ class Adapter(nn.Module):
             a != b or ("s" in kind and for_built_in) or framing not in (None, Framing(Fraction(1)))
             for (a, b), kind, framing in zip(pairs, self._kinds, self._strides, strict=True)
         ]
+        self._takes_masks_as_they_are = not self.moves_positions and all(
+            side.layout.axes[-1] == "c" and not (side.becomes_map or side.becomes_vector)
+            for side in plan.sides
+        )
         self._idle = not self.notes() and theirs.layout.axes.index("b") == self._batch_axis
         self._idle &= plan.needs.same_positions
 
@@ -172,15 +184,13 @@ class Adapter(nn.Module):
             sides[patches] = arrange.on_grid_of(sides[patches], tensors[patches], area)
         return sides
 
-    def _on_mask(self, mask: Tensor, tensors: Sequence[Tensor], index: int) -> list[Framing | None]:
+    def _on_mask(self, mask: Tensor, other: Tensor, index: int) -> list[Framing | None]:
         """How a side's positions lie on a mask: one of the other side's, or else of the input's."""
-        side, other = self.plan.sides[index], self.plan.sides[1 - index]
-        lengths = arrange.permuted(tensors[1 - index], other).shape[1:-1]
-        framings = []
-        for n in range(len(side.layout.positions)):
-            is_others = n < len(lengths) and mask.shape[n + 1 : n + 2] == lengths[n : n + 1]
-            on_other = relative(side.framing(n), other.framing(n)) if is_others else None
-            framings.append(on_other or side.framing(n))
+        side = self.plan.sides[index]
+        framings = [side.framing(n) for n in range(len(side.example.shape) - 2)]
+        for n, (axis, on_other) in enumerate(self._on_other[index]):
+            if on_other is not None and mask.shape[n + 1 : n + 2] == other.shape[axis : axis + 1]:
+                framings[n] = on_other
         return framings
 
     def _masks(
@@ -193,12 +203,15 @@ class Adapter(nn.Module):
             batch = tensors[0].shape[sides[0].layout.axes.index("b")]
             mask = self.mask_orientation.batch_first(mask, batch)
 
+        shapes = tensors[0].shape, tensors[1].shape
+        if self._takes_masks_as_they_are and shapes[0][:-1] == shapes[1][:-1] == mask.shape:
+            keep = mask.unsqueeze(-1)  # the usual case, and quick
+            return [keep, None if self.plan.needs.same_positions else keep]
+        framings = [self._on_mask(mask, tensors[1 - n], n) for n in range(2)]
+
         def fitted(guesses: bool) -> list[Tensor | None]:
             return [
-                arrange.mask_for(
-                    mask, tensors[n], sides[n], self._on_mask(mask, tensors, n), guesses
-                )
-                for n in range(2)
+                arrange.mask_for(mask, tensors[n], sides[n], framings[n], guesses) for n in range(2)
             ]
 
         # A mask that fits one side is pooled along with it, so the other side needs no guess.
@@ -250,11 +263,16 @@ class Adapter(nn.Module):
         # Space, and loops without padding, pair end with end. Padded time keeps its rate.
         if not set(kind) <= set("st") or (kind == "ss" and not masked) or is_stretched:
             return longer, Windows(max(lengths), min(lengths), None)
-        if strides is None or strides.stride is None:
-            return longer, Windows.between(max(lengths), min(lengths), self._rates[position])
-        fine = longer if strides.stride == 1 else int(strides.stride > 1)
-        rate = max(strides.stride, 1 / strides.stride)
-        return fine, Windows(lengths[fine], lengths[1 - fine], rate)
+        example = [side.sizes[position] for side in self.plan.sides]
+        if strides is not None and strides.stride is not None:
+            fine = longer if strides.stride == 1 else int(strides.stride > 1)
+            rate = max(strides.stride, 1 / strides.stride)
+            gains = [now - then for now, then in zip(lengths, example, strict=True)]
+            if grows_at(rate, gains[fine], gains[1 - fine]):
+                return fine, Windows(lengths[fine], lengths[1 - fine], rate)
+        # A side that keeps the example's length may have a stride that follows the input's.
+        expected = None if min(lengths) == min(example) else self._rates[position]
+        return longer, Windows.between(max(lengths), min(lengths), expected)
 
     def _resize_axis(self, sides: list[Tensor], keeps: list[Tensor | None], axis: int) -> None:
         # A mask of whole samples has size 1 here, and marks no padding.

@@ -29,6 +29,13 @@ def find_rate(fine: int, coarse: int, expected: Fraction | None = None) -> Fract
     return whole if coarse >= _LONG and abs(fine / whole - coarse) <= _EDGE else None
 
 
+def grows_at(rate: Fraction, fine: int, coarse: int) -> bool:
+    """Whether two sides that gained these numbers of frames can have that rate, with rounding."""
+    size, parts = rate.as_integer_ratio()
+    gap = abs(fine * parts - coarse * size)
+    return gap <= 1 if rate == 1 else gap < size + (parts if parts > 1 else 0)
+
+
 def relative(framing: Framing | None, other: Framing | None) -> Framing | None:
     """How one side's positions lie on the other's, if both come from one input by known strides."""
     if framing is None or other is None or framing.stride is None or other.stride is None:
@@ -47,12 +54,14 @@ def framed_mask(keep: Tensor, axis: int, size: int, framing: Framing | None) -> 
     if framing is None or framing.stride is None:
         return None
     frames, needs = keep.shape[axis], max(framing.needs, 1)
-    expected = math.floor((frames - framing.needs) / framing.stride) + 1
+    stride, parts = framing.stride.as_integer_ratio()
+    expected = (frames - framing.needs) * parts // stride + 1
     # Padding that depends on the length may add a position, and upsampling its last few.
-    slack = 0 if framing.stride == 1 else math.ceil(1 / framing.stride)
+    slack = 0 if stride == parts else math.ceil(parts / stride)
     if abs(expected - size) > slack or not frames:
         return None
-    stride, parts = framing.stride.as_integer_ratio()
+    if parts == 1 and expected == size > 0 and needs == framing.needs:  # quicker
+        return keep.unfold(axis, needs, stride).all(-1)
     starts = (torch.arange(size, device=keep.device) * stride // parts).clamp(max=frames - 1)
     masked_before = functional.pad((~keep).movedim(axis, -1).cumsum(-1), (1, 0))
     ends = (starts + needs).clamp(max=frames)

@@ -60,6 +60,8 @@ class Meaning:
     attention: bool = False
     # In a loop: the step of the input that was read last on the way to it.
     step: Step | None = None
+    # It is made from buffers and numbers alone.
+    fixed: bool = False
 
 
 _NO_MEANING = Meaning()

@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -38,7 +39,33 @@ def assigned(x):
     return out
 
 
+def through_views(x):
+    out = torch.zeros_like(x)
+    for t in range(x.shape[1]):
+        out[:, -1 - t].copy_(x[:, t])
+    return out
+
+
+def in_place(x):
+    x = x.clone()
+    x[:] = x.flip(1)
+    return x
+
+
+class Flip(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.flip(1)
+
+
 REVERSALS = {
+    "through views": through_views,
+    "in place": in_place,
+    "own function": Flip.apply,
+    "array index": lambda x: x[:, np.arange(x.shape[1] - 1, -1, -1)],
+    "hstack": lambda x: torch.hstack(x.split(1, 1)[::-1]),
+    "sample by sample": lambda x: torch.stack([sample.flip(0) for sample in x]),
+    "linear": lambda x: functional.linear(x.mT, exchange(x)).mT,
     "flip": lambda x: x.flip(1),
     "flip by keyword": lambda x: torch.flip(x, dims=[-2]),
     "flip of two axes": lambda x: x.flip(1, 2).flip(2),
@@ -58,7 +85,7 @@ REVERSALS = {
     "comprehension": lambda x: torch.stack([x[:, t] for t in countdown(x)], 1),
     "reversed": lambda x: reversed(x.transpose(0, 1)).transpose(0, 1),
     "matrix": lambda x: exchange(x) @ x,
-    "matrix on the right": lambda x: (x.mT @ exchange(x).to(x)).mT,
+    "matrix on the right": lambda x: (x.mT @ exchange(x)).mT,
     "einsum": lambda x: torch.einsum("st,btc->bsc", exchange(x), x),
 }
 
@@ -87,6 +114,17 @@ def test_any_reversal_before_an_rnn_after_it_or_both(way):
         teacher = around_an_rnn(before, after)
         steps = teacher.rnn(x)[0] if before is keep else teacher.rnn(x.flip(1))[0].flip(1)
         close(attached(teacher, student, example)(x).loss, mse(student(x), steps))
+
+
+def test_a_reversal_that_no_recorded_op_shows():
+    def in_numpy(x):
+        return torch.from_numpy(x.numpy()[:, ::-1].copy())
+
+    student, x = nn.Linear(4, 3), torch.randn(2, 5, 4)
+    for after in (torch.clone, torch.fliplr):
+        teacher = around_an_rnn(in_numpy, after)
+        steps = teacher.rnn(x.flip(1))[0].flip(1)
+        close(attached(teacher, student, x)(x).loss, mse(student(x), steps))
 
 
 MOVES = [

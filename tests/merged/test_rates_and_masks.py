@@ -91,6 +91,16 @@ def test_a_side_that_is_pooled_to_a_fixed_size_spans_the_other():
     close(merged(x).loss, mse(student(x), functional.adaptive_avg_pool1d(teacher(x), 16)))
 
 
+def test_a_stride_that_follows_the_inputs_length():
+    def segments(self, x):
+        return self.c(x).unflatten(2, (8, -1)).mean(3)
+
+    teacher, student = nn.Conv1d(3, 3, 1), Net(segments, c=nn.Conv1d(3, 3, 1))
+    merged, x = merge(teacher, student, torch.randn(2, 3, 64)), torch.randn(2, 3, 72)
+    merged.add_loss(losses.MSE(), "output", "output")
+    close(merged(x).loss, mse(student(x), functional.avg_pool1d(teacher(x), 9)))
+
+
 def test_patches_follow_a_map_that_turns_from_wide_to_tall():
     teacher, student = Patches(4, 1), nn.Conv2d(4, 5, 4, 4)
     merged, x = merge(teacher, student, torch.randn(2, 4, 8, 12)), torch.randn(2, 4, 12, 8)

@@ -1,18 +1,21 @@
 """A batch that is run in parts gives the update of the whole batch."""
 
 import copy
+import signal
 import warnings
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from distill import Trainer, losses, merge
-from distill.errors import Unsupported
+from distill.errors import Interrupted, Unsupported
 from tests.by_hand import close
 from tests.models import MLP, Net
 from tests.train import problems
+from tests.train.test_resume import at_step
 from tests.train.test_trainer import QUIET, network, points
 
 pytestmark = pytest.mark.filterwarnings("ignore:The teacher's accuracy")
@@ -68,6 +71,16 @@ def test_a_term_on_a_head_that_only_train_mode_has(tmp_path):
         Trainer(teacher, student, data, attach, output_dir=tmp_path / str(n), **settings).fit()
     assert not torch.equal(students[1].aux.weight, start.aux.weight)
     close(*(student.state_dict() for student in students))
+
+
+def test_a_resumed_run_of_parts_has_the_same_bits(tmp_path):
+    build = partial(problems.trainer, rough=True, losses="auto", accumulate=3, epochs=5)
+    build(tmp_path / "whole").fit()
+    with at_step(8, partial(signal.raise_signal, signal.SIGTERM)), pytest.raises(Interrupted):
+        build(tmp_path / "broken").fit()
+    build(tmp_path / "broken").fit(resume=True)
+    ends = (load_file(tmp_path / x / "checkpoints/last.safetensors") for x in ("broken", "whole"))
+    close(*ends, rtol=0, atol=0)
 
 
 def own_loop(parts):

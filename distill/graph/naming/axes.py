@@ -5,7 +5,12 @@ adapter on the wrong axis would train without complaint.
 """
 
 import re
+from itertools import islice
+from numbers import Integral
+from types import EllipsisType
 from typing import Any
+
+from torch import nn
 
 from distill.graph.program import Op, Value
 
@@ -44,6 +49,46 @@ def _permutation(op: Op, rank: int) -> list[int]:
     return order
 
 
+def index_of(op: Op) -> tuple[Any, ...]:
+    """The parts of the subscript in `x[...]`."""
+    return op.args[1] if type(op.args[1]) is tuple else op.args[1:2]
+
+
+def has_tensor_index(op: Op) -> bool:
+    """Whether `x[...]` takes tensors, arrays or lists, and not only numbers and slices."""
+    index = index_of(op)
+    return not all(isinstance(part, Integral | slice | EllipsisType | None) for part in index)
+
+
+def is_pick(op: Op) -> bool:
+    """Whether it is `unbind`, `select` or plain indexing."""
+    if op.name == "getitem":
+        return not has_tensor_index(op)
+    return op.name in ("select", "unbind") and type(argument(op, 1, "dim", 0)) is int
+
+
+def _after_pick(op: Op, source: Value, axis: int) -> int | None:
+    """Where an axis is after a pick; None if that takes it away."""
+    rank = len(source.shape)
+    if op.name != "getitem":
+        taken = argument(op, 1, "dim", 0) % rank
+        return None if axis == taken else axis - int(axis > taken)
+    index = index_of(op)
+    spanned = rank - sum(part is not None and part is not Ellipsis for part in index)
+    source_axes, result_axes = iter(range(rank)), list[int | None]()
+    for part in index:
+        if part is None:
+            result_axes.append(None)
+        elif part is Ellipsis:
+            result_axes += islice(source_axes, spanned)
+        elif type(part) is slice:
+            result_axes.append(next(source_axes, None))
+        else:
+            next(source_axes, None)
+    result_axes += source_axes
+    return result_axes.index(axis) if axis in result_axes else None
+
+
 def follow(op: Op, source: Value, axis: int | None, result: Value) -> int | None:
     """Where `axis` of `source` is in `result`; None if it is gone or that is not sure."""
     rank = len(result.shape)
@@ -52,6 +97,8 @@ def follow(op: Op, source: Value, axis: int | None, result: Value) -> int | None
     if op.name in PERMUTES:
         order = _permutation(op, rank)
         return order.index(axis) if axis in order else None
+    if is_pick(op) and source is op.reads[0]:
+        return _after_pick(op, source, axis)
     if op.name == "rot90" and argument(op, 1, "k", 1) % 2:
         first, second = (int(dim) % rank for dim in argument(op, 2, "dims", (0, 1)))
         return {first: second, second: first}.get(axis, axis)
@@ -67,8 +114,27 @@ def follow(op: Op, source: Value, axis: int | None, result: Value) -> int | None
     return axis if kept_from_front else rank - tail
 
 
+def is_fixed(value: Value) -> bool:
+    """Whether it is a buffer, or is made from buffers and numbers alone."""
+    if value.stored is None:
+        return value.meaning.fixed
+    return not isinstance(value.stored, nn.Parameter)
+
+
+def _by_fixed_square(op: Op) -> bool:
+    """Whether it is a product with a constant matrix, which may as well run over positions."""
+    if len(op.reads) != 2 or not (op.name == "linear" or op.name in PRODUCTS):
+        return False
+    matrix = op.reads[1]
+    is_square = len(matrix.shape) > 1 and matrix.shape[-1] == matrix.shape[-2]
+    return is_square and is_fixed(matrix)
+
+
 def feature_axis(op: Op, result: Value) -> int | None:
     rank = len(result.shape)
+    if _by_fixed_square(op):
+        keeps_axes = op.name not in ("einsum", "tensordot")
+        return follow(op, op.reads[0], op.reads[0].meaning.features, result) if keeps_axes else None
     if convolution := CONVOLUTION.fullmatch(op.name):
         return rank - 1 - int(convolution[1])
     if op.name.startswith(_FEATURES_LAST):

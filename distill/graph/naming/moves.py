@@ -22,7 +22,7 @@ from distill.layout import Order
 _KEEP_ORDER = frozenset(
     """embedding flatten unflatten squeeze unsqueeze expand expand_as repeat tile contiguous clone
     repeat_interleave detach data copy to type type_as float double half bfloat16 long int bool
-    cat concat concatenate stack unbind split chunk tensor_split select narrow pad unfold softmax
+    unbind split chunk tensor_split select narrow pad unfold softmax
     log_softmax mean sum amax amin max min var std norm normalize cumsum logsumexp masked_fill
     masked_scatter where interpolate glu prelu hardswish leaky_relu pixel_shuffle tril triu stft
     cross_entropy pack_padded_sequence pad_packed_sequence""".split()
@@ -43,15 +43,11 @@ class Move(NamedTuple):
     outcome: Order | int
 
 
-def has_tensor_index(op: Op) -> bool:
-    """Whether `x[...]` is indexed by tensors or lists. Slices alone cannot change the order."""
-    index = op.args[1] if type(op.args[1]) is tuple else op.args[1:2]
-    return any(isinstance(part, Value | Sequence) for part in index)
-
-
 def keeps_order(op: Op) -> bool:
     if op.name in ("getitem", "setitem"):
-        return not has_tensor_index(op) or any(x.dtype is torch.bool for x in values_in(op.args[1]))
+        return not axes.has_tensor_index(op) or any(
+            x.dtype is torch.bool for x in values_in(op.args[1])
+        )
     if op.name == "linear":
         return len(op.reads) < 2 or isinstance(op.reads[1].stored, nn.Parameter)
     return _always_keeps_order(op.name)

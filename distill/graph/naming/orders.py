@@ -12,12 +12,16 @@ from distill.graph import operators
 from distill.graph.naming import axes, steps
 from distill.graph.naming.contents import Contents, is_blank, is_repeatable
 from distill.graph.naming.moves import Trial, keeps_order
+from distill.graph.naming.strides import producer
 from distill.graph.opened import attention, recurrent
 from distill.graph.program import Op, Program, Step, Value, values_in
 from distill.layout import Order
 
 # After these, an axis that cannot be followed is still in there.
 _HIDE_AXES = axes.RESHAPES | {"flatten", "unflatten", "einsum", "pack_padded_sequence"}
+# These join on an axis of their own.
+_JOINED_AXIS = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
+_JOINS = axes.JOINS | {"stack", *_JOINED_AXIS}
 
 
 def _resized(order: Order, axis: int, size: int) -> Order:
@@ -54,6 +58,8 @@ def _carried(op: Op, source: Value, result: Value) -> list[Order]:
                 orders.append(_found_again(order, result))
         elif order.axis is None and len(result.shape) >= len(source.shape):
             orders.append(_found_again(order, result))
+        elif not axes.is_pick(op) and len(result.shape) > 2 and order.size in result.shape[1:]:
+            orders.append(_found_again(order, result))  # equal sizes hide which axis went
     return orders
 
 
@@ -84,9 +90,12 @@ class _Follower:
         if is_blank(op) or (op.reads and not data and not self._blanks.isdisjoint(op.reads)):
             self._blanks.update(op.results)
         elif op.name == "setitem":
-            self._write(op)
+            self._write(op, op.args[2])
         elif data and op.results:
             self._compute(op, data)
+            view = producer(op.reads[0]) if op.writes and len(op.reads) == 2 else None
+            if view is not None and view.name == "getitem" and axes.is_pick(view):
+                self._write(view, op.reads[1])  # as in `out[:, t].copy_(state)`
         for body in op.bodies:
             for value in body.inputs:
                 self._enter(op, value)
@@ -127,7 +136,7 @@ class _Follower:
             result.meaning.step, result.meaning.orders = step, ()
             if is_ordered and not (op.name in recurrent.KERNELS and path != (0,)):
                 _assign(result, self._inherited(op, data, result))
-        if op.name in axes.JOINS or op.name == "stack":
+        if op.name in _JOINS:
             self._join(op)
         elif not keeps_order(op):
             self._try(op)
@@ -151,11 +160,13 @@ class _Follower:
     def _inherited(op: Op, data: list[Value], result: Value) -> list[Order]:
         if op.name in axes.PRODUCTS or op.name in attention.KERNELS or op.name in recurrent.KERNELS:
             return _carried(op, data[0], result)
-        if op.name in axes.JOINS or op.name == "stack":
+        if op.name in _JOINS:
             peers = data
         else:
             peers = [x for x in data if x.shape == result.shape and x.dtype is result.dtype]
-        if not operators.is_pointwise(op.name) and peers is not data:
+        if op.name == "copy":
+            peers = data[-1:]
+        elif peers is not data and not (operators.is_pointwise(op.name) or op.name == "where"):
             peers = data[:1]
         peers = peers or [max(data, key=lambda value: value.shape.numel())]
         options = [_carried(op, peer, result) for peer in peers]
@@ -166,6 +177,8 @@ class _Follower:
             if all(same_axis):
                 agree = all(alike[0].places == order.places for alike in same_axis)
                 orders += [order] if agree else _unknown([order], op)
+        if op.name == "where" and len(options) > 1 and options[0] != options[-1]:  # takes either
+            return _unknown(options[0] or options[-1], op)
         is_opaque = not is_repeatable(op) and not op.bodies and not keeps_order(op)
         return _unknown(orders, op) if is_opaque or op.name == "pad_sequence" else orders
 
@@ -205,7 +218,7 @@ class _Follower:
     def _join(self, op: Op) -> None:
         """Steps or pieces put together are in the order of the list that held them."""
         parts, result = values_in(axes.argument(op, 0, "tensors")), next(iter(op.results))
-        dim = axes.argument(op, 1, "dim", 0)
+        dim = axes.argument(op, 1, "dim", _JOINED_AXIS.get(op.name, 0))
         if type(dim) is not int or (axis := dim % len(result.shape)) == result.meaning.features:
             return
         pieces = [self._pieces[part] for part in parts if part in self._pieces]
@@ -224,8 +237,9 @@ class _Follower:
         self._replace(result, axis, order and _resized(order, axis, result.shape[axis]))
         result.meaning.step = read[0].within
 
-    def _write(self, op: Op) -> None:
-        target, written = op.reads[0], op.args[2]
+    def _write(self, op: Op, written: object) -> None:
+        """`op` indexes the tensor that is written to."""
+        target = op.reads[0]
         if not isinstance(written, Value) or None in (x.meaning.origin for x in (target, written)):
             return
         self._blanks.discard(target)
@@ -236,6 +250,8 @@ class _Follower:
         picked = steps.picked(op, target)
         if picked is not None and self._last_read([written]) is not None:
             self._filled[target].setdefault(picked[0], {})[picked[1]] = written
+        if picked is None and written.shape == target.shape:
+            target.meaning.orders = ()
         # The written axes are the target's that no integer indexes.
         dropped = [axis for axis, part in steps.indexed_axes(op, target) if type(part) is int]
         remaining = [axis for axis in range(len(target.shape)) if axis not in dropped]

@@ -12,8 +12,7 @@ PICKS = frozenset({"getitem", "select", "narrow"})
 
 def indexed_axes(op: Op, source: Value) -> list[tuple[int, object]]:
     """Each part of the index in `source[...]`, with the axis that it is for."""
-    index = op.args[1] if type(op.args[1]) is tuple else op.args[1:2]
-    parts = [part for part in index if part is not None]
+    parts = [part for part in axes.index_of(op) if part is not None]
     pairs, skipped = [], 0
     for place, part in enumerate(parts):
         if part is Ellipsis:

@@ -21,16 +21,21 @@ _SAME = Fraction(1)
 _producers: WeakKeyDictionary[Body, dict[int, int]] = WeakKeyDictionary()
 
 
-def producer(value: Value) -> Op | None:
-    """The op that made a value; for an inner layer of a stock RNN, that RNN."""
+def _made_at(value: Value) -> int:
+    """The place in its body of the op that made a value; -1 for an input or a stored tensor."""
     body = value.body
     if body is None:
-        return None
+        return -1
     if body not in _producers:  # by numbers, since a value would keep its body alive
         ops = ((place, op) for place, op in enumerate(body.steps) if isinstance(op, Op))
         _producers[body] = {id(x): place for place, op in ops for x in (*op.results, *op.layers)}
-    place = _producers[body].get(id(value))
-    op = None if place is None else body.steps[place]
+    return _producers[body].get(id(value), -1)
+
+
+def producer(value: Value) -> Op | None:
+    """The op that made a value; for an inner layer of a stock RNN, that RNN."""
+    place = _made_at(value)
+    op = None if value.body is None or place < 0 else value.body.steps[place]
     return op if isinstance(op, Op) else None
 
 
@@ -88,6 +93,10 @@ def _window(op: Op, source: Value, axis: int, size: int) -> tuple[Fraction, int]
         return _slice(op, source, axis)
     if op.name == "unfold" and len(op.args) == 4 and op.args[1] in (axis, index):
         return Fraction(op.args[3]), op.args[2]
+    if op.name == "stft":
+        width = axes.argument(op, 1, "n_fft")
+        hop = axes.argument(op, 2, "hop_length") or width // 4
+        return Fraction(hop), 0 if axes.argument(op, 5, "center", True) else width
     if op.name == "interpolate" and axis > 1 and (factor := op.kwargs.get("scale_factor")):
         return 1 / Fraction(_on_axis(factor, index)).limit_denominator(64), 1
     if size == length:
@@ -113,7 +122,10 @@ def earlier_axis(op: Op, result: Value, axis: int) -> tuple[Value, int] | None:
         return (data[0], 1 - (output.meaning.batch or 0)) if len(output.shape) == 3 else None
     source = next((x for x in data if x.shape == result.shape), data[0])
     if op.name in axes.JOINS or operators.is_pointwise(op.name):
-        source = max(data, key=lambda x: x.shape.numel())
+        # Of a residual sum, the shortcut has fewer ops to follow.
+        source = max(data, key=lambda x: (x.shape.numel(), -_made_at(x)))
+    if op.name == "stft":
+        return (source, len(source.shape) - 1) if axis == len(source.shape) else None
     for candidate in range(len(source.shape)):
         if axes.follow(op, source, candidate, result) == axis:
             return source, candidate

@@ -43,6 +43,8 @@ class _Inference:
                 result.meaning = Meaning(features=axes.feature_axis(op, result))
                 if data:
                     self._describe(op, data, result, path)
+                else:
+                    result.meaning.fixed = all(map(axes.is_fixed, op.reads))
             self._describe_parts(op, data)
 
     def _describe(self, op: Op, data: list[Value], result: Value, path: tuple[int, ...]) -> None:
@@ -120,10 +122,11 @@ class _Inference:
         origin = data[0].meaning.origin if data else None
         for value in op.layers:
             padded = data[0].meaning.padded if data else None
-            value.meaning = Meaning(origin, 0, 2, stepwise=True, padded=padded)
+            value.meaning = Meaning(origin, batch=0, features=2, stepwise=True, padded=padded)
         for part, value in op.parts.items():
             is_map = part == attention.MAP
-            value.meaning = Meaning(origin, 0, None if is_map else 2, attention=is_map)
+            features = None if is_map else 2
+            value.meaning = Meaning(origin, batch=0, features=features, attention=is_map)
             value.meaning.tokens = self._tokens.get(value.shape[-2])
 
 

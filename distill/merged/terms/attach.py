@@ -23,7 +23,7 @@ from distill.matching import patterns
 from distill.merged.inputs import Declared, name_inputs
 from distill.merged.members import Member, Members
 from distill.merged.terms.adapting import Wishes, choose
-from distill.merged.terms.lengthening import with_direction
+from distill.merged.terms.direction import with_direction
 from distill.merged.terms.links import Ends, Link
 from distill.merged.terms.pairing import Pairing
 from distill.schedules import is_number

@@ -1,6 +1,7 @@
-"""The direction of a sequence that is too short on the example to show it."""
+"""The direction of a sequence where the example's ops do not show it, from further runs."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -12,10 +13,12 @@ from distill.graph.arguments import Arguments
 from distill.graph.model import Model
 from distill.graph.naming.names import Names, Variable
 from distill.graph.recording.record import distinct_tensors
+from distill.merged.terms.rehearsing import rehearsal
 
 # One step has no direction, and of two, a roll is a reversal.
 _LEAST_STEPS = 3
 _REPEATS = 4
+_FAILURES = DistillError, RuntimeError, ValueError, IndexError, TypeError, AssertionError
 
 
 def _short_axis(variable: Variable) -> int | None:
@@ -46,18 +49,56 @@ def _longer_examples(model: Model, variable: Variable, axis: int) -> Iterator[Ar
             yield trees.copy_tensors(model.example, repeated)
 
 
+def _changed_positions(model: Model, variable: Variable, source: Tensor, *place: int) -> Tensor:
+    """Which of a variable's positions change with one frame of an input: its axis and index."""
+    shifted = source.detach().clone()
+    shifted.select(*place).add_(1)
+    changed = trees.copy_tensors(model.example, lambda x: shifted if x is source else x)
+    taps, values = model.resolve([variable.name])[0], []
+    for arguments in (model.example, changed):
+        example = trees.copy_tensors(arguments, lambda x: x.detach().clone())
+        with modes.frozen(model.module), rehearsal(model.module):
+            values.append(model.run_plainly(example, taps)[1][variable.name])
+    differs: Tensor = (values[0] != values[1]).movedim(variable.layout.positions[0], 0)
+    return differs.flatten(1).any(1)
+
+
+def _depends_backwards(model: Model, variable: Variable) -> bool:
+    """Whether an input's first frame reaches only late positions, or its last only early ones."""
+    length = variable.shape[variable.layout.positions[0]]
+    for source in distinct_tensors(model.example):
+        has_frames = source.is_floating_point() and source.ndim > 1
+        for axis in (x for x, size in enumerate(source.shape) if has_frames and size == length):
+            first = _changed_positions(model, variable, source, axis, 0)
+            last = _changed_positions(model, variable, source, axis, length - 1)
+            if (first[-1] and not first[0] and last[0]) or (last[0] and not last[-1] and first[-1]):
+                return True
+    return False
+
+
 def with_direction(model: Model, variable: Variable) -> Variable:
-    """The variable; if it is that short, with the order that it has on a longer example."""
-    axis = _short_axis(variable)
-    if axis is None:
-        return variable
+    """The variable, with the order that its recorded ops could not tell.
+
+    That is so if it is too short, or if its input comes through NumPy, TorchScript or the like.
+    """
+    if (axis := _short_axis(variable)) is not None:
+        return _as_on_a_longer_example(model, variable, axis)
+    is_sequence = len(variable.shape) == 3 and variable.layout.features is not None
+    if is_sequence and variable.value is not None and variable.origin is None:
+        with suppress(*_FAILURES):
+            backwards = _depends_backwards(model, variable)
+            return replace(variable, layout=replace(variable.layout, backwards=backwards))
+    return variable
+
+
+def _as_on_a_longer_example(model: Model, variable: Variable, axis: int) -> Variable:
     for example in _longer_examples(model, variable, axis):
         try:
             with modes.frozen(model.module):
                 names = Names(model.module, model.role, model.record(example))
             names.inputs = distinct_tensors(example)
             longer = names.variable(variable.name)
-        except (DistillError, RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+        except _FAILURES:
             continue  # that axis was not time
         if longer is not None and longer.shape[axis:][:1] > variable.shape[axis:][:1]:
             backwards, shuffled = longer.layout.backwards, longer.layout.shuffled
