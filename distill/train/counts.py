@@ -30,6 +30,11 @@ def stacked(counts: Sequence[Tensor | int], device: torch.device) -> Tensor:
     return torch.stack(list(own))
 
 
+def fractions(counts: Tensor, totals: Tensor) -> Tensor:
+    """Each count over its term's total; 0 where that is 0."""
+    return counts / torch.where(totals > 0, totals, 1)
+
+
 def of_labels(loss: Any, labels: Any, mask: Tensor | None) -> Tensor | int | None:
     """By running the loss itself, on stand-ins for the logits."""
     if not isinstance(labels, Tensor):

@@ -59,7 +59,8 @@ class Program(nn.Module):
 
     def split(self, ranks: Ranks) -> SplitBatch:
         """The context of a step that has several parts, or runs on several ranks."""
-        raise NotImplementedError
+        terms = self.trained.terms if isinstance(self.trained, Merged) else Terms(self.model)
+        return SplitBatch(terms, ranks.all_reduce if ranks.count > 1 else None)
 
     def counted(self, by_term: Mapping[str, Tensor], part: Part, device: torch.device) -> Tensor:
         """A part's counts in the terms' order: 0 for one that was skipped, and in a filler."""
@@ -79,7 +80,10 @@ class Program(nn.Module):
             rows = [self.counted(*pair, device) for pair in zip(rehearsed, parts, strict=True)]
         else:
             rows = [counts.stacked(row, device) for row in planned]
-        return ranks.fractions(torch.stack(rows))
+        table = torch.stack(rows)
+        totals = table.sum(0)
+        ranks.all_reduce(totals)
+        return counts.fractions(table, totals)
 
 
 class Supervised(Program):
@@ -89,9 +93,6 @@ class Supervised(Program):
 
     def term_names(self) -> list[str]:
         return [LABELS]
-
-    def split(self, ranks: Ranks) -> SplitBatch:
-        return SplitBatch(Terms(self.model))
 
     def result(self, batch: Batch) -> Result:
         output = self.output(batch)
@@ -139,9 +140,6 @@ class Distilled(Program):
 
     def term_names(self) -> list[str]:
         return [term.name for term in self.merged.terms.active()]
-
-    def split(self, ranks: Ranks) -> SplitBatch:
-        return SplitBatch(self.merged.terms, ranks.all_reduce if ranks.count > 1 else None)
 
     def call(self, batch: Batch, for_losses: bool = True) -> Call:
         args, keywords = self.route(batch)

@@ -14,6 +14,7 @@ from distill.data.batches import Part
 from distill.errors import TrainingError
 from distill.merged import Result
 from distill.merged.terms.splitting import SplitBatch
+from distill.train import counts
 from distill.train.devices.hardware import Hardware
 from distill.train.devices.ranks import Ranks, reshard
 from distill.train.programs import Program
@@ -56,8 +57,8 @@ class Stepper:
         program, ranks = self._program, self._ranks
         if fractions is None and split is not None:
             result = split.run_only_part(partial(program.result, part.batch), part.size > 0)
-            counts = program.counted(result.counts, part, self._hardware.device)
-            fractions = ranks.fractions(counts[None])[0]
+            counted = program.counted(result.counts, part, self._hardware.device)
+            fractions = counts.fractions(counted, split.totals(counted))
         else:
             result = program.result(part.batch)
         if part.size:
@@ -113,8 +114,8 @@ class Stepper:
         for name, seen in self._seen.items():
             if seen:
                 steps, *sides = zip(*seen, strict=True)
-                sums, counts = (torch.stack(side).tolist() for side in sides)
-                own[name] = list(zip(steps, sums, counts, strict=True))
+                sums, sizes = (torch.stack(side).tolist() for side in sides)
+                own[name] = list(zip(steps, sums, sizes, strict=True))
             seen.clear()
         every = self._ranks.gathered((own, list(flags)))
         means, spoilt = {}, []

@@ -9,10 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from distill import Stage
+from distill import Stage, Trainer
 from distill.cli.launch import launch
 from distill.errors import InputError, Interrupted
 from tests.by_hand import close
+from tests.merged.test_dropped_layers import Stack
 from tests.train import problems
 from tests.train.test_resume import at_step
 
@@ -33,11 +34,25 @@ RUNS = {
 }
 
 
+def check_dropped_layers(folder, device):
+    """Each rank drops other layers, and all must still balance alike."""
+    data = list(zip(torch.ones(8, 4), torch.arange(8) % 3, strict=True))
+    settings = {"batch_size": 4, "max_steps": 14, "progress": False, "device": device}
+    trainer = Trainer(Stack(8), Stack(6, "python"), data, output_dir=folder / "drops", **settings)
+    trainer.fit()
+    balances = [term.balance for term in trainer.merged.terms.all() if term.balance]
+    every = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(every, [(x.calls, float(x.influence)) for x in balances])
+    assert every[0] == every[-1] and min(every[0])[0] < 14
+
+
 def on_each_rank(folder, device, strategy):
     build, scores = partial(problems.trainer, device=device, strategy=strategy), {}
     for name, settings in RUNS.items():
         trainer = build(folder / name, **settings)
         scores[name] = trainer.fit()
+    if strategy == "ddp":
+        check_dropped_layers(folder, device)
     sharded = [
         hasattr(model.head.weight, "full_tensor") for model in (trainer.teacher, trainer.student)
     ]

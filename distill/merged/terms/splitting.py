@@ -45,6 +45,7 @@ class SplitBatch:
         self._balances = {term.name: term.balance for term in active if term.balance is not None}
         self._coupled = [x for term in active for x in term.all_links() if x.depends_on_batch]
         self._calls = 0
+        self._votes: Tensor | None = None
         self.is_rehearsing = False
 
     def __enter__(self) -> Self:
@@ -74,10 +75,23 @@ class SplitBatch:
         """The ranks must agree on which steps measure, even where one skips a term."""
         if self._all_reduce is None:
             return flags
-        device = next(iter(self._balances.values())).influence.device
-        votes = torch.tensor(flags, dtype=torch.float32).to(device, non_blocking=True)
-        self._all_reduce(votes)
-        return flags if all(flags) else (votes > 0).tolist()  # reading waits for the device
+        if self._votes is None:
+            self.totals(next(iter(self._balances.values())).influence.new_zeros(0))
+        assert self._votes is not None
+        return flags if all(flags) else (self._votes > 0).tolist()  # reading waits for the device
+
+    def totals(self, counts: Tensor) -> Tensor:
+        """`counts` added up over the ranks, once the last part's terms have been computed.
+
+        The same message tells which balanced terms have run anywhere, which saves sending one.
+        """
+        flags = [balance.has_run for balance in self._balances.values()]
+        votes = torch.tensor(flags, dtype=counts.dtype).to(counts.device, non_blocking=True)
+        message = torch.cat([counts, votes])
+        if self._all_reduce is not None:
+            self._all_reduce(message)
+        self._votes = message[len(counts) :]
+        return message[: len(counts)]
 
     def next_part(self) -> None:
         """Called at the start of each call's terms."""

@@ -57,12 +57,6 @@ class Ranks:
         if self.count > 1:
             distributed.all_reduce(tensor)
 
-    def fractions(self, counts: Tensor) -> Tensor:
-        """`[parts, terms]` over each term's total in all parts and ranks; 0 where that is 0."""
-        totals = counts.sum(0)
-        self.all_reduce(totals)
-        return counts / torch.where(totals > 0, totals, 1)
-
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Every rank takes the first one's values, which are those that get saved."""
         for tensor in tensors if self.count > 1 else ():
