@@ -22,10 +22,17 @@ _BY_POSITION = (losses.KD, losses.SoftLabel, losses.JSD, losses.Cosine, losses.V
 
 def stacked(counts: Sequence[Tensor | int], device: torch.device) -> Tensor:
     own = (
-        x.float() if isinstance(x, Tensor) else torch.full((), float(x), device=device)
+        x.to(device, torch.float32)
+        if isinstance(x, Tensor)
+        else torch.full((), float(x), device=device)
         for x in counts
     )
     return torch.stack(list(own))
+
+
+def fractions(counts: Tensor, totals: Tensor) -> Tensor:
+    """Each count over its term's total; 0 where that is 0."""
+    return counts / torch.where(totals > 0, totals, 1)
 
 
 def of_labels(loss: Any, labels: Any, mask: Tensor | None) -> Tensor | int | None:
@@ -56,6 +63,8 @@ def planned(merged: Merged, term: Term, part: Part, padded: bool) -> Tensor | in
         mask = mask.reshape(len(mask), -1).any(1)
     if isinstance(loss, losses.CrossEntropy | losses.Task | losses.ModelLoss):
         return of_labels(loss, batch[ends.target], mask) if ends.target else 1
+    if link.depends_on_batch or link.has_flat_rows:
+        return None
     variable = merged.variables.get(ends.student[0])
     if variable is None or ends.target or any(x.kind == "branch" for x in merged.blocks):
         return None

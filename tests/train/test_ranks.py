@@ -9,20 +9,23 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from distill import Stage
+from distill import Stage, Trainer
 from distill.cli.launch import launch
 from distill.errors import InputError, Interrupted
 from tests.by_hand import close
+from tests.merged.test_dropped_layers import Stack
 from tests.train import problems
 from tests.train.test_resume import at_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:The teacher's accuracy")
 # In the first stage, no loss reaches the head, nor the output of the block that it reads from.
 STAGES = {"hints": Stage(1, losses=["state", "inner"]), "rest": Stage(2, freeze="cell")}
+BALANCED = partial(problems.attach, balance=True)
 RUNS = {
-    "plain": {"baseline": True},
+    "plain": {"baseline": True, "losses": BALANCED},
     "everything": {
         "accumulate": 3,
+        "losses": BALANCED,
         "stages": STAGES,
         "pretrain": Stage(1),
         "ema": 0.5,
@@ -31,11 +34,25 @@ RUNS = {
 }
 
 
+def check_dropped_layers(folder, device):
+    """Each rank drops other layers, and all must still balance alike."""
+    data = list(zip(torch.ones(8, 4), torch.arange(8) % 3, strict=True))
+    settings = {"batch_size": 4, "max_steps": 14, "progress": False, "device": device}
+    trainer = Trainer(Stack(8), Stack(6, "python"), data, output_dir=folder / "drops", **settings)
+    trainer.fit()
+    balances = [term.balance for term in trainer.merged.terms.all() if term.balance]
+    every = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(every, [(x.calls, float(x.influence)) for x in balances])
+    assert every[0] == every[-1] and min(every[0])[0] < 14
+
+
 def on_each_rank(folder, device, strategy):
     build, scores = partial(problems.trainer, device=device, strategy=strategy), {}
     for name, settings in RUNS.items():
         trainer = build(folder / name, **settings)
         scores[name] = trainer.fit()
+    if strategy == "ddp":
+        check_dropped_layers(folder, device)
     sharded = [
         hasattr(model.head.weight, "full_tensor") for model in (trainer.teacher, trainer.student)
     ]
@@ -63,7 +80,8 @@ def test_ranks_equal_one_process(tmp_path, device, strategy):
     count = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     scores = launch(partial(on_each_rank, tmp_path, device, strategy), count)
     for name, settings in RUNS.items():
-        expected = problems.trainer(tmp_path / f"one-{name}", device=device, **settings).fit()
+        whole = settings | {"accumulate": 1}
+        expected = problems.trainer(tmp_path / f"one-{name}", device=device, **whole).fit()
         close(*(load_file(tmp_path / x / "student.safetensors") for x in (name, f"one-{name}")))
         for model, own in expected.items():
             assert scores[name][model] == pytest.approx(
