@@ -53,6 +53,12 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return found
 
 
+def numbers_of(module: nn.Module) -> dict[str, float]:
+    """A module's own attributes that are numbers, such as a counter of its steps."""
+    attributes = vars(module).items()
+    return {name: x for name, x in attributes if isinstance(x, int | float) and name != "training"}
+
+
 def _set_flag(module: nn.Module, training: bool) -> None:
     if "training" in module.__dict__:
         module.__dict__["training"] = training  # `Module.__setattr__` is ten times slower

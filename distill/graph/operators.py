@@ -60,7 +60,7 @@ def is_stock(func: Any) -> bool:
     if private.is_operator(func):
         return str(func).startswith(("aten.", "torchvision."))
     home = getattr(func, "__module__", None) or "torch"  # a method written in C has none
-    return str(home).partition(".")[0] in ("torch", "torchvision")
+    return f"{home}.".startswith(("torch.", "torchvision.", "distill.graph.opened."))
 
 
 def _has_tag(name: str, tag: torch.Tag) -> bool:

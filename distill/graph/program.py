@@ -210,8 +210,8 @@ class Program:
     loops: LoopKinds
     # Whether the Python state and the stored tensors are still as they were recorded.
     holds: Callable[[], bool]
-    # Makes a test like `holds`, for the same state as it is now.
-    new_guard: Callable[[], Callable[[], bool]]
+    # Makes a test like `holds`, for the same state as it is now. It may be given a comparison.
+    new_guard: Callable[..., Callable[[], bool]]
     # Why its ops cannot stand in for the model's Python, if they cannot.
     obstacle: str | None
     # The real values that the recorder was asked to keep.

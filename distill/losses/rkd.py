@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.errors import InputError
+from distill.errors import InputError, Unsupported
 from distill.losses.base import Tally
 from distill.losses.relational import Relational, gram
 
@@ -66,8 +66,9 @@ class _Angles(torch.autograd.Function):
         return total
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise Unsupported("RKD's angles have no second derivative. Use RKD(angle=0) for one.")
         return *(saved * gradient for saved in ctx.saved_tensors), None, None
 
 

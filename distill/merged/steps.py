@@ -52,7 +52,9 @@ def of_merged(
     student = members.student.model.module
     models = {"student": ("", student), "losses": ("terms.", terms)}
     models |= {x.prefix.rstrip("_."): (x.prefix, x.model.module) for x in members.teachers}
-    return trace(loss_of, arguments, nn.ModuleList([student, terms]), models, optimizer)
+    graph = trace(loss_of, arguments, nn.ModuleList([student, terms]), models, optimizer)
+    graph.after_step = terms.clock.tick
+    return graph
 
 
 def training_graph(

@@ -13,6 +13,7 @@ from distill.errors import ConfigError
 from distill.graph.faster.speedups import Speedups
 from distill.graph.modes import frozen, preserved_random_state
 from distill.merged import Merged
+from distill.merged.terms.splitting import check_splittable
 from distill.models import costs
 from distill.pruning import Plan
 from distill.train import sampling
@@ -96,6 +97,8 @@ class Cast:
             and not Path(settings.store).expanduser().parent.is_dir()
         ):
             raise ConfigError(f"trainer.store={settings.store} is in no folder that exists.")
+        if settings.accumulate > 1:
+            check_splittable(program.merged.terms.all())
         if settings.teacher_device is not None:
             usable(settings.teacher_device, "teacher_device")
         with (

@@ -13,6 +13,7 @@ from torch import Tensor
 from distill.data.batches import Batches, Part
 from distill.data.seeds import mixed, seed_everything
 from distill.errors import ConfigError, Interrupted, NonFiniteLoss
+from distill.graph.modes import numbers_of
 from distill.merged import Merged
 from distill.train.devices.hardware import Hardware
 from distill.train.devices.ranks import Ranks, laid_out_like
@@ -111,6 +112,10 @@ class Loop:
         if self.folder.holds(self._path("last")):
             saved = Checkpoint.load(self._path("last"), trained)
             saved.load_into(trained)
+        modules = dict(self.program.model.named_modules())
+        self._first_numbers = {name: numbers_of(module) for name, module in modules.items()}
+        for name in modules.keys() & saved.progress.numbers.keys():
+            vars(modules[name]).update(saved.progress.numbers[name])
         self._progress, self._average = saved.progress, Average(trained, self.setup.settings.ema)
         for key in self._average.values.keys() & saved.average.keys():
             value = self._average.values[key]
@@ -253,7 +258,18 @@ class Loop:
                 self._write("best", progress)
         self._optimisation.validated(gain)
 
+    def _changed_numbers(self) -> dict[str, dict[str, float]]:
+        changed, saved = {}, self._progress.numbers
+        for name, module in self.program.model.named_modules():
+            first = self._first_numbers.get(name, {})
+            numbers = numbers_of(module).items()
+            changed[name] = {
+                key: x for key, x in numbers if first.get(key) != x or key in saved.get(name, ())
+            }
+        return {name: numbers for name, numbers in changed.items() if numbers}
+
     def _save(self) -> None:
+        self._progress.numbers = self._changed_numbers()
         tensors, self._progress.plain = self._optimisation.state()
         self._write("last", self._progress, tensors, self._average.values)
 

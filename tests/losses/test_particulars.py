@@ -214,3 +214,10 @@ def test_labels_that_contradict_a_guessed_task_are_refused(first, later):
     close(task(output, torch.tensor(first)), task(output, torch.tensor(first)))
     with pytest.raises(DistillError, match="first labels were taken for"):
         task(output, torch.tensor(later))
+
+
+def test_rkd_refuses_a_second_derivative_of_its_angles():
+    student, teacher = torch.randn(5, 3, requires_grad=True), torch.randn(5, 4)
+    with pytest.raises(DistillError, match="no second derivative"):
+        torch.autograd.grad(losses.RKD()(student, teacher), student, create_graph=True)
+    torch.autograd.grad(losses.RKD(angle=0)(student, teacher), student, create_graph=True)

@@ -112,3 +112,22 @@ def test_training_through_the_graph_updates_the_students_buffers(device):
             program(x).loss.backward()
             optimizer.step()
     close(merged.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda teacher, student: student.train(),
+        lambda teacher, student: setattr(teacher.norm, "eps", 1.0),
+        lambda teacher, student: setattr(student.first, "bias", nn.Parameter(torch.ones(6))),
+    ],
+)
+def test_a_graph_refuses_to_run_once_a_model_has_changed(change):
+    teacher, student, x = MLP(), MLP().eval(), torch.randn(3, 4)
+    merged = merge(teacher, student, x)
+    merged.add_loss(losses.MSE(), "output", "output")
+    graph = merged.to_fx(x)
+    close(graph(x).loss, merged(x).loss)
+    change(teacher, student)
+    with pytest.raises(GuardFailed, match="Call to_fx again"):
+        graph(x)

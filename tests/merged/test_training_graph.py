@@ -297,8 +297,7 @@ def test_a_graph_follows_balancing_and_schedules():
     merged.add_loss(losses.MSE(), "output", "output", weight=lambda step: 1 + step)
     plain = copy.deepcopy(merged)
     optimizer, graph = torch.optim.SGD(plain.parameters()), merged.training_graph(x[0])
-    for step, batch in enumerate(x):
-        merged.step = step
+    for batch in x:
         optimizer.zero_grad()
         (loss := plain(batch).loss).backward()
         optimizer.step()

@@ -76,6 +76,25 @@ def test_a_run_stopped_again_and_again_equals_an_unbroken_one(tmp_path, device, 
     bit_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
 
 
+class WarmingUp(problems.Tagger):
+    """It scales its input by the number of steps that it has trained for."""
+
+    steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x * min(self.steps / 9, 1))
+
+
+def test_a_counter_in_the_student_is_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(problems, "Tagger", WarmingUp)
+    problems.trainer(tmp_path / "whole").fit()
+    with at_step(4, partial(signal.raise_signal, signal.SIGINT)), pytest.raises(Interrupted):
+        problems.trainer(tmp_path / "broken").fit()
+    problems.trainer(tmp_path / "broken").fit(resume=True)
+    bit_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
+
+
 def run_on(folder, started):
     trainer = problems.trainer(folder, rough=True, epochs=60, checkpoint_every=1, validate_every=5)
     at_step(1, lambda: started.send(True))

@@ -15,7 +15,7 @@ from distill.graph.arguments import Arguments
 from distill.graph.opened import control
 from distill.graph.program import Program
 from distill.graph.recording.recorder import Options, Recorder
-from distill.graph.recording.snapshot import Origin, Snapshot
+from distill.graph.recording.snapshot import Comparison, Origin, Snapshot, same
 from distill.graph.recording.state import State
 from distill.graph.recording.structure import find_blocks
 from distill.graph.recording.tracker import guard_kinds
@@ -77,9 +77,11 @@ def _numpy_state() -> tuple[Any, ...]:
     return state[1].tobytes(), *state[2:]
 
 
-def _guard(snapshot: Snapshot, tensors: list[Tensor]) -> Callable[[], bool]:
+def _guard(
+    snapshot: Snapshot, tensors: list[Tensor], is_same: Comparison = same
+) -> Callable[[], bool]:
     """It holds neither the recording nor the run."""
-    state_holds, tensors_hold = snapshot.guard(), guard_kinds(tensors)
+    state_holds, tensors_hold = snapshot.guard(is_same), guard_kinds(tensors)
     return lambda: state_holds() and tensors_hold()
 
 

@@ -2,18 +2,55 @@
 
 import operator
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
-from distill.errors import Unsupported
+from distill.errors import GuardFailed, Unsupported
 from distill.graph import hooks, modes
 from distill.graph.arguments import Arguments
 from distill.graph.model import Model
 from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
+from distill.graph.program import Program
+from distill.graph.recording.snapshot import same
 from distill.graph.running import guards
-from distill.graph.running.copy import Builder, copy_program
+from distill.graph.running.copy import Builder, copy_program, invoke
+
+
+class _StateCheck:
+    """Raises once a model's Python would no longer do what its graph does."""
+
+    def __init__(self, model: Model | None = None, program: Program | None = None) -> None:
+        self._model = model
+        if model is not None and program is not None:
+            read = {id(value.stored) for value in program.stored}
+
+            def is_same(new: Any, old: Any) -> bool:
+                # A tensor that the graph does not read is a cache, or is only there to be looked at.
+                is_unread = (old is None or isinstance(old, Tensor)) and id(old) not in read
+                is_put_aside = is_unread and type(new) is Tensor
+                return is_put_aside or same(new, old)
+
+            with _as_it_runs(model):
+                self._holds = program.new_guard(is_same)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StateCheck, ()  # a copy of the graph has weights of its own, and no model
+
+    def __call__(self) -> None:
+        if self._model is None:
+            return
+        with _as_it_runs(self._model):
+            if not self._holds():
+                raise GuardFailed(
+                    f"The mode, an attribute or the code of {self._model.role} has changed since "
+                    "this graph was made. Call to_fx again."
+                )
+
+
+def _as_it_runs(model: Model) -> AbstractContextManager[None]:
+    return modes.frozen(model.module) if model.frozen else nullcontext()
 
 
 def export_model(
@@ -25,7 +62,7 @@ def export_model(
     prefix: str,
 ) -> dict[str, Any]:
     """Record `model` on `example`, and apply its ops to what the node `arguments` gives."""
-    with modes.frozen(model.module) if model.frozen else nullcontext():
+    with _as_it_runs(model):
         program = model.record(example, for_graph=True)
     hook = None if model.frozen else hooks.user_hook(model.module, backward=True)
     obstacle = guards.unguardable(example) or program.obstacle
@@ -39,6 +76,7 @@ def export_model(
     taps, stored = model.resolve(list(wanted))
 
     graph = builder.graph
+    builder.call(invoke, builder.attribute("check_state", _StateCheck(model, program)))
     expected = builder.constant(guards.signature(example, strides=False))
     tensors = builder.call(guards.check_inputs, arguments, expected)
     inputs = [builder.call(operator.getitem, tensors, i) for i in range(len(program.body.inputs))]

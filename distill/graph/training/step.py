@@ -108,6 +108,8 @@ class TrainingGraph:
     _signature: guards.Signature
     _settings: Settings
     _trace_again: Callable[[Arguments], "TrainingGraph"]
+    # Called when `run` has updated the model. A merged program counts its steps with it.
+    after_step: Callable[[], None] | None = None
 
     @property
     def flops(self) -> int:
@@ -152,7 +154,7 @@ class TrainingGraph:
         """
         given = guards.check_inputs((args, keywords), self._signature, "training_graph")
         if not self._settings.are_current():
-            vars(self).update(vars(self._trace_again((args, keywords))))
+            vars(self).update(vars(self._trace_again((args, keywords))), after_step=self.after_step)
         values = self.held | {
             slot: torch.empty_strided(
                 slot.shape, slot.strides, dtype=x.dtype, device=x.device
@@ -175,6 +177,8 @@ class TrainingGraph:
                 buffer.copy_(before)
             raise
         self._settings.finish_step()
+        if self.after_step is not None:
+            self.after_step()
         return values[self.loss]
 
     def to_json(self) -> str:

@@ -31,6 +31,9 @@ class Clock:
         self.total: int | None = None
         self._calls_at_zero = 0
 
+    def tick(self) -> None:
+        self.step += 1
+
     def note_call(self, scheduled: bool) -> None:
         _install()
         _waiting.add(self)
@@ -51,7 +54,7 @@ def _trains(optimizer: Optimizer, student: nn.Module) -> bool:
 
 def _tick(optimizer: Optimizer, *_: Any) -> None:
     for clock in [clock for clock in _waiting if _trains(optimizer, clock.student)]:
-        clock.step += 1
+        clock.tick()
         _waiting.discard(clock)
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from distill.graph.modes import all_modules, preserved_random_state
+from distill.graph.modes import all_modules, numbers_of, preserved_random_state
 
 
 @contextmanager
@@ -22,10 +22,7 @@ def rehearsal(*models: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.layout is torch.strided and 0 not in buffer.stride()  # else it is not writable
     ]
-    numbers = [
-        (module, {name: x for name, x in vars(module).items() if isinstance(x, int | float)})
-        for module in modules
-    ]
+    numbers = [(module, numbers_of(module)) for module in modules]
     try:
         with preserved_random_state():
             yield

@@ -22,7 +22,7 @@ RunPart = Callable[[], Result]
 AllReduce = Callable[[Tensor], Any]
 
 
-def _check_splittable(terms: Sequence["Term"]) -> None:
+def check_splittable(terms: Sequence["Term"]) -> None:
     """Refuse a loss whose weights or state would see a batch once for each of its parts."""
     for term in terms:
         if isinstance(term.loss, Sized) and term.depends_on_batch:
@@ -111,7 +111,7 @@ class SplitBatch:
         """
         counts: list[dict[str, Tensor]] = []
         if self._coupled and len(parts) > 1:
-            _check_splittable(self._terms.active())
+            check_splittable(self._terms.active())
             every = [BatchMates() for _ in self._coupled]
             for link, mates in zip(self._coupled, every, strict=True):
                 link.mates = mates

@@ -44,6 +44,8 @@ class Progress:
     curves: dict[str, list[list[float]]] = field(default_factory=dict)
     # What of the optimiser and the loss scaler is no tensor.
     plain: dict[str, Any] = field(default_factory=dict)
+    # By module and attribute: the model's own numbers that have changed, such as a step counter.
+    numbers: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def begin(self, stage: int) -> None:
         self.stage, self.done, self.since_best, self.gains, self.plain = stage, 0, 0, [], {}
