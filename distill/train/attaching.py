@@ -6,8 +6,9 @@ from typing import Any
 
 from distill.data.batches import Batches
 from distill.data.samples import LABELS
-from distill.errors import ConfigError, DistillError
+from distill.errors import AmbiguousAxes, ConfigError, DistillError
 from distill.merged import Merged
+from distill.merged.recipe.listing import from_yaml
 from distill.train.programs import Distilled
 
 
@@ -17,6 +18,27 @@ class Losses:
     terms: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # The arguments of `add_default_losses`, if it is wanted; `batches` is a number of them.
     auto: Mapping[str, Any] | None = None
+    # The automatic recipe that a resumed run began with, as YAML. It takes the place of `auto`.
+    saved: str | None = None
+
+
+def pairs_differ(first: str, second: str) -> bool:
+    """Whether two recipes in YAML have other terms, or put them on other variables."""
+    ours, theirs = (
+        {name: (term["student"], term.get("teacher")) for name, term in from_yaml(text).items()}
+        for text in (first, second)
+    )
+    return ours != theirs
+
+
+def _attach_saved(merged: Merged, recipe: str) -> None:
+    for name, arguments in from_yaml(recipe).items():
+        try:
+            merged.add_loss(name=name, **arguments)
+        except AmbiguousAxes:  # the run has compared the positions as they are
+            names = arguments["student"], f"teacher_{arguments['teacher']}"
+            axes = [merged.variables[x].layout.axes for x in names]
+            merged.add_loss(name=name, axes=axes, **arguments)
 
 
 def _default(program: Distilled, batches: Batches, given: Mapping[str, Any]) -> str:
@@ -48,7 +70,10 @@ def attach(
         losses(merged)
     else:
         try:
-            if losses.auto is not None:
+            if losses.saved is not None:
+                recipe = losses.saved
+                _attach_saved(merged, recipe)
+            elif losses.auto is not None:
                 recipe = _default(program, batches, losses.auto)
             for where, arguments in losses.terms.items():
                 merged.add_loss(name=where, **arguments)

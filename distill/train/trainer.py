@@ -22,7 +22,7 @@ from distill.models import costs
 from distill.models.weights import load_weights
 from distill.pruning import Plan
 from distill.train import signals
-from distill.train.attaching import Losses
+from distill.train.attaching import Losses, pairs_differ
 from distill.train.cast import Cast, Script
 from distill.train.devices.hardware import Hardware, threads_for
 from distill.train.devices.ranks import Ranks, is_sharded, shard
@@ -229,7 +229,21 @@ class Trainer:
                     received = deferring.enter_context(signals.deferred())
                 elif self._script.pretrain is not None:
                     self._cast = Cast(self._script, self.teacher, self.student, self._cast.plan)
+                if resume:
+                    self._keep_saved_recipe()
                 yield loop, journal
+
+    def _keep_saved_recipe(self) -> None:
+        """A run goes on with the pairs that it began with, since its adapters are for those."""
+        cast, losses, saved = self._cast, self._script.losses, self._folder.read_text("losses.yaml")
+        if (
+            isinstance(losses, Losses)
+            and saved
+            and cast.recipe
+            and pairs_differ(saved, cast.recipe)
+        ):
+            script = replace(self._script, losses=replace(losses, saved=saved))
+            self._cast = Cast(script, self.teacher, self.student, cast.plan)
 
     def _train_teacher(self, loop: Loops, stage: Stage) -> None:
         path = self.path / "teacher.safetensors"

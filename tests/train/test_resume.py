@@ -95,6 +95,19 @@ def test_a_counter_in_the_student_is_resumed(tmp_path, monkeypatch):
     bit_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
 
 
+def test_a_resumed_run_keeps_its_recipe_when_the_default_has_changed(tmp_path, monkeypatch):
+    build = partial(problems.trainer, losses="auto")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("distill.matching.pairs.hints", lambda *_: ())
+        build(tmp_path / "whole").fit()
+        with at_step(4, partial(signal.raise_signal, signal.SIGINT)), pytest.raises(Interrupted):
+            build(tmp_path / "broken").fit()
+    resumed = build(tmp_path / "broken")
+    assert "hint_1" in str(resumed.merged)
+    resumed.fit(resume=True)
+    bit_equal(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
+
+
 def run_on(folder, started):
     trainer = problems.trainer(folder, rough=True, epochs=60, checkpoint_every=1, validate_every=5)
     at_step(1, lambda: started.send(True))

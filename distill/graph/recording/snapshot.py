@@ -166,7 +166,7 @@ class Snapshot:
         self._conditions.append(read)
 
     def add_library_class(self, kind: type) -> None:
-        """A class that is guarded, and never restored, since its library may patch it at any time."""
+        """A class that is guarded, and never restored, since its library may patch it too."""
         self._classes.append(kind)
 
     def collectors(self, roots: set[str]) -> list[Origin]:

@@ -27,7 +27,7 @@ class _StateCheck:
             read = {id(value.stored) for value in program.stored}
 
             def is_same(new: Any, old: Any) -> bool:
-                # A tensor that the graph does not read is a cache, or is only there to be looked at.
+                # A tensor that the graph does not read is a cache, or only there to look at.
                 is_unread = (old is None or isinstance(old, Tensor)) and id(old) not in read
                 is_put_aside = is_unread and type(new) is Tensor
                 return is_put_aside or same(new, old)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from distill import losses, schedules
+from distill.errors import InputError
 from distill.losses import Loss
 from distill.schedules import Schedule
 
@@ -47,6 +49,29 @@ def as_yaml(entries: Iterable[Entry]) -> str:
         text = yaml.safe_dump(section, sort_keys=False, default_flow_style=None, width=2**20)
         lines += [f"  # {entry.reason}", *(f"  {line}" for line in text.splitlines())]
     return "\n".join(lines) if len(lines) > 1 else "losses: {}"
+
+
+def _built(value: Any) -> Any:
+    """The reverse of `_literal`. It builds only this package's losses and schedules."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\1\\\$\{", r"\1${", value)
+    if not isinstance(value, dict):
+        return value
+    settings = {key: _built(part) for key, part in value.items()}
+    home, _, name = str(settings.pop("_target_", "")).rpartition(".")
+    kind = getattr({"distill.losses": losses, "distill.schedules": schedules}.get(home), name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Loss | Schedule)):
+        raise ValueError(f"{value} is no loss or schedule")
+    return kind(**settings)
+
+
+def from_yaml(text: str) -> dict[str, dict[str, Any]]:
+    """What `as_yaml` wrote: each term's name, with the arguments of its `add_loss`."""
+    try:
+        terms = yaml.safe_load(text)["losses"]
+        return {name: {key: _built(x) for key, x in term.items()} for name, term in terms.items()}
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"The saved recipe cannot be read: {error}") from error
 
 
 class Pairs(list[Pair]):

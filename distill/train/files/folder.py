@@ -53,6 +53,10 @@ class RunFolder:
     def holds(self, path: Path) -> bool:
         return self._ranks.by_the_leader(path.exists)
 
+    def read_text(self, name: str) -> str | None:
+        path = self.path / name
+        return self._ranks.by_the_leader(lambda: path.read_text("utf-8") if path.exists() else None)
+
     def save_text(self, name: str, text: str) -> None:
         ended = text.rstrip("\n") + "\n"
         self._ranks.by_the_leader(lambda: write_text(self.path / name, ended))
