@@ -42,7 +42,7 @@ class Model:
         self.live = True
         self.why = "only its own Python is sure to give its gradients"
         code = reach(module)
-        self._control_flow = code.has_control_flow
+        self._control_flow, self._has_foreign_code = code.has_control_flow, code.has_foreign_code
         self._compiled = private.compiler_is_loaded() and hooks.is_compiled(module)
         self._tried_both_modes = self.frozen
         try:
@@ -156,7 +156,7 @@ class Model:
         heads = {head.op: head for head in self.heads(deferred).values()}.values()
         with ExitStack() as stack:
             if self._may_run_loops_ahead():
-                stack.enter_context(LiveLoops(self.role))
+                stack.enter_context(LiveLoops(self.role, defers=not self._has_foreign_code))
             for head in heads:
                 stack.enter_context(deferring(self.module, head))
             if self.speedups.compile:

@@ -5,7 +5,7 @@ lost: it has a slower stand-in here, or raises `Unsupported`.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pkgutil import resolve_name
@@ -134,6 +134,16 @@ def rnns_exportable_at_any_length() -> Iterator[None]:
 def version(tensor: Tensor) -> int:
     """A number that grows with each write in place, other than through `.data` or NumPy."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """Of tensors that are known to have one."""
+    return [tensor._version for tensor in tensors]
+
+
+def is_any_autocast_on() -> bool:
+    is_on = find("torch._C:_is_any_autocast_enabled")
+    return True if is_on is None else bool(is_on())
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from torch import nn
+
 from distill.graph.hooks import OUTPUT
 from distill.graph.model import Model
 from distill.graph.naming import axes
@@ -106,12 +108,22 @@ class Flow:
 
     def joined(self, variable: Variable) -> Variable:
         """The variable; or, if it is one direction of two, what puts their features together."""
+        states = {variable.value}
         for op in self.ops[self.time(variable) :]:
-            if op.name == "cat" and variable.value in op.reads:
+            if op.name == "gather" and op.reads[0] in states:  # which puts them back in order
+                states.update(op.results)
+            elif op.name == "cat" and not states.isdisjoint(op.reads):
                 whole = self.name_of(next(iter(op.results)))
                 if whole is not None and whole.shape[:-1] == variable.shape[:-1]:
                     return whole
         return variable
+
+    def rejoined_states(self) -> list[Variable]:
+        """For each stock RNN that reads in an order of its own: where its states are joined."""
+        variables = self.model.names.variables().values()
+        shuffled = (x for x in variables if x.layout.shuffled and x.value in self.made_at)
+        outputs = [x for x in shuffled if x.call and isinstance(x.call.module, nn.RNNBase)]
+        return [whole for x in outputs if (whole := self.joined(x)) is not x]
 
     def before_dropout(self, value: Value | None) -> Variable | None:
         """The variable for `value`, or for what it was before any dropout and reshaping."""

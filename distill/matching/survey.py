@@ -10,6 +10,7 @@ from torch import nn
 from distill.graph.model import Model
 from distill.graph.naming import siblings
 from distill.graph.naming.names import Variable
+from distill.graph.opened import recurrent
 from distill.layout import ATTENTION, UNKNOWN
 from distill.matching.endings import find_endings
 from distill.matching.flow import Flow, data_of, depth_of, is_weighted
@@ -217,6 +218,8 @@ class Survey:
             layers = [x for x in stock if _inside(x, [_key(whole)])]
             if layers and whole.name == _key(whole) + "[0]" and not Flow.is_stacked(whole):
                 stock[stock.index(layers[-1])] = self._flow.joined(whole)
+        if not stock and any(op.name in recurrent.KERNELS for op in self._flow.ops):
+            stock = self._flow.rejoined_states()
         looped = [x for x in known if Flow.is_stacked(x) and _has_weights(_module(x))]
         cells = [x for x in looped if isinstance(_module(x), nn.RNNCellBase | nn.RNNBase)]
         outermost = [x for x in looped if not _inside(x, map(_key, looped))]

@@ -10,8 +10,8 @@ from distill.models.sizes import require_sizes
 class BiLSTM(nn.Module):
     """Embeddings, an LSTM each way, and a head on each feature's maximum over the tokens.
 
-    Padding changes nothing: wherever it is, it moves to the right before the embedding. It packs no
-    sequences, so it needs no lengths on the host and exports to ONNX.
+    Padding changes nothing: wherever it is, each LSTM reads it last. It packs no sequences,
+    so it needs no lengths on the host and exports to ONNX.
     """
 
     def __init__(
@@ -31,21 +31,18 @@ class BiLSTM(nn.Module):
         self.head = nn.Linear(2 * hidden, classes)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        steps = torch.arange(input_ids.shape[1], device=input_ids.device)
-        tokens_first = torch.where(attention_mask == 0, steps + input_ids.shape[1], steps).argsort(
-            1
-        )
-        input_ids = input_ids.gather(1, tokens_first)
-        attention_mask = attention_mask.gather(1, tokens_first)
-        mirrored = attention_mask.sum(1, keepdim=True) - 1 - steps
-        order = torch.where(mirrored >= 0, mirrored, steps).unsqueeze(2)
-
-        def reversed_(tokens: Tensor) -> Tensor:
-            return tokens.gather(1, order.expand_as(tokens))
-
+        length = input_ids.shape[1]
+        steps, is_padding = torch.arange(length, device=input_ids.device), attention_mask == 0
         tokens = self.drop(self.embed(input_ids))
-        states = torch.cat([self.ahead(tokens)[0], reversed_(self.back(reversed_(tokens))[0])], 2)
+
+        def read(lstm: nn.LSTM, rank: Tensor) -> Tensor:
+            """Tokens by their rank, then the padding. The states go back to their places."""
+            order = torch.where(is_padding, steps + length, rank).argsort(1)
+            states = lstm(tokens.gather(1, order.unsqueeze(2).expand_as(tokens)))[0]
+            return states.gather(1, order.argsort(1).unsqueeze(2).expand_as(states))  # type: ignore[no-any-return]
+
+        states = torch.cat([read(self.ahead, steps), read(self.back, length - 1 - steps)], 2)
         # No state is below -1.
-        pooled = states.masked_fill(attention_mask.unsqueeze(2) == 0, -1).amax(1)
+        pooled = states.masked_fill(is_padding.unsqueeze(2), -1).amax(1)
         logits: Tensor = self.head(self.drop(pooled))
         return logits

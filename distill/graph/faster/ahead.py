@@ -6,8 +6,9 @@ guess only costs time. The answers are tensors of their own, which the model may
 """
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from distill.graph.recording.tracker import is_ordinary
 KINDS = frozenset({"lstm_cell", "gru_cell", "linear", "embedding"})
 # A loop may stop long before the end of what it slices, so this many steps are the first guess.
 _FIRST_STRETCH = 128
+_UNUSUAL_EMBEDDINGS = ("max_norm", "sparse", "scale_grad_by_freq")
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -96,10 +98,9 @@ def _is_harmless(kind: str, steps: Tensor, weights: Sequence[Any]) -> bool:
     return not coarse and bool(steps.detach().sum().isfinite())
 
 
-def _stamp(tensors: Sequence[Any]) -> list[Any]:
-    """What changes when one of them is written by an op, or gets another gradient."""
-    plain = (x for x in tensors if isinstance(x, Tensor) and not isinstance(x, Deferred))
-    return [(private.version(x), x.requires_grad) for x in plain]
+def _is_inference(x: Tensor) -> bool:
+    """Such a tensor, and all that is made in that mode, has no version."""
+    return x.is_inference() or torch.is_inference_mode_enabled()
 
 
 class Slices:
@@ -109,10 +110,11 @@ class Slices:
         # By a slice's id: the slice, its gradient's node when it was made, and its source.
         self._sources: dict[int, tuple[Tensor, Any, Tensor]] = {}
         # Inputs and states that the gradient does not pass through, though by hand it would.
-        self.bypassed: list[Tensor] = []
+        self.bypassed: dict[int, weakref.ref[Tensor]] = {}
 
     def note(self, source: Tensor, slices: Sequence[Tensor]) -> None:
-        self._sources |= {id(x): (x, x.grad_fn, source) for x in slices}
+        for x in slices:
+            self._sources[id(x)] = x, x.grad_fn, source
 
     def source_of(self, x: Tensor) -> Tensor | None:
         """The tensor that `x` is a part of, and that its gradient goes straight to."""
@@ -122,58 +124,92 @@ class Slices:
         return None if x.requires_grad else private.view_base(x)
 
 
+class _Memories:
+    """An LSTM's memories over one stretch, computed when one is first read."""
+
+    def __init__(self, make: Callable[[], Tensor], storages: set[int]) -> None:
+        """`storages` gains theirs."""
+        self._make, self._storages = make, storages
+        self._parts: Sequence[Tensor] | None = None
+
+    def part(self, step: int) -> Tensor:
+        if self._parts is None:
+            memories = self._make()
+            self._storages.add(storage_of(memories))
+            self._parts = _apart(memories)
+        return self._parts[step]
+
+
 class _Track:
     """One layer in one run."""
 
-    def __init__(self, slices: Slices, kind: str, weights: Sequence[Any]) -> None:
-        self._slices, self._kind, self.weights = slices, kind, weights
+    def __init__(self, slices: Slices, kind: str, weights: Sequence[Any], defers: bool) -> None:
+        self._slices, self._kind, self.weights, self._defers = slices, kind, weights, defers
+        self._tensors = [weight for weight in weights if isinstance(weight, Tensor)]
         self._last: _Slice | None = None
-        # The state that it last gave, and how that and the weights then were.
+        # The state that it last gave, and the versions that this and the weights then had.
         self._state: Sequence[Tensor] = ()
-        self._stamp: list[Any] = []
+        self._watched: list[Tensor] = []
+        self._versions: list[int] = []
         self._answers: list[Any] = []
         self._stride, self._stretch = 0, _FIRST_STRETCH
         # The storages that the waiting answers depend on, or lie in.
         self.storages: set[int] = set()
+        self._deferred: list[weakref.ref[_Memories]] = []
+        if not all(is_ordinary(x) and not x.is_inference() for x in self._tensors):
+            self.stop()
 
     def stop(self) -> None:
-        self._answers, self._stretch, self.storages = [], 0, set()
+        self._answers, self._stretch = [], 0
 
-    def call(self, x: Tensor, state: Sequence[Tensor], plain: Callable[[], Any]) -> Any:
-        if not (self._stretch or self._answers):
-            return plain()
+    def settle(self) -> None:
+        """Stop, and compute the memories that anyone still holds, before the weights can change."""
+        self.stop()
+        self._state, self._watched = (), []
+        for memories in filter(None, (reference() for reference in self._deferred)):
+            memories.part(0)
+        self._deferred.clear()
+
+    def call(self, x: Tensor, state: Sequence[Tensor]) -> Any:
+        """The answer, or None if the op must run. Either way, `gave` is told the result."""
+        last, source = self._last, self._slices.source_of(x)
         facts = x.shape, x.stride(), x.dtype, x.requires_grad, torch.is_grad_enabled()
-        source = self._slices.source_of(x)
-        now = _Slice(source, int(x.storage_offset()), (*facts, *_stamp([source])))
+        now = self._last = _Slice(source, int(x.storage_offset()), (facts, private.version(x)))
         goes_on = (
-            self._last is not None
-            and all(map(is_, state, self._state))
-            and _stamp([*state, *self.weights]) == self._stamp
-            and not torch.is_autocast_enabled(x.device.type)
+            all(map(is_, state, self._state))
+            and private.versions(self._watched) == self._versions
+            and not private.is_any_autocast_on()
         )
-        stride = now.distance_from(self._last) if goes_on and self._last else 0
+        stride = now.distance_from(last) if goes_on and last else 0
         if self._answers and stride != self._stride:
             self.stop()
         elif stride and source is not None and not self._answers:
             self._look_ahead(x, source, stride, state)
-        if self._answers:
-            self._slices.bypassed += [x, *state]
-        result = self._answers.pop() if self._answers else plain()
-        self._last = now
-        self._state = () if not state else result if self._kind == "lstm_cell" else (result,)
-        self._stamp = _stamp([*self._state, *self.weights])
-        return result
+        if not self._answers:
+            return None
+        if x.requires_grad or state:
+            for part in (x, *state):
+                self._slices.bypassed[id(part)] = weakref.ref(part)
+        return self._answers.pop()
+
+    def gave(self, result: Any) -> None:
+        self._state = result if self._kind == "lstm_cell" else (result,)
+        self._watched = [x for x in self._state if type(x) is Tensor] + self._tensors
+        self._versions = private.versions(self._watched)
+
+    @property
+    def is_stopped(self) -> bool:
+        return not self._stretch
 
     def _look_ahead(self, x: Tensor, source: Tensor, stride: int, state: Sequence[Tensor]) -> None:
-        weights = [weight for weight in self.weights if isinstance(weight, Tensor)]
-        usable = all(map(is_ordinary, [*weights, *state])) and weights[0].ndim == 2
-        usable = usable and not modes.autocast_state() and not sites.is_checkpointed()
+        usable = all(map(is_ordinary, state)) and self._tensors[0].ndim == 2
+        usable = usable and (not state or x.ndim == 2) and not sites.is_checkpointed()
         steps = _rest(x, source, stride, self._stretch) if usable else None
         if steps is None or not _is_harmless(self._kind, steps, self.weights):
             self.stop()
             return
-        self.storages = set(map(storage_of, [source, *weights]))
-        self._answers = self._run(steps, [part.clone() for part in state], weights)[::-1]
+        self.storages.update(map(storage_of, [source, *self._tensors]))
+        self._answers = self._run(steps, [part.clone() for part in state])[::-1]
         self._stride, self._stretch = stride, 2 * self._stretch
 
     def _handed_out(self, steps: Tensor) -> Sequence[Tensor]:
@@ -182,11 +218,12 @@ class _Track:
         self._slices.note(steps, parts)
         return parts
 
-    def _run(self, steps: Tensor, state: Sequence[Tensor], weights: list[Tensor]) -> list[Any]:
+    def _run(self, steps: Tensor, state: Sequence[Tensor]) -> list[Any]:
         """What each call returns."""
         if self._kind in ("linear", "embedding"):
             return list(self._handed_out(getattr(functional, self._kind)(steps, *self.weights)))
-        settings = weights, len(weights) > 2, 1, 0.0, torch.is_grad_enabled(), False, False
+        has_bias = len(self._tensors) > 2
+        settings = self._tensors, has_bias, 1, 0.0, torch.is_grad_enabled(), False, False
         start = [part.unsqueeze(0) for part in state]
         with warnings.catch_warnings(action="ignore"):  # cuDNN's, that it has to gather the weights
             if self._kind == "gru_cell":
@@ -200,27 +237,16 @@ class _Track:
         memories = [*self._memories(steps, outputs, state), last[0].clone()]
         return list(zip(states, memories, strict=True))
 
-    def _memories(
-        self, steps: Tensor, outputs: Tensor, state: Sequence[Tensor]
-    ) -> Sequence[Tensor]:
-        """Most loops only hand them on. Without gradients, they can wait until they are read."""
-        if outputs.requires_grad or not private.has_wrapper_tensors():
-            return self._handed_out(_memories(steps, outputs, state, self.weights))
-        weights = [x if x is None else x.detach().clone() for x in self.weights]
-        storages = self.storages
-
-        @cache
-        def every() -> Sequence[Tensor]:
-            memories = modes.run_within(
-                modes.Context(None, ()), _memories, steps, outputs, state, weights
-            )
-            storages.add(storage_of(memories))
-            return _apart(memories)
-
-        return [
-            Deferred.like(outputs.shape[1:], outputs.dtype, outputs, False, lambda k=k: every()[k])
-            for k in range(len(steps) - 1)
-        ]
+    def _memories(self, steps: Tensor, outputs: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        """Most loops only hand them on, so they wait until they are read, where they can."""
+        context = modes.Context(outputs.requires_grad, ())
+        make = partial(modes.run_within, context, _memories, steps, outputs, state, self.weights)
+        memories, places = _Memories(make, self.storages), range(len(steps) - 1)
+        if (outputs.requires_grad and not self._defers) or not private.has_wrapper_tensors():
+            return list(map(memories.part, places))
+        self._deferred.append(weakref.ref(memories))
+        like = partial(Deferred.like, outputs.shape[1:], outputs.dtype, outputs)
+        return [like(outputs.requires_grad, partial(memories.part, step)) for step in places]
 
 
 class LoopFuser:
@@ -229,9 +255,10 @@ class LoopFuser:
     It does not see a write through `.data`. Its user either rules those out, or reports them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, defers: bool = True) -> None:
+        """`defers` says that all the model's code can take a `Deferred` with a gradient."""
         self._tracks: dict[int, _Track] = {}
-        self.slices = Slices()
+        self.slices, self._defers = Slices(), defers
         self._is_stopped = False
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
@@ -239,33 +266,36 @@ class LoopFuser:
         storages = {storage_of(tensor) for tensor in tensors if is_ordinary(tensor)}
         for track in self._tracks.values():
             if not storages.isdisjoint(track.storages):
-                track.stop()
+                track.settle()
 
     def stop(self) -> None:
         """Run step by step from here on."""
         self._is_stopped = True
+        for track in self._tracks.values():
+            track.settle()
 
     def op(self, kind: str, target: Any, x: Any, *rest: Any, **options: Any) -> Any:
         """In place of `target(x, *rest, **options)`, an op of one of the `KINDS`."""
-
-        def plain() -> Any:
-            return target(x, *rest, **options)
-
+        state: Sequence[Tensor] = ()
         if kind == "embedding":
             weights = (rest[0], options.get("padding_idx"))
-            is_usual = len(rest) == 1 and not any(
-                map(options.get, ("max_norm", "sparse", "scale_grad_by_freq"))
-            )
-            state: Sequence[Tensor] = ()
+            is_usual = len(rest) == 1 and not any(map(options.get, _UNUSUAL_EMBEDDINGS))
         elif kind == "linear":
-            weights, state, is_usual = rest, (), not options
+            weights, is_usual = rest, not options
         else:
             weights, is_usual = rest[1:], not options and len(rest) == 5
             state = rest[0] if kind == "lstm_cell" else rest[:1]
-        if self._is_stopped or not is_usual or not is_ordinary(x) or not x.ndim or x.is_inference():
-            return plain()
+        track = self._track(kind, weights) if is_usual and not self._is_stopped else None
+        if track is None or not is_ordinary(x) or not x.ndim or _is_inference(x):
+            return target(x, *rest, **options)
+        answer = track.call(x, state)
+        result = target(x, *rest, **options) if answer is None else answer
+        track.gave(result)
+        return result
+
+    def _track(self, kind: str, weights: Sequence[Any]) -> _Track | None:
         track = self._tracks.get(id(weights[0]))
         if track is None:
-            track = self._tracks[id(weights[0])] = _Track(self.slices, kind, weights)
+            track = self._tracks[id(weights[0])] = _Track(self.slices, kind, weights, self._defers)
         is_same = len(weights) == len(track.weights) and all(map(is_, weights, track.weights))
-        return track.call(x, state, plain) if is_same else plain()
+        return track if is_same and not track.is_stopped else None

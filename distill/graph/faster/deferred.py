@@ -14,8 +14,8 @@ _DESCRIBING = (operators.METADATA | {"shape", "size", "numel", "requires_grad"})
 
 def _refuse(*_: Any) -> Any:
     raise Unsupported(
-        "A custom autograd function or an extension was given logits, which the example did not "
-        "show. Merge with an example that takes this path, or with optimize=False."
+        "A custom autograd function or an extension was given logits or a cell's memory, which the "
+        "example did not show. Merge with an example that takes this path, or with optimize=False."
     )
 
 

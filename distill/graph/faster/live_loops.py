@@ -46,13 +46,20 @@ def _role(func: Any) -> tuple[_Role, str]:
 class LiveLoops(TorchFunctionMode):
     """A function mode for one run. Whatever the model does, it gets the results of plain steps."""
 
-    def __init__(self, role: str) -> None:
+    def __init__(self, role: str, defers: bool) -> None:
         super().__init__()
-        self._fuser, self._model_role = LoopFuser(), role
+        self._fuser, self._model_role = LoopFuser(defers), role
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        super().__exit__(kind, *error)
+        if kind is None:
+            self._fuser.stop()  # the model may have kept a memory that is not computed yet
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if func is Tensor.dim:  # a stock cell asks four times a step
+            return func(*args)
         role, name = _role(func)
         if role is _Role.READ and not kwargs:
             return func(*args)
@@ -74,7 +81,8 @@ class LiveLoops(TorchFunctionMode):
 
     def _before_viewing_gradient(self, name: str, tensors: Sequence[Tensor]) -> None:
         self._fuser.stop()
-        if not {id(x) for x in self._fuser.slices.bypassed}.isdisjoint(map(id, tensors)):
+        bypassed = self._fuser.slices.bypassed
+        if any(id(x) in bypassed and bypassed[id(x)]() is x for x in tensors):
             raise Unsupported(
                 f"{self._model_role} uses `{name}` on an earlier step of a loop that was computed "
                 "ahead, in code that it did not have when it was merged. Merge it again."

@@ -6,9 +6,10 @@ Looking for them in every step would slow every model down.
 
 from collections.abc import Iterator
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from distill.graph import sites
@@ -16,6 +17,7 @@ from distill.graph.hooks import forward_hooks
 from distill.graph.modes import all_modules
 from distill.graph.opened.control import RUNNERS
 from distill.graph.private import CONTROL_FLOW_PACKAGES
+from distill.graph.recording.namespaces import in_library
 from distill.graph.recording.probes import cell_contents
 
 
@@ -42,6 +44,17 @@ class Reach(NamedTuple):
     has_control_flow: bool
     # The attributes and globals that it names. With a control-flow op, only some of them.
     names: set[str]
+    # It can call code that asks no `__torch_function__`, such as a custom autograd function.
+    has_foreign_code: bool = True
+
+
+def _is_foreign(value: Any) -> bool:
+    owner = value.__self__ if isinstance(value, MethodType | BuiltinFunctionType) else value
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return True
+    if isinstance(value, BuiltinFunctionType):
+        return not in_library(value.__module__ or "builtins")
+    return isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule)
 
 
 def reaches_control_flow(model: nn.Module) -> bool:
@@ -89,4 +102,4 @@ def reach(model: nn.Module) -> Reach:
                 waiting += filter(callable, items)
             elif isinstance(value, (type, ModuleType)) or hasattr(type(value), "__weakref__"):
                 holders.append(value)
-    return Reach(False, names)
+    return Reach(False, names, "apply" in names or any(map(_is_foreign, seen.values())))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from operator import call, is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from distill.graph import trees
 
@@ -19,8 +19,7 @@ _CLASS_CACHES = frozenset({"__slotnames__", "__annotations__", "__annotations_ca
 Comparison = Callable[[Any, Any], bool]
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """How a value was reached."""
 
     path: str
@@ -105,8 +104,7 @@ def _refill(container: Any, saved: Any) -> None:
         (container.update if isinstance(container, set) else container.extend)(saved)
 
 
-@dataclass(frozen=True)
-class _Container:
+class _Container(NamedTuple):
     live: Any
     saved: Any
     origin: Origin
@@ -142,6 +140,9 @@ class Snapshot:
     def __init__(self) -> None:
         self._containers: list[_Container] = []
         self._variables: list[_Variable] = []
+        # Mostly modules' tables of hooks, which are not worth an entry while they stay empty.
+        self._empty: list[Any] = []
+        self._empty_origins: list[Origin] = []
         self._classes: list[type] = []
         self._conditions: list[Callable[[], Any]] = []
         # How many values a guard would compare.
@@ -152,6 +153,25 @@ class Snapshot:
         saved = entries(container) if isinstance(container, dict | type) else list(container)
         self._containers.append(_Container(container, saved, origin, has_attributes))
         self.size += len(saved) + 1
+
+    def add_empty(self, tables: Iterable[Any], owner: Origin) -> None:
+        """The empty dicts and sets of one object."""
+        for table in tables:
+            self._empty.append(table)
+            self._empty_origins.append(owner)
+
+    def _promote_filled(self) -> None:
+        if any(self._empty):
+            pairs = list(zip(self._empty, self._empty_origins, strict=True))
+            self._empty, self._empty_origins = [], []
+            for table, owner in pairs:
+                if table:
+                    is_dict = isinstance(table, dict)
+                    self._containers.append(
+                        _Container(table, {} if is_dict else [], owner, is_dict)
+                    )
+                else:
+                    self.add_empty([table], owner)
 
     def add_variable(
         self, read: Callable[[], Any], write: Callable[[Any], Any], origin: Origin
@@ -175,15 +195,21 @@ class Snapshot:
         def count(container: Any) -> int:
             return len(trees.tensors_in(list(_views(container)[-1])))
 
+        self._promote_filled()
         under = (entry for entry in self._containers if entry.origin.root in roots)
         return [entry.origin for entry in under if count(entry.live) > count(entry.saved)]
 
     def forget(self, roots: set[str]) -> None:
         """Leave out all that was reached through these variables."""
+        if roots:
+            pairs = zip(self._empty, self._empty_origins, strict=True)
+            kept = [pair for pair in pairs if pair[1].root not in roots]
+            self._empty, self._empty_origins = [x for x, _ in kept], [x for _, x in kept]
         self._containers = [x for x in self._containers if x.origin.root not in roots]
         self._variables = [x for x in self._variables if x.origin.root not in roots]
 
     def changes(self, is_same: Comparison = same) -> list[Change]:
+        self._promote_filled()
         changes = [
             change
             for entry in self._containers
@@ -198,11 +224,12 @@ class Snapshot:
 
     def guard(self, is_same: Comparison = same) -> Callable[[], bool]:
         """A test, quick enough for every step, that all is still as it is now."""
+        self._promote_filled()
         every_view = [
             *(_views(entry.live) for entry in self._containers),
             *map(_views, self._classes),
         ]
-        empty = [views[0] for views in every_view if not len(views[0])]
+        empty = [*self._empty, *(views[0] for views in every_view if not len(views[0]))]
         filled = [view for views in every_view if len(views[0]) for view in views]
         reads = [variable.read for variable in self._variables] + self._conditions
 
@@ -212,7 +239,7 @@ class Snapshot:
         lengths, saved = list(map(len, filled)), read()
 
         def holds() -> bool:
-            if any(map(len, empty)) or list(map(len, filled)) != lengths:
+            if any(empty) or list(map(len, filled)) != lengths:
                 return False
             now = read()
             if all(map(is_, now, saved)):

@@ -6,10 +6,10 @@ them, or as soon as any code uses reflection. What it cannot see into, it report
 
 import logging
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial, partialmethod
+from functools import cache, cached_property, partial, partialmethod
 from operator import is_
 from types import (
     BuiltinFunctionType,
@@ -37,6 +37,7 @@ _MOST_VALUES = 1_000_000
 _CONTAINERS = (dict, list, set, deque)
 _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_TABLES_OF_MODULES = [name for name, x in vars(nn.Module()).items() if isinstance(x, dict | set)]
 _GENERATING = ("namedtuple_", "distill.graph.")
 # The parts of PyTorch whose globals a layer's result depends on, and which users patch.
 _LAYERS = ("torch.nn.modules.", "torch.backends")
@@ -81,6 +82,7 @@ class State:
         self._namespaces = Namespaces(self.snapshot)
         # The ids of the functions and closure cells that are in the snapshot.
         self._watched: set[int] = set()
+        self._is_open: Callable[[type], bool] = cache(probes.is_open)
         self._by_code: dict[CodeType, list[FunctionType]] = defaultdict(list)
         self._entered: set[CodeType] = set()
         self._models_code: set[CodeType] = set()
@@ -208,7 +210,9 @@ class State:
 
     def _visit(self, value: Any, origin: Origin) -> Found:
         kind = type(value)
-        if issubclass(kind, type):
+        if kind in (dict, list, tuple, set):
+            yield from self._visit_items(value, origin)
+        elif issubclass(kind, type):
             yield from self._visit_class(value)
         elif issubclass(kind, ModuleType):
             yield from self._namespaces.hold(value, self._named, self._reflects)
@@ -259,7 +263,7 @@ class State:
             yield self.snapshot.add_variable(probe.read, probe.write, origin), origin
             return
         wrapper = next((base for base in kind.__mro__ if base in _WRAPPERS), None)
-        if wrapper is None and not probes.is_open(kind):
+        if wrapper is None and not self._is_open(kind):
             self.opaque.append((origin, _described(value)))
             return
         for name in _WRAPPERS[wrapper] if wrapper else ():
@@ -309,8 +313,15 @@ class State:
         if kind is not FunctionType and not issubclass(kind, Tensor):  # both can be assigned
             self.snapshot.add_condition(partial(type, value))
             self.snapshot.add_condition(partial(probes.attributes_of, value))
+        if not attributes:
+            self.snapshot.add_empty([attributes], origin)
+            return
         self.snapshot.add_container(attributes, origin, has_attributes=True)
-        for name, item in entries(attributes).items():
+        members = entries(attributes)
+        if issubclass(kind, nn.Module):
+            empty = [name for name in _TABLES_OF_MODULES if _is_empty_table(members.get(name))]
+            self.snapshot.add_empty(map(members.pop, empty), origin)
+        for name, item in members.items():
             if name in _MEMBER_TABLES and isinstance(value, nn.Module):
                 if isinstance(item, dict):
                     self.snapshot.add_container(item, origin, has_attributes=True)
@@ -339,6 +350,10 @@ class State:
                 write: Callable[[Any], None] = partial(setattr, cell, "cell_contents")
                 value = self.snapshot.add_variable(read, write, Origin.variable(name))
                 self._waiting.append((value, Origin.variable(name)))
+
+
+def _is_empty_table(value: Any) -> bool:
+    return type(value) in (dict, OrderedDict, set) and not value
 
 
 def _described(value: Any) -> str:
