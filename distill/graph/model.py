@@ -20,7 +20,7 @@ from distill.graph.faster.speedups import Speedups
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
 from distill.graph.passes.find_heads import Found, deferring, find_head
-from distill.graph.passes.run_loops_ahead import looped_layers, returns_inner_states
+from distill.graph.passes.run_loops_ahead import is_worth_watching, returns_inner_states
 from distill.graph.program import Op, Program
 from distill.graph.recording.reach import reach
 from distill.graph.recording.record import record
@@ -59,7 +59,7 @@ class Model:
         views_gradients = not self.frozen and (
             not GRADIENT_VIEWERS.isdisjoint(code.names) or returns_inner_states(self.program)
         )
-        self._has_loops = bool(looped_layers(self.program)) and not views_gradients
+        self._has_loops = is_worth_watching(self.program) and not views_gradients
         self._heads: dict[str, tuple[Program, Found | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

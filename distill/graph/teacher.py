@@ -19,6 +19,7 @@ from distill.graph.model import Model
 from distill.graph.naming.taps import Tap, combine
 from distill.graph.passes.find_heads import Found, find_head
 from distill.graph.passes.plan_stop import ProvedStop, plan_stop
+from distill.graph.passes.run_loops_ahead import looped_layers
 from distill.graph.program import Call, Op, Program, Side
 from distill.graph.recording.record import distinct_tensors
 from distill.graph.running import guards
@@ -251,7 +252,7 @@ class Teacher(Model):
         calls = (call for tap in taps for call in tap.select(program.calls))
         is_whole = kept and not fresh.random and not any(x.fused or x.derived for x in calls)
         # Or unless a speed-up gives other last digits in a planned run, which may be resumed.
-        rounds = self._folds(fresh) or (self.speedups.loops and self._has_loops)
+        rounds = self._folds(fresh) or (self.speedups.loops and looped_layers(program))
         if is_whole and not (rounds and self.is_planned):
             self.followed = program
             return {tap.name: _from_recording(tap, kept) for tap in taps}

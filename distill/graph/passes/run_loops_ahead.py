@@ -6,6 +6,9 @@ from distill.graph.faster.ahead import KINDS, LoopFuser
 from distill.graph.program import Op, Program, values_in
 from distill.graph.running.copy import Builder, invoke
 
+# Running a linear layer ahead saves about as much as watching this many ops costs.
+_OPS_A_LAYER = 8
+
 
 def looped_layers(program: Program) -> dict[str, list[Op]]:
     """By the key of each module that a loop calls: its ops that could run ahead."""
@@ -15,6 +18,22 @@ def looped_layers(program: Program) -> dict[str, list[Op]]:
         if isinstance(op, Op) and op.name in KINDS and op.scope in looped and not op.context:
             layers[op.scope].append(op)
     return {} if program.obstacle else layers
+
+
+def is_worth_watching(program: Program) -> bool:
+    """Whether enough of its loops can run ahead to pay for a function mode over all their ops."""
+    ahead: list[Op] = []
+    for calls in looped_layers(program).values():
+        made = {value for op in ahead for value in op.results}
+        # A first step often starts otherwise than the rest, and two may be too few to tell.
+        inputs = [op.reads[0] for op in calls[1:]]
+        if len({value.storage for value in inputs}) < 2 or made.issuperset(inputs):
+            ahead += calls
+    ops = (step for step in program.body.steps if isinstance(step, Op))
+    looped = sum(bool(program.loops.over_steps(op.site)) for op in ops)
+    return bool(ahead) and (
+        any("cell" in op.name for op in ahead) or _OPS_A_LAYER * len(ahead) >= looped
+    )
 
 
 def returns_inner_states(program: Program) -> bool:
