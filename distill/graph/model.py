@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from distill.errors import DistillError, RecordingError, Unsupported
@@ -15,7 +14,7 @@ from distill.graph.describe import arguments_described
 from distill.graph.faster.deferred import computed
 from distill.graph.faster.live_loops import GRADIENT_VIEWERS, LiveLoops
 from distill.graph.faster.logits import Logits
-from distill.graph.faster.regions import Regions
+from distill.graph.faster.regions import Regions, compiled
 from distill.graph.faster.speedups import Speedups
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
@@ -128,7 +127,7 @@ class Model:
     @property
     def is_eager(self) -> bool:
         """Whether neither the user's compiler nor a control-flow op has a say in its run."""
-        return not (self._compiled or self._control_flow or torch.compiler.is_compiling())
+        return not (self._compiled or self._control_flow)
 
     def heads(self, names: Collection[str]) -> dict[str, Found]:
         """The head behind each of these variables that has one, as the last recording shows it."""
@@ -154,14 +153,15 @@ class Model:
         if not self.is_eager:
             return self.run_plainly(arguments, taps, stop)
         heads = {head.op: head for head in self.heads(deferred).values()}.values()
+        spared = [head.op.scope for head in heads]
+        blocks = self._regions.stand_ins(self.names, taps, spared, self.speedups.compile)
         with ExitStack() as stack:
-            if self._may_run_loops_ahead():
+            if blocks:
+                stack.enter_context(compiled(blocks))
+            elif self._may_run_loops_ahead():  # its function mode would be compiled with them
                 stack.enter_context(LiveLoops(self.role, defers=not self._has_foreign_code))
             for head in heads:
                 stack.enter_context(deferring(self.module, head))
-            if self.speedups.compile:
-                spared = [head.op.scope for head in heads]
-                stack.enter_context(self._regions.compiled(self.names, taps, spared))
             return self.run_plainly(arguments, taps, stop)
 
     def run(

@@ -127,11 +127,6 @@ def frozen(model: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, such that a `torch.compile` around its caller does not reach into it."""
-    return torch.compiler.disable(function) if private.compiler_is_loaded() else function
-
-
 class RandomState:
     """The state of PyTorch's default generators at one moment."""
 

@@ -236,6 +236,35 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+# It sets what is done with each function that runs, and returns what was set before. It is looked
+# up once, since a call of `find` would itself be compiled.
+_set_compiler = find("torch._C:_dynamo.eval_frame.set_eval_frame")
+
+
+def _call_without_compiler(function: Callable[..., Any], args: Any) -> Any:
+    compiler = _set_compiler(None)
+    try:
+        return function(compiler or None, *args)
+    finally:
+        _set_compiler(compiler)
+
+
+def call_uncompiled(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call `function(compiler, *args)` outside any `torch.compile`, whose compiler that is."""
+    if _set_compiler is None:
+        return torch.compiler.disable(function)(None, *args)
+    return torch.compiler.disable(_call_without_compiler, recursive=False)(function, args)
+
+
+def call_compiled(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` under the compiler that `call_uncompiled` held off."""
+    before = _set_compiler(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _set_compiler(before)
+
+
 def recompile_limit(least: int) -> AbstractContextManager[Any]:
     """Inside, the compiler makes at least this many variants of one function."""
     config = find("torch._dynamo:config")

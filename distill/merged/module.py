@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from distill.errors import InputError
 from distill.graph import trees
+from distill.graph.faster.regions import outside_compiler
 from distill.graph.modes import RandomState, frozen, preserved_random_state
 from distill.graph.naming.names import Variable
 from distill.graph.training import TrainingGraph
@@ -299,6 +300,10 @@ class Merged(nn.Module):
         return pairs
 
     def forward(self, *args: Any, **keywords: Any) -> Result:
+        result: Result = outside_compiler(self._step, args, keywords)
+        return result
+
+    def _step(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Result:
         inputs, terms = self._intake.inputs(args, keywords), self.terms.active()
         names, given = self._intake.needed(terms, inputs)
         links = [link for term in terms for link in term.all_links()]
@@ -329,7 +334,7 @@ class Merged(nn.Module):
             raise InputError("fetch takes the names first, then the inputs.")
         names = [names] if isinstance(names, str) else list(names)
         inputs = self._intake.inputs(args, keywords)
-        found = self._runner.plainly(inputs, self._intake.students(inputs), names)
+        found = outside_compiler(self._runner.plainly, inputs, self._intake.students(inputs), names)
         return {name: found[name] for name in names}
 
     def to_fx(self, /, *args: Any, **keywords: Any) -> fx.GraphModule:

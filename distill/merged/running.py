@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from distill.errors import NonFiniteLoss
-from distill.graph import hooks, modes, trees
+from distill.graph import hooks, trees
 from distill.graph.arguments import Arguments
 from distill.graph.faster import streams
 from distill.graph.faster.logits import Logits
@@ -149,9 +148,7 @@ class Runner:
         for member, wanted in self._members.wanted(names).items():
             if wanted:
                 arguments = own if member.feed is None else member.feed(inputs)
-                run = member.model.run
-                run = run if member.feed is None else modes.outside_compiler(run)
-                values = self._placed(member, run(arguments, list(wanted.values()))[1])
+                values = self._placed(member, member.model.run(arguments, list(wanted.values()))[1])
                 found |= {name: values[own_name] for name, own_name in wanted.items()}
         return found
 
@@ -216,7 +213,7 @@ class Runner:
         like = (
             next(self._members.student.model.module.parameters(), None) if self._overlaps else None
         )
-        if like is None or like.device.type not in ("cpu", "cuda") or torch.compiler.is_compiling():
+        if like is None or like.device.type not in ("cpu", "cuda"):
             return inputs, nullcontext()
         copies = trees.copy_tensors(inputs.values, lambda x: x.detach().clone())
         return replace(inputs, values=copies), streams.forked(like.device, until)
@@ -240,7 +237,7 @@ class Runner:
             theirs, stream = self._beside(inputs, stack)
             with stream:
                 for member in (x for x in self._members.teachers if step.wanted[x]):
-                    values, more = modes.outside_compiler(self._teach)(member, theirs, step)
+                    values, more = self._teach(member, theirs, step)
                     found, answers = found | values, answers + more
             for answer in answers:
                 answer.offer(stack, student.model.module)

@@ -19,7 +19,7 @@ from distill.graph import private
 from distill.graph.faster import checksums
 from distill.models import ResNet, RowRNN
 from tests.by_hand import close, is_copied
-from tests.models import MLP, Net
+from tests.models import Net
 
 pytestmark = pytest.mark.usefixtures("speedups")
 
@@ -70,6 +70,8 @@ def test_the_sums_for_an_accelerator_show_any_one_change_and_a_swap(size):
 
 
 def train(tmp_path, teacher, after_step):
+    pytest.importorskip("tensorboard")
+
     def optimizer(groups):
         made, steps = torch.optim.SGD(groups, 0.01), []
         made.register_step_post_hook(lambda *_: steps.append(0) or after_step(len(steps)))
@@ -205,19 +207,42 @@ def test_a_variable_in_one_of_the_models_own_threads_is_refused():
         merged.fetch("teacher_layer", x)
 
 
-def test_a_compiled_program_equals_the_plain_one_at_any_batch_size():
-    teacher, student = MLP(8), MLP().eval()
-    merged = with_kd(teacher, student, torch.randn(4, 4))
-    merged.add_loss(losses.MSE(), "first", "first")
-    compiled = torch.compile(merged, backend="eager")
+def block(self, x):
+    return self.layer(x).tanh()
+
+
+def reusing(self, x):
+    return self.relu(self.blocks(self.relu(x))) + x
+
+
+def branching(self, x):
+    h = reusing(self, x)
+    return torch.cond(h.sum() > 0, self.blocks[1], lambda y: -y, (h,))
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_compiled_program_equals_the_plain_one_at_any_batch_size(branches):
+    def model():
+        blocks = nn.Sequential(*(Net(block, layer=nn.Linear(4, 4)) for _ in range(2)))
+        return Net(branching if branches else reusing, blocks=blocks, relu=nn.ReLU())
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    merged, graphs = with_kd(model(), model(), torch.randn(4, 4)), []
+    for name in ("relu@1", "blocks.0"):
+        merged.add_loss(losses.MSE(), name, name)
+    compiled, weight = torch.compile(merged, backend=backend), merged.student.blocks[0].layer.weight
     try:
         for size in (4, 3, 1, 7, 3):
             x = torch.randn(size, 4)
             results = compiled(x), merged(x)
             close(*(result.terms for result in results))
-            close(*(torch.autograd.grad(r.loss, student.first.weight) for r in results))
+            close(*(torch.autograd.grad(result.loss, weight) for result in results))
     finally:
         torch.compiler.reset()
+    assert len(results[0].terms) == 3 and bool(graphs) != branches
 
 
 PRIVATE_PIECES = [

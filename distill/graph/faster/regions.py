@@ -1,10 +1,13 @@
 """`compile=True`: compile each block of a live model that has no tap inside it.
 
-Like blocks share their compiled code, taps between them stay plain hooks, and loops stay Python.
+Like blocks share their compiled code, taps between them stay plain hooks, and loops stay Python. A
+`torch.compile` around a merged program comes to the same, since compiled code would hide the taps.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +20,23 @@ from distill.graph.naming.taps import Tap
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # The compiler counts the shapes of all blocks of one class as recompilations of one function.
 _MOST_VARIANTS = 64
+# The user's compiler, while `outside_compiler` holds it off.
+_outer_compiler: ContextVar[Any] = ContextVar("outer_compiler", default=None)
+
+
+def _with_compiler(compiler: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    token = _outer_compiler.set(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _outer_compiler.reset(token)
+
+
+def outside_compiler(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` as plain Python. A `torch.compile` around the caller only gets its blocks."""
+    if not private.compiler_is_loaded():
+        return function(*args, **kwargs)
+    return private.call_uncompiled(_with_compiler, function, args, kwargs)
 
 
 def _blocks(names: Names, taps: Sequence[Tap], spared: Sequence[str]) -> Iterator[nn.Module]:
@@ -50,15 +70,28 @@ class Regions:
         self._compiled: dict[nn.Module, Callable[..., Any]] = {}
         self._chosen: dict[tuple[str, ...], list[nn.Module]] = {}
 
-    @contextmanager
-    def compiled(self, names: Names, taps: Sequence[Tap], spared: Sequence[str]) -> Iterator[None]:
-        """`spared` has the keys of modules that run under a function mode."""
+    def stand_ins(
+        self, names: Names, taps: Sequence[Tap], spared: Sequence[str], is_asked: bool
+    ) -> dict[nn.Module, hooks.StandIn]:
+        """The blocks to compile, if it `is_asked` or a compiler waits outside.
+
+        `spared` has the keys of modules that run under a function mode.
+        """
+        outer = _outer_compiler.get()
+        if outer is None and not is_asked:
+            return {}
         key = (*(tap.name for tap in taps), *spared)
         if key not in self._chosen:
             self._chosen[key] = list(_blocks(names, taps, spared))
+        if outer is not None:
+            return dict.fromkeys(self._chosen[key], partial(private.call_compiled, outer))
         for block in self._chosen[key]:
             if block not in self._compiled:
                 self._compiled[block] = _instead(torch.compile(hooks.original_forward(block)))
-        forwards = {block: self._compiled[block] for block in self._chosen[key]}
-        with hooks.replaced_forwards(forwards), private.recompile_limit(_MOST_VARIANTS):
-            yield
+        return {block: self._compiled[block] for block in self._chosen[key]}
+
+
+@contextmanager
+def compiled(stand_ins: dict[nn.Module, hooks.StandIn]) -> Iterator[None]:
+    with hooks.replaced_forwards(stand_ins), private.recompile_limit(_MOST_VARIANTS):
+        yield

@@ -1,6 +1,7 @@
 """Objects written in C: which kinds hold no state, and how to read the state of the others."""
 
 import _thread
+import builtins
 import gc
 import random
 import re
@@ -19,12 +20,15 @@ import torch
 from distill.graph import private, trees
 
 CACHE: Any = type(cache(id))
+# Python 3.15 has it. Before that, a class that nothing is an instance of stands in.
+FROZENDICT: Any = getattr(builtins, "frozendict", type("frozendict", (), {}))
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 # The C classes whose instances show all their state as items, attributes or slots.
 _OPEN_BASES = trees.LITERALS | {
     *(object, dict, OrderedDict, defaultdict, list, set, frozenset, tuple, deque, slice),
     *(bytes, complex, types.SimpleNamespace, types.MappingProxyType, _thread._local, CACHE),
+    FROZENDICT,
 }
 _STATELESS = (
     *(types.CodeType, types.GenericAlias, types.UnionType, types.NotImplementedType),
@@ -70,7 +74,7 @@ def is_stateless(value: Any) -> bool:
         or kind in (bytes, complex, range, torch.Size)
         or issubclass(kind, _STATELESS)
         or kind.__module__ in _STATELESS_MODULES
-        or kind.__name__ == "_tuplegetter"
+        or (kind.__name__ in ("_tuplegetter", "sentinel") and _is_written_in_c(kind))
         or str(kind.__module__).startswith("distill.graph.")  # our own hooks and traced sizes
         or value is sys.stdout
         or value is sys.stderr

@@ -280,6 +280,8 @@ class State:
     def _visit_items(self, value: Any, origin: Origin) -> Found:
         if isinstance(value, MappingProxyType):
             yield probes.proxied(value), origin
+        if isinstance(value, probes.FROZENDICT):
+            yield tuple(probes.FROZENDICT.items(value)), origin
         if isinstance(value, _CONTAINERS):
             self.snapshot.add_container(value, origin)
             self.containers.append(origin)
