@@ -39,10 +39,12 @@ class Proofs:
                 known[:] = [proof for proof in known if proof.holds()]
             yield from (proof for proof in known if proof.admits(distinct_tensors(arguments)))
 
-    def after_run(self, request: Request, arguments: Arguments, may_record: bool) -> Proof | None:
-        """A proof for the call that the teacher has just run."""
+    def prove(
+        self, request: Request, arguments: Arguments, program: Program | None, may_record: bool
+    ) -> Proof | None:
+        """A proof for this call. `program` is the recording that it follows, if that is known."""
         teacher, key = self._teacher, (request, guards.signature(arguments))
-        known, program = self._known.get(key, []), teacher.followed
+        known = self._known.get(key, [])
         if same := [proof for proof in known if program and proof.holds is program.holds]:
             return same[0]
         if len(known) >= _MOST_PATHS or (

@@ -180,14 +180,21 @@ class Store:
         arguments: Arguments,
         run: Callable[[], Values],
         uses: Mapping[str, Use],
+        is_made_up: bool = False,
     ) -> _Batch | None:
-        """None unless the teacher's path for these very inputs is known."""
+        """None unless the teacher's path for these very inputs is known.
+
+        A made-up batch is only recorded, which is undone, since its path might write state.
+        """
         for proof in self._proofs.admitting(request, arguments):
             batch = self._looked_up(proof, arguments, run, uses)
             if proof.is_checkable or not batch.missing:  # a whole batch's entry shows its path
                 return batch
-        run()
-        proved = self._proofs.after_run(request, arguments, may_record=self._repeats)
+        followed = None
+        if not is_made_up:
+            run()
+            followed = self._teacher.followed
+        proved = self._proofs.prove(request, arguments, followed, may_record=self._repeats)
         return None if proved is None else self._looked_up(proved, arguments, run, uses)
 
     def _compute(self, batch: _Batch) -> dict[bytes, bytes]:
@@ -209,7 +216,7 @@ class Store:
             lambda: self._teacher.run(arguments, request.names, request.deferred, once=True)[1]
         )
         try:
-            part = self._batch(request, arguments, run, uses)
+            part = self._batch(request, arguments, run, uses, is_made_up=True)
         except DistillError:  # the model refuses such a batch
             return
         if part is not None and set(part.keys.entries) == {batch.keys.entries[x] for x in missing}:

@@ -190,3 +190,36 @@ def test_a_hit_does_not_skip_a_write_that_only_this_batch_makes():
     assert store.hits == 2
     values(x[::3])
     assert teacher.peak == 1
+
+
+def count_in_a_buffer(self):
+    self.calls.add_(1)
+
+
+def count_in_an_attribute(self):
+    self.count = self.count + 1
+
+
+def draw(self):
+    torch.rand(())
+
+
+@pytest.mark.usefixtures("speedups")
+@pytest.mark.parametrize("effect", [count_in_a_buffer, count_in_an_attribute, draw])
+def test_computing_only_the_missing_samples_leaves_nothing_behind(effect):
+    def forward(self, x):
+        if len(x) < 8:
+            effect(self)
+        return self.layer(x)
+
+    teacher, x = Net(forward, layer=nn.Linear(4, 3), count=0), torch.randn(9, 4)
+    teacher.register_buffer("calls", torch.zeros(()))
+    merged = merge(teacher, nn.Linear(4, 3), x[:8]).store_teachers()
+    merged.add_loss(losses.MSE(), "output", "output", adapter=None)
+    random_state = torch.get_rng_state()
+    for batch in (x[:8], x[:8], x[1:]):
+        expected = nn.functional.mse_loss(merged.student(batch), teacher(batch))
+        torch.testing.assert_close(merged(batch).loss, expected)
+    assert merged.stores["teacher_"].hits >= 8
+    assert teacher.count == 0 and teacher.calls == 0
+    assert torch.equal(torch.get_rng_state(), random_state)
