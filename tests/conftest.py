@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from distill.graph.faster.speedups import Thresholds
+from distill.graph.speedups.selection import Thresholds
 
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 torch.backends.cudnn.deterministic = True

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from distill.adapters import arrange
 from distill.adapters.mask_axes import MaskOrientation
-from distill.adapters.plan import Plan, Side
+from distill.adapters.plan import AdapterPlan, Side
 from distill.adapters.rates import Windows, find_rate, grows_at, relative
 from distill.errors import ShapeMismatch
 from distill.layout import Framing
@@ -67,7 +67,9 @@ class Adapter(nn.Module):
     for a built-in loss. Tokens that were made into a map have their features on axis 1.
     """
 
-    def __init__(self, plan: Plan, inputs_batch_axis: int = 0, for_built_in: bool = True) -> None:
+    def __init__(
+        self, plan: AdapterPlan, inputs_batch_axis: int = 0, for_built_in: bool = True
+    ) -> None:
         super().__init__()
         self.plan, self.mask_orientation = plan, MaskOrientation(inputs_batch_axis)
         ours, theirs = plan.sides

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distill.adapters.adapter import Aligned
-from distill.adapters.plan import Plan, Side
+from distill.adapters.plan import AdapterPlan, Side
 from distill.losses.attention import pair_mask
 
 
@@ -24,7 +24,7 @@ class Heads(nn.Module):
 
     moves_positions = True
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AdapterPlan) -> None:
         super().__init__()
         self.plan = plan
         self._counts = [side.example.shape[1] for side in plan.sides]

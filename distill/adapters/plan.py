@@ -82,7 +82,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Plan:
+class AdapterPlan:
     student: Side
     teacher: Side
     needs: Needs
@@ -182,7 +182,7 @@ def _sides(student: Described, teacher: Described) -> tuple[Side, Side]:
     return Side(student, ours_drops), Side(teacher, theirs_drops)
 
 
-def _attention(student: Described, teacher: Described, needs: Needs) -> Plan:
+def _attention(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
     if len(student.shape) != 4 or len(teacher.shape) != 4:
         raise ShapeMismatch("An attention map, [batch, heads, queries, keys], pairs with another.")
     drops = list(student.shape[2:]) != list(teacher.shape[2:])
@@ -195,7 +195,7 @@ def _attention(student: Described, teacher: Described, needs: Needs) -> Plan:
             "Attention maps need the same tokens, apart from class and register tokens, which "
             "axes=(student's, teacher's) can name, as in Layout('bnqk', before=1)."
         )
-    return Plan(sides[0], sides[1], needs)
+    return AdapterPlan(sides[0], sides[1], needs)
 
 
 def _check_widths(student: Described, teacher: Described, needs: Needs) -> None:
@@ -221,7 +221,7 @@ def _check_order(student: Layout, teacher: Layout) -> None:
     )
 
 
-def plan(student: Described, teacher: Described, needs: Needs) -> Plan:
+def plan(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
     """Raises `ShapeMismatch` with the reason; the caller adds the names and shapes."""
     for shape, layout in (student, teacher):
         if len(layout.axes) != len(shape) or len(shape) < 2:
@@ -237,7 +237,7 @@ def plan(student: Described, teacher: Described, needs: Needs) -> Plan:
     if ATTENTION in (student.layout.axes, teacher.layout.axes):
         return _attention(student, teacher, needs)
     if not needs.same_positions:
-        return Plan(Side(_guesses(student)[0]), Side(_guesses(teacher)[0]), needs)
+        return AdapterPlan(Side(_guesses(student)[0]), Side(_guesses(teacher)[0]), needs)
     student, teacher = _settled(student, teacher)
     _check_order(student.layout, teacher.layout)
     _check_widths(student, teacher, needs)
@@ -251,4 +251,4 @@ def plan(student: Described, teacher: Described, needs: Needs) -> Plan:
                 f"broadcast. To average over them, pass axes=('{student.layout.axes}', "
                 f"'{teacher.layout.axes}')."
             )
-    return Plan(ours, theirs, needs)
+    return AdapterPlan(ours, theirs, needs)

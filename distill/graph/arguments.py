@@ -10,7 +10,7 @@ from distill.errors import InputError
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Call(NamedTuple):
+class CallArgs(NamedTuple):
     """Example inputs that are given partly by position and partly by keyword."""
 
     args: tuple[Any, ...]
@@ -18,7 +18,7 @@ class Call(NamedTuple):
 
 
 def as_arguments(example: Any) -> Arguments:
-    if isinstance(example, Call):
+    if isinstance(example, CallArgs):
         return example.args, dict(example.keywords)
     if isinstance(example, Mapping):
         if not all(isinstance(key, str) for key in example):
@@ -31,7 +31,7 @@ def as_arguments(example: Any) -> Arguments:
 
 def like_example(batch: Any, example: Arguments) -> Arguments:
     """A data loader's batch as arguments. What it has beyond the example's is left out."""
-    if isinstance(batch, Call):
+    if isinstance(batch, CallArgs):
         return as_arguments(batch)
     if isinstance(batch, list) and not (example[0] and isinstance(example[0][0], list)):
         batch = tuple(batch)

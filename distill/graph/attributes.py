@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import Unsupported
-from distill.graph import trees
 
 Model = TypeVar("Model", bound=nn.Module)
 

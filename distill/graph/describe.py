@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill.graph import trees
+from distill import trees
 from distill.graph.program import Value
 from distill.graph.recording.tracker import shape_of
 

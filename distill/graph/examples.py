@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import nn
 
-from distill.graph import modes, trees
+from distill import trees
+from distill.graph import modes
 from distill.graph.naming import draws
 from distill.graph.program import Program, Value
 

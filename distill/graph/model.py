@@ -7,25 +7,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import DistillError, RecordingError, Unsupported
-from distill.graph import examples, hooks, modes, private, trees
+from distill.graph import examples, hooks, modes, private
 from distill.graph.arguments import Arguments
 from distill.graph.describe import arguments_described
-from distill.graph.faster.deferred import computed
-from distill.graph.faster.live_loops import GRADIENT_VIEWERS, LiveLoops
-from distill.graph.faster.logits import Logits
-from distill.graph.faster.regions import Regions, compiled
-from distill.graph.faster.speedups import Speedups
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
 from distill.graph.passes.find_heads import Found, deferring, find_head
 from distill.graph.passes.run_loops_ahead import is_worth_watching, returns_inner_states
 from distill.graph.program import Op, Program
-from distill.graph.recording.reach import reach
+from distill.graph.recording.find_control_flow import reach
 from distill.graph.recording.record import record
-from distill.graph.recording.recorder import Options, log
+from distill.graph.recording.recorder import RecordOptions, log
 from distill.graph.running.failures import explained, explanation
 from distill.graph.running.live import Stop, run_live
+from distill.graph.speedups.deferred import computed
+from distill.graph.speedups.live_loops import GRADIENT_VIEWERS, LiveLoops
+from distill.graph.speedups.logits import Logits
+from distill.graph.speedups.regions import Regions, compiled
+from distill.graph.speedups.selection import Speedups
 
 
 class Model:
@@ -68,10 +69,12 @@ class Model:
     def record(
         self, arguments: Arguments, for_graph: bool = False, keep: Sequence[Tap] = (), **more: Any
     ) -> Program:
-        """`more` are further `Options`."""
+        """`more` are further `RecordOptions`."""
         sides = {(tap.key, tap.side) for tap in keep}
         more["describes"] = arguments is self.example and not hasattr(self, "names")
-        options = Options(self.frozen, self._control_flow, for_graph, self.debug, sides, **more)
+        options = RecordOptions(
+            self.frozen, self._control_flow, for_graph, self.debug, sides, **more
+        )
         if self.debug:
             log.info("Recording %s on %s", self.role, arguments_described(*arguments))
         program = record(self.module, arguments, options)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill.graph import private, trees
+from distill import trees
+from distill.graph import private
 
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _AUGMENTED = frozenset(f"__i{name}__" for name in _ARITHMETIC)
@@ -60,7 +61,7 @@ def is_stock(func: Any) -> bool:
     if private.is_operator(func):
         return str(func).startswith(("aten.", "torchvision."))
     home = getattr(func, "__module__", None) or "torch"  # a method written in C has none
-    return f"{home}.".startswith(("torch.", "torchvision.", "distill.graph.opened."))
+    return f"{home}.".startswith(("torch.", "torchvision.", "distill.graph.ops."))
 
 
 def _has_tag(name: str, tag: torch.Tag) -> bool:

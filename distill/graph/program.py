@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from distill.graph import trees
+from distill import trees
 from distill.graph.modes import Context
 from distill.graph.sites import LoopKinds, Site
 from distill.layout import Order
@@ -143,12 +143,12 @@ class Block:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """One call of a module or of a named op."""
 
     key: str
     site: Site
-    parent: "Call | None"
+    parent: "ModuleCall | None"
     module: torch.nn.Module | None = None
     input: Any = None
     output: Any = None
@@ -172,7 +172,7 @@ class Call:
 class Mark:
     """The point in a body at which a call's input or output has its named value."""
 
-    call: Call
+    call: ModuleCall
     side: Side
 
 
@@ -204,7 +204,7 @@ class Body:
 @dataclass(eq=False)
 class Program:
     body: Body
-    calls: list[Call]
+    calls: list[ModuleCall]
     blocks: list[Block]
     stored: list[Value]
     loops: LoopKinds
@@ -215,7 +215,7 @@ class Program:
     # Why its ops cannot stand in for the model's Python, if they cannot.
     obstacle: str | None
     # The real values that the recorder was asked to keep.
-    kept: dict[tuple[Call, Side], Any]
+    kept: dict[tuple[ModuleCall, Side], Any]
     # The attributes and variables that the model's own code names.
     names_read: set[str]
     # The run filled a cache. This is the program of a second run, which changed nothing.

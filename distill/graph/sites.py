@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from distill.graph.bytecode import Flow, Loop
-from distill.graph.opened import control
+from distill.graph.ops import control
 
 Site = tuple[tuple[Flow, int], ...]
 

@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import DistillError
-from distill.graph import hooks, modes, trees
+from distill.graph import hooks, modes
 from distill.graph.arguments import Arguments
-from distill.graph.faster.checksums import Checksums
-from distill.graph.faster.deferred import computed
-from distill.graph.faster.logits import Logits
-from distill.graph.faster.speedups import Speedups, Thresholds
 from distill.graph.model import Model
 from distill.graph.naming.taps import Tap, combine
 from distill.graph.passes.find_heads import Found, find_head
 from distill.graph.passes.plan_stop import ProvedStop, plan_stop
 from distill.graph.passes.run_loops_ahead import looped_layers
-from distill.graph.program import Call, Op, Program, Side
+from distill.graph.program import ModuleCall, Op, Program, Side
 from distill.graph.recording.record import distinct_tensors
 from distill.graph.running import guards
 from distill.graph.running.failures import explained
 from distill.graph.running.live import Stop
 from distill.graph.running.replay import PreparedWeights, Replay, Variant, is_worth_folding
+from distill.graph.speedups.checksums import Checksums
+from distill.graph.speedups.deferred import computed
+from distill.graph.speedups.logits import Logits
+from distill.graph.speedups.selection import Speedups, Thresholds
 
 # A teacher keeps this many programs. Each new one uses up one of as many credits, and a replay
 # that fails midway an eighth. With none left it runs live.
@@ -40,7 +41,7 @@ _MOST_READINGS, _MOST_SHAPES = 64, 1024
 
 @dataclass(eq=False)
 class _Copy:
-    signature: guards.Signature
+    signature: guards.InputSpec
     program: Program
     graphs: dict[Variant, Replay] = field(default_factory=dict)
     worth_folding: bool | None = None
@@ -80,7 +81,7 @@ class Teacher(Model):
         self._in_a_row = self._replays = self._readings = 0
         self._for_good = False
         self._stops: dict[tuple[str, ...], ProvedStop | None] = {}
-        self._sightings: Counter[guards.Signature] = Counter()
+        self._sightings: Counter[guards.InputSpec] = Counter()
         super().__init__(module, role, example, debug, speedups)
         if not self._set_live(self._temporary_obstacle(example)):
             with modes.frozen(module):
@@ -120,7 +121,7 @@ class Teacher(Model):
         hook = hooks.user_hook(self.module)
         return f"there is a user's hook on {hook}" if hook else guards.unguardable(arguments)
 
-    def _adopt(self, program: Program, signature: guards.Signature) -> _Copy | None:
+    def _adopt(self, program: Program, signature: guards.InputSpec) -> _Copy | None:
         self.program, self._stops = program, {}
         self.names.learn(program)
         if program.obstacle is not None:
@@ -229,7 +230,7 @@ class Teacher(Model):
 
     def _record_and_run(
         self,
-        signature: guards.Signature,
+        signature: guards.InputSpec,
         own: Arguments,
         arguments: Arguments,
         taps: Sequence[Tap],
@@ -327,7 +328,7 @@ def _only_deferred(values: Mapping[str, Any], deferred: Collection[str]) -> dict
     }
 
 
-def _from_recording(tap: Tap, kept: Mapping[tuple[Call, Side], Any]) -> Any:
+def _from_recording(tap: Tap, kept: Mapping[tuple[ModuleCall, Side], Any]) -> Any:
     calls = tap.select(call for call, side in kept if side == tap.side)
     values = [trees.pick(kept[call, tap.side], tap.path) for call in calls]
     return combine(tap.name, values, tap.looped, tap.step)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from distill.graph.naming.names import Variable
 from distill.graph.program import Op, Value
-from distill.matching.flow import CARRIES, Flow, data_of, is_recurrent, is_weighted
+from distill.matching.flow import CARRIES, Dataflow, data_of, is_recurrent, is_weighted
 
 _MAIN = ("output", "output[logits]", "output[out]", "output[last_hidden_state]")
 _MASKING = frozenset({"masked_fill", "where"})
@@ -28,12 +28,12 @@ class Ending:
     features: Variable | None
 
 
-def _layer(flow: Flow, value: Value | None) -> Op | None:
+def _layer(flow: Dataflow, value: Value | None) -> Op | None:
     op = flow.producer(value)
     return op if op is not None and is_weighted(op) and not is_recurrent(op) else None
 
 
-def _head(flow: Flow, value: Value | None) -> tuple[Op | None, bool]:
+def _head(flow: Dataflow, value: Value | None) -> tuple[Op | None, bool]:
     """The layer whose result `value` is, give or take a bias or a shape; and if it is masked."""
     masked = False
     while (op := flow.producer(value)) is not None and not is_weighted(op):
@@ -49,7 +49,7 @@ def _head(flow: Flow, value: Value | None) -> tuple[Op | None, bool]:
     return _layer(flow, value), masked
 
 
-def _ending(flow: Flow, variable: Variable) -> Ending:
+def _ending(flow: Dataflow, variable: Variable) -> Ending:
     last = flow.producer(variable.value)
     squashes = last.name if last and last.name in ("softmax", "log_softmax", "sigmoid") else None
     inner = flow.name_of(data_of(last)) if last and squashes else None
@@ -62,7 +62,7 @@ def _ending(flow: Flow, variable: Variable) -> Ending:
     return Ending(inner or variable, "masked" if masked else "logits", head, features)
 
 
-def find_endings(flow: Flow) -> dict[str, Ending]:
+def find_endings(flow: Dataflow) -> dict[str, Ending]:
     """By the output's name, the main one first. Nested parts, such as caches, are left out."""
     outputs = {x.name: x for x in flow.outputs() if x.name.count("[") < 2}
     order = dict.fromkeys([*filter(outputs.__contains__, _MAIN), *outputs])

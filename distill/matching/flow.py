@@ -9,7 +9,7 @@ from distill.graph.hooks import OUTPUT
 from distill.graph.model import Model
 from distill.graph.naming import axes
 from distill.graph.naming.names import Variable
-from distill.graph.opened import recurrent
+from distill.graph.ops import recurrent
 from distill.graph.program import Op, Value, values_in
 from distill.layout import UNKNOWN
 
@@ -45,7 +45,7 @@ def depth_of(variable: Variable) -> int:
     return depth
 
 
-class Flow:
+class Dataflow:
     def __init__(self, model: Model) -> None:
         self.model = model
         program = model.names.program

@@ -10,10 +10,10 @@ from torch import nn
 from distill.graph.model import Model
 from distill.graph.naming import siblings
 from distill.graph.naming.names import Variable
-from distill.graph.opened import recurrent
+from distill.graph.ops import recurrent
 from distill.layout import ATTENTION, UNKNOWN
 from distill.matching.endings import find_endings
-from distill.matching.flow import Flow, data_of, depth_of, is_weighted
+from distill.matching.flow import Dataflow, data_of, depth_of, is_weighted
 
 Family = Literal["image", "sequence", "vector"]
 Kind = Literal["stage", "layer", "state", "memory"]
@@ -70,7 +70,7 @@ def _grouped(
 
 class Survey:
     def __init__(self, model: Model) -> None:
-        self.model, self._flow = model, Flow(model)
+        self.model, self._flow = model, Dataflow(model)
         self.endings = find_endings(self._flow)
         self.ending = next(iter(self.endings.values()), None)
         flow = self._flow
@@ -135,7 +135,7 @@ class Survey:
             if (module := _module(variable)) is not None
             and module._modules
             and _has_weights(module)
-            if _key(variable)[-1].isdigit() and not Flow.is_stacked(variable)
+            if _key(variable)[-1].isdigit() and not Dataflow.is_stacked(variable)
         ]
 
     def _repeated(self, wanted: Family) -> list[list[Variable]]:
@@ -178,7 +178,7 @@ class Survey:
             if family(x) == wanted and x.kind != "input" and not flow.only_moves(x)
             if not _inside(x, closed)
         ]
-        for stage in _grouped([x for x in own if not Flow.is_stacked(x)], resolution):
+        for stage in _grouped([x for x in own if not Dataflow.is_stacked(x)], resolution):
             alike = (x for x in self._known if resolution(x) == resolution(stage[0]))
             layers = sorted({flow.time(x) for x in alike}.intersection(self._layers))
             late = [x for x in stage if flow.time(x) >= max(layers[:-1], default=0)]
@@ -216,16 +216,16 @@ class Survey:
         # The last layer is the module's own output, which costs nothing to tap.
         for whole in (x for x in known if isinstance(_module(x), nn.RNNBase)):
             layers = [x for x in stock if _inside(x, [_key(whole)])]
-            if layers and whole.name == _key(whole) + "[0]" and not Flow.is_stacked(whole):
+            if layers and whole.name == _key(whole) + "[0]" and not Dataflow.is_stacked(whole):
                 stock[stock.index(layers[-1])] = self._flow.joined(whole)
         if not stock and any(op.name in recurrent.KERNELS for op in self._flow.ops):
             stock = self._flow.rejoined_states()
-        looped = [x for x in known if Flow.is_stacked(x) and _has_weights(_module(x))]
+        looped = [x for x in known if Dataflow.is_stacked(x) and _has_weights(_module(x))]
         cells = [x for x in looped if isinstance(_module(x), nn.RNNCellBase | nn.RNNBase)]
         outermost = [x for x in looped if not _inside(x, map(_key, looped))]
         if not cells and not any(module and module._modules for module in map(_module, outermost)):
             # A cell written out in the loop: its state is what the next trip reads.
-            ops = [x for x in known if Flow.is_stacked(x) and x.kind == "op"]
+            ops = [x for x in known if Dataflow.is_stacked(x) and x.kind == "op"]
             cells = [x for x in ops if len(x.shape) > 2 and self._flow.is_carried(x)]
         cells = cells or outermost
         return sorted({x.name: x for x in stock + cells}.values(), key=self._flow.time)
@@ -241,7 +241,7 @@ class Survey:
 
         def loop(state: Variable) -> object:
             origin = state.origin
-            return origin, state.layout.backwards, Flow.is_stacked(state) and state.shape[1]
+            return origin, state.layout.backwards, Dataflow.is_stacked(state) and state.shape[1]
 
         for own in _grouped(states, loop):
             cells = _grouped(own, lambda x: x.call)

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from distill import trees
 from distill.errors import InputError, nearest
-from distill.graph import trees
 from distill.graph.arguments import Arguments
 
 Source = str | Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Declared:
+class Signature:
     """The arguments that a `forward` or a function declares."""
 
     positional: tuple[str, ...]
@@ -28,7 +28,7 @@ class Declared:
     more_keywords: bool = False
 
     @classmethod
-    def of(cls, function: Any) -> "Declared":
+    def of(cls, function: Any) -> "Signature":
         if isinstance(function, nn.Module):
             function = getattr(function, "_orig_mod", function).forward
         if isinstance(function, torch.ScriptMethod):
@@ -73,7 +73,7 @@ class Inputs:
 
 
 def name_inputs(
-    student: Declared, args: tuple[Any, ...], keywords: dict[str, Any], reserved: Collection[str]
+    student: Signature, args: tuple[Any, ...], keywords: dict[str, Any], reserved: Collection[str]
 ) -> Inputs:
     extra = len(args) - len(student.positional)
     if extra > 0 and not student.more_args:
@@ -88,7 +88,7 @@ def name_inputs(
     return Inputs(values | keywords, positions, len(args), reserved)
 
 
-def student_arguments(student: Declared, inputs: Inputs) -> Arguments:
+def student_arguments(student: Signature, inputs: Inputs) -> Arguments:
     if missing := student.required - inputs.values.keys():
         raise InputError(
             f"The student's forward needs '{min(missing)}', but the inputs are "
@@ -104,7 +104,7 @@ def student_arguments(student: Declared, inputs: Inputs) -> Arguments:
 
 
 def _bind(
-    declared: Declared, inputs: Inputs, given: dict[str, Any], taken: set[str], by_position: bool
+    declared: Signature, inputs: Inputs, given: dict[str, Any], taken: set[str], by_position: bool
 ) -> Arguments:
     """Fill the arguments that `given` leaves open: by name, else by position.
 
@@ -147,12 +147,12 @@ class Feed:
 
     def __init__(self, role: str, teacher: nn.Module, sources: Mapping[str, Source]) -> None:
         self._role = role
-        self._declared = Declared.of(teacher)
+        self._declared = Signature.of(teacher)
         self._sources = dict(sources)
         # The teacher's own device and dtype, where they are not the student's.
         self.placement: tuple[torch.device | str | None, torch.dtype | None] | None = None
         self._functions = {
-            name: Declared.of(source) for name, source in sources.items() if callable(source)
+            name: Signature.of(source) for name, source in sources.items() if callable(source)
         }
         for name, source in sources.items():
             if name not in self._declared.names and not self._declared.more_keywords:
@@ -180,7 +180,7 @@ class Feed:
         return function(*args, **keywords)
 
     def _require(
-        self, declared: Declared, args: tuple[Any, ...], keywords: Any, inputs: Inputs, who: str
+        self, declared: Signature, args: tuple[Any, ...], keywords: Any, inputs: Inputs, who: str
     ) -> None:
         if missing := declared.required - {*declared.positional[: len(args)], *keywords}:
             raise InputError(

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import DistillError, InputError, NameClash
-from distill.graph import trees
 from distill.graph.arguments import Arguments, as_arguments
-from distill.graph.faster.speedups import Speedups
 from distill.graph.model import Model
 from distill.graph.modes import preserved_random_state
+from distill.graph.speedups.selection import Speedups
 from distill.graph.teacher import Teacher
+from distill.merged.input_router import InputRouter
 from distill.merged.inputs import (
-    Declared,
     Feed,
     Inputs,
+    Signature,
     Source,
     name_inputs,
     student_arguments,
     teachers_own,
 )
-from distill.merged.intake import Intake
 from distill.merged.members import Member, Members
 from distill.merged.module import Merged
 from distill.pruning.origins import origins_for
@@ -75,7 +75,7 @@ def merge(
     if debug:
         _show_log()
 
-    declared = Declared.of(student)
+    declared = Signature.of(student)
     # The example is kept, to find names later that only the student's other mode has.
     args, keywords = trees.copy_tensors(as_arguments(example_inputs), _kept)
     inputs = name_inputs(declared, args, keywords, teachers_own(feeds.values()))
@@ -91,7 +91,7 @@ def merge(
         [Member(x, prefixes[key], feeds[key], key, source) for key, x, source in each],
     )
     members.check_names()
-    return Merged(members, Intake(members, declared, set(inputs.values)), check_finite)
+    return Merged(members, InputRouter(members, declared, set(inputs.values)), check_finite)
 
 
 def _kept(tensor: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ def _sources(
         if name in teachers and isinstance(source, Mapping):
             sources[name] |= source
             continue
-        declaring = [key for key, module in teachers.items() if name in Declared.of(module).names]
+        declaring = [key for key, module in teachers.items() if name in Signature.of(module).names]
         for key in declaring or teachers:
             sources[key].setdefault(name, source)
     return sources

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import Tensor, fx, nn
 
+from distill import trees
 from distill.errors import InputError
-from distill.graph import trees
-from distill.graph.faster.regions import outside_compiler
 from distill.graph.modes import RandomState, frozen, preserved_random_state
 from distill.graph.naming.names import Variable
+from distill.graph.speedups.regions import outside_compiler
 from distill.graph.training import TrainingGraph
 from distill.matching.patterns import is_pattern
 from distill.merged import steps
-from distill.merged.intake import Intake
+from distill.merged.input_router import InputRouter
 from distill.merged.members import BlockInfo, Members
 from distill.merged.recipe.default import Recipe
 from distill.merged.recipe.listing import Pairs
 from distill.merged.result import Result
 from distill.merged.running import Runner
 from distill.merged.terms import attach, optimizers
-from distill.merged.terms.adapting import Wishes
+from distill.merged.terms.adapting import AdapterOptions
 from distill.merged.terms.links import ANY, MODIFIERS, Ends
 from distill.merged.terms.term import Term, Terms
 from distill.merged.to_fx import build_graph
@@ -47,7 +47,7 @@ class Merged(nn.Module):
     Its parameters and state dict hold the student, adapters and losses, never a teacher.
     """
 
-    def __init__(self, members: Members, intake: Intake, check_finite: bool) -> None:
+    def __init__(self, members: Members, intake: InputRouter, check_finite: bool) -> None:
         super().__init__()
         self.student = members.student.model.module
         self.terms = Terms(self.student)
@@ -219,7 +219,7 @@ class Merged(nn.Module):
         terms = []
         with torch.inference_mode(False):
             for title, (own_names, sources) in zip(names, spelled, strict=True):
-                wishes = Wishes.for_each(len(own_names), adapter, axes, vocabulary)
+                wishes = AdapterOptions.for_each(len(own_names), adapter, axes, vocabulary)
                 ends = Ends(tuple(own_names), (), target, mask, listed, modifier, by_sample)
                 own_loss = attach.own_copy(loss) if spread else loss
                 links = attach.build_links(self._members, own_loss, ends, sources, wishes)

@@ -9,20 +9,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import NonFiniteLoss
-from distill.graph import hooks, trees
+from distill.graph import hooks
 from distill.graph.arguments import Arguments
-from distill.graph.faster import streams
-from distill.graph.faster.logits import Logits
 from distill.graph.model import Model
 from distill.graph.running.non_finite import first_non_finite
+from distill.graph.speedups import streams
+from distill.graph.speedups.logits import Logits
 from distill.graph.teacher import Teacher
 from distill.merged import sharing
 from distill.merged.inputs import Inputs
 from distill.merged.members import Member, Members
 from distill.merged.result import Result
 from distill.merged.terms.links import NEXT, Link, is_built_in
-from distill.store import Form, Shelf, Store, Use
+from distill.store import Form, SqliteStore, Store, Use
 
 # The inputs that may mark padding, though no loss names them.
 _PADDING = "attention_mask", "mask"
@@ -110,7 +111,7 @@ class Runner:
         told: bool,
         worth_it: bool,
     ) -> None:
-        shelf, teachers = Shelf(path, gigabytes), self._members.teachers
+        shelf, teachers = SqliteStore(path, gigabytes), self._members.teachers
         models = {member: member.model for member in teachers if isinstance(member.model, Teacher)}
         self.stores = {x: Store(model, shelf, form, told, worth_it) for x, model in models.items()}
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import DistillError
-from distill.graph import hooks, modes, trees
-from distill.graph.faster.checksums import checksum
+from distill.graph import hooks, modes
 from distill.graph.passes.fingerprint import Fingerprint
-from distill.graph.program import Call, Mark, Op, Program, Value
+from distill.graph.program import Mark, ModuleCall, Op, Program, Value
 from distill.graph.recording.record import record
-from distill.graph.recording.recorder import Options
+from distill.graph.recording.recorder import RecordOptions
 from distill.graph.running import guards
+from distill.graph.speedups.checksums import checksum
 from distill.merged.members import Member
 
 
@@ -24,7 +25,7 @@ class _Proof:
     """Shows that one call in the teacher's recording is what the module does when called alone."""
 
     alone: Program
-    signature: guards.Signature
+    signature: guards.InputSpec
 
 
 def _outermost(module: nn.Module, theirs: Mapping[nn.Module, str]) -> Iterator[nn.Module]:
@@ -33,7 +34,7 @@ def _outermost(module: nn.Module, theirs: Mapping[nn.Module, str]) -> Iterator[n
         yield from [child] if child in theirs and is_called else _outermost(child, theirs)
 
 
-def _ops_of(program: Program, call: Call) -> list[Op]:
+def _ops_of(program: Program, call: ModuleCall) -> list[Op]:
     steps = program.body.steps
     marks = [i for i, step in enumerate(steps) if isinstance(step, Mark) and step.call is call]
     return [step for step in steps[marks[0] : marks[-1]] if isinstance(step, Op)] if marks else []
@@ -47,7 +48,7 @@ def _fingerprint(given: Any, ops: Sequence[Op], output: Any) -> tuple[bytes, lis
     return fingerprint.digest(), list(map(id, fingerprint.weights))
 
 
-def _only_call(program: Program, module: nn.Module) -> Call | None:
+def _only_call(program: Program, module: nn.Module) -> ModuleCall | None:
     """The module's call, if there is just one, and it only computes from its first input."""
     calls = [call for call in program.calls if call.module is module]
     if len(calls) != 1 or not isinstance(calls[0].input, Value):
@@ -88,7 +89,7 @@ class SharedModule:
         if call is None:
             return None
         try:
-            alone = record(self.module, ((taken,), {}), Options(frozen=True))
+            alone = record(self.module, ((taken,), {}), RecordOptions(frozen=True))
         except Exception:  # it needs more arguments
             return None
         ops = [step for step in alone.body.steps if isinstance(step, Op)]

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from distill.errors import InputError
 from distill.graph import modes
 from distill.graph.arguments import Arguments
-from distill.graph.faster.speedups import Speedups
 from distill.graph.model import Model
+from distill.graph.speedups.selection import Speedups
 from distill.graph.teacher import Teacher
 from distill.graph.training import TrainingGraph, require_steady, trace
-from distill.merged.intake import Intake
+from distill.merged.input_router import InputRouter
 from distill.merged.members import Member, Members
 from distill.merged.terms.term import Terms
 
@@ -27,7 +27,7 @@ def _run(model: Model, arguments: Arguments, names: list[str]) -> tuple[Any, dic
 
 
 def of_merged(
-    members: Members, intake: Intake, terms: Terms, arguments: Arguments, optimizer: Any
+    members: Members, intake: InputRouter, terms: Terms, arguments: Arguments, optimizer: Any
 ) -> TrainingGraph:
     def wanted(*args: Any, **keywords: Any) -> tuple[Any, list[tuple[Member, Arguments, Any]]]:
         inputs = intake.inputs(args, keywords)

@@ -13,9 +13,9 @@ from distill.graph.arguments import Arguments
 from distill.graph.hooks import OUTPUT
 from distill.graph.modes import preserved_random_state
 from distill.graph.running import guards
-from distill.graph.running.copy import Builder, invoke
+from distill.graph.running.copy import GraphBuilder, invoke
 from distill.graph.running.export import export_model
-from distill.merged.inputs import Declared, Inputs, student_arguments
+from distill.merged.inputs import Inputs, Signature, student_arguments
 from distill.merged.members import Members
 from distill.merged.terms.term import Terms
 
@@ -27,13 +27,13 @@ def _route(feed: Any, like: Inputs, values: dict[str, Any]) -> Arguments:
 
 def build_graph(
     members: Members,
-    declared: Declared,
+    declared: Signature,
     terms: Terms,
     inputs: Inputs,
     names: Sequence[str],
     given: Collection[str],
 ) -> fx.GraphModule:
-    builder = Builder()
+    builder = GraphBuilder()
     order = [*inputs.positions, *inputs.values]
     nodes = {}
     for name in sorted(inputs.values, key=order.index):

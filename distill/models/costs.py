@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from distill.graph import flops, trees
+from distill import trees
+from distill.graph import flops
 from distill.graph.arguments import Arguments
 from distill.graph.modes import frozen, preserved_random_state
 

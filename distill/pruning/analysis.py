@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from distill import trees
 from distill.errors import InputError, Unsupported
-from distill.graph import attributes, hooks, sites, trees
+from distill.graph import attributes, hooks, sites
 from distill.graph.arguments import Arguments
-from distill.graph.program import Call, Op, Value, values_in
+from distill.graph.program import ModuleCall, Op, Value, values_in
 from distill.graph.recording.tracker import is_ordinary
 from distill.graph.sizes import Attribute, Condition, Dimension, Formula, SizeTracer, leaves_of
 from distill.pruning import parametrizations, rules, stock
@@ -170,7 +171,7 @@ class Analysis:
         return written_by(self.runs, self.tensors)
 
     @cached_property
-    def calls(self) -> dict[str, Call]:
+    def calls(self) -> dict[str, ModuleCall]:
         """Each module's first call."""
         calls = (call for run in self.runs for call in run.program.calls)
         return {call.key: call for call in reversed(list(calls)) if call.parent is not None}

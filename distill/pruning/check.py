@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distill.graph import attributes, trees
+from distill import trees
+from distill.graph import attributes
 from distill.graph.arguments import Arguments
 from distill.graph.program import Op, Value, values_in
 from distill.graph.running.inputs import copied_inputs

@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import InputError
-from distill.graph import attributes, modes, trees
+from distill.graph import attributes, modes
 from distill.graph.arguments import like_example
 from distill.graph.program import Op
 from distill.graph.running.inputs import map_inputs

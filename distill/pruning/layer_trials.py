@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from distill import trees
 from distill.errors import InputError
-from distill.graph import hooks, operators, trees
+from distill.graph import hooks, operators
 from distill.graph.arguments import Arguments
 from distill.graph.program import Mark, Op, Program, Value, values_in
 from distill.graph.running.intercept import Interception

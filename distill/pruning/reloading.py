@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from distill.graph import attributes, trees
+from distill import trees
+from distill.graph import attributes
 from distill.graph.arguments import Arguments
 from distill.graph.running.inputs import copied_inputs
 from distill.graph.running.intercept import Interception

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import DistillError, RecordingError
-from distill.graph import attributes, hooks, modes, trees
+from distill.graph import attributes, hooks, modes
 from distill.graph.arguments import Arguments
 from distill.graph.program import Op, Program
-from distill.graph.recording.reach import reaches_control_flow
+from distill.graph.recording.find_control_flow import reaches_control_flow
 from distill.graph.recording.record import record
-from distill.graph.recording.recorder import Options
+from distill.graph.recording.recorder import RecordOptions
 from distill.graph.running import draws
 from distill.graph.running.failures import explanation
 from distill.graph.running.inputs import input_tensors, map_inputs
@@ -60,7 +61,7 @@ def _flattened(model: nn.Module, arguments: Arguments) -> Iterator[Arguments]:
 
 def recorded(model: nn.Module, arguments: Arguments, sizes: SizeTracer | None = None) -> Program:
     """One run of a model's copy, in the mode that it is in."""
-    options = Options(
+    options = RecordOptions(
         frozen=True,
         control_flow=reaches_control_flow(model),
         for_graph=True,

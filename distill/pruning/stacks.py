@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from distill.graph.program import Call, Program, values_in
+from distill.graph.program import ModuleCall, Program, values_in
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Stack:
         return [self.layers[position] for position in self.optional]
 
 
-def _stack(layers: list[nn.Module], calls: Mapping[Any, list[Call]]) -> Stack | None:
+def _stack(layers: list[nn.Module], calls: Mapping[Any, list[ModuleCall]]) -> Stack | None:
     ends = [
         [
             next(iter(values_in(side)), None)
@@ -49,7 +49,7 @@ def _stack(layers: list[nn.Module], calls: Mapping[Any, list[Call]]) -> Stack | 
 
 def find_stacks(model: nn.Module, program: Program) -> dict[str, Stack]:
     """Each stack by its name in the model."""
-    calls: dict[Any, list[Call]] = defaultdict(list)
+    calls: dict[Any, list[ModuleCall]] = defaultdict(list)
     for call in program.calls:
         calls[call.module].append(call)
     stacks = {

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distill.graph import sites, trees
+from distill import trees
+from distill.graph import sites
 from distill.graph.program import Op, Value
 from distill.graph.sizes import Size
 from distill.pruning.channels import Axis, Channels, Role, fixed

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from distill.errors import GuardFailed
 from distill.graph import modes
 from distill.graph.naming.taps import Tap
-from distill.graph.passes.drop_dead_ops import Keep, Plan, drop_dead_ops
+from distill.graph.passes.drop_dead_ops import Keep, KeptOps, drop_dead_ops
 from distill.graph.passes.find_heads import find_head
 from distill.graph.passes.fingerprint import Fingerprint
 from distill.graph.program import Mark, Op, Program, Value
@@ -84,7 +84,7 @@ def _part(program: Program, ops: Collection[Op], results: Sequence[Value]) -> Pa
     return run
 
 
-def _whole_batch(program: Program, plan: Plan) -> _Layout:
+def _whole_batch(program: Program, plan: KeptOps) -> _Layout:
     """One entry for the batch, which is right whatever the ops do. It names the guards too."""
     fingerprint, inputs = Fingerprint(), program.body.inputs
     fingerprint.add([(value, tuple(value.shape)) for value in inputs])
@@ -97,7 +97,7 @@ def _whole_batch(program: Program, plan: Plan) -> _Layout:
     return _Layout(fingerprint.digest(), fingerprint.weights, list, shapes, Split())
 
 
-def _by_sample(program: Program, plan: Plan, sizes: Sizes, request: Request) -> _Layout:
+def _by_sample(program: Program, plan: KeptOps, sizes: Sizes, request: Request) -> _Layout:
     """Raises `Mixes` unless samples are apart; with `sizes.tokens`, from their padding too."""
     place = None if sizes.tokens is None else request.mask
     separation = separate(

@@ -28,7 +28,7 @@ class Proofs:
 
     def __init__(self, teacher: Teacher) -> None:
         self._teacher, self._credit = teacher, _CREDITS
-        self._known: dict[tuple[Request, guards.Signature], list[Proof]] = {}
+        self._known: dict[tuple[Request, guards.InputSpec], list[Proof]] = {}
         self._fingerprints: set[bytes] = set()
 
     def admitting(self, request: Request, arguments: Arguments) -> Iterator[Proof]:

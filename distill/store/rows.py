@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from distill.graph import trees
+from distill import trees
 from distill.graph.arguments import Arguments
 from distill.store.separation import BATCH, TOKENS, Shape, Sizes
 

@@ -10,13 +10,13 @@ from safetensors.torch import load, save
 from distill.store.forms import Form, unpacked
 from distill.store.proof import Keys
 from distill.store.rows import Values
-from distill.store.shelf import Shelf
+from distill.store.sqlite import SqliteStore
 
 
 class Server:
     """Reads and writes the entries for one set of values, in one form."""
 
-    def __init__(self, shelf: Shelf, form: Form, logits: Mapping[str, bool]) -> None:
+    def __init__(self, shelf: SqliteStore, form: Form, logits: Mapping[str, bool]) -> None:
         """`logits` has each value's name, and whether it is logits."""
         self._shelf, self._form, self._logits = shelf, form, logits
         self._salt = repr((list(logits.items()), form)).encode()

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from distill.errors import DistillError, InputError
 from distill.graph.arguments import Arguments
-from distill.graph.faster.logits import Logits
-from distill.graph.faster.speedups import Thresholds, microseconds
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
 from distill.graph.recording.record import distinct_tensors
 from distill.graph.running import guards
+from distill.graph.speedups.logits import Logits
+from distill.graph.speedups.selection import Thresholds, microseconds
 from distill.graph.teacher import Teacher
 from distill.store.forms import Form
 from distill.store.proof import Keys, Proof, Request, sizes_of
 from distill.store.proofs import Proofs, why_never_stored
 from distill.store.rows import Values, lengths_in, sample_keys, some_samples
 from distill.store.serving import Server
-from distill.store.shelf import Shelf
+from distill.store.sqlite import SqliteStore
 
 # Unasked, a store starts at once if the teacher takes this many times as long as storing does.
 # It then stops after so many bytes without a hit, and waits for an input that it has seen.
@@ -91,7 +91,7 @@ class Store:
     """Serves a teacher's values from a shelf, for the calls that a recording is proved to cover."""
 
     def __init__(
-        self, teacher: Teacher, shelf: Shelf, form: Form, told: bool, worth_it: bool = False
+        self, teacher: Teacher, shelf: SqliteStore, form: Form, told: bool, worth_it: bool = False
     ) -> None:
         """`told` says that inputs will repeat. With `worth_it`, even a quick teacher is stored."""
         self._arguments = teacher, shelf, form, told, worth_it

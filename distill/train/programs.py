@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distill.data.batches import Part
 from distill.data.samples import LABELS, Batch
 from distill.data.views import TEACHER
-from distill.graph.arguments import Call
+from distill.graph.arguments import CallArgs
 from distill.losses import Task
 from distill.merged import Merged, Result, merge
 from distill.merged.terms.splitting import SplitBatch
@@ -125,7 +125,7 @@ class Distilled(Program):
         args, keywords = route(example)
         keywords |= {name: example[key] for name, key in fed.items()}
         sources = {name: TEACHER + name for name in theirs}
-        merged = merge(teacher, student, Call(args, keywords), data_name_map=sources, **options)
+        merged = merge(teacher, student, CallArgs(args, keywords), data_name_map=sources, **options)
         super().__init__(merged, route)
         self._fed, self._padded = fed, padded
         # Whatever else the batch has is there for the losses to name.
@@ -141,10 +141,10 @@ class Distilled(Program):
     def term_names(self) -> list[str]:
         return [term.name for term in self.merged.terms.active()]
 
-    def call(self, batch: Batch, for_losses: bool = True) -> Call:
+    def call(self, batch: Batch, for_losses: bool = True) -> CallArgs:
         args, keywords = self.route(batch)
         keywords |= {name: batch[key] for name, key in self._fed.items()}
-        return Call(
+        return CallArgs(
             args,
             keywords | {key: batch[key] for key in self._extras if for_losses and key in batch},
         )

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from distill.data.samples import LABELS
 from distill.data.seeds import seed_everything
-from distill.graph.arguments import Call
+from distill.graph.arguments import CallArgs
 from distill.graph.modes import frozen, preserved_random_state
 from distill.models import load_weights
 from distill.pruning import Plan, Pruned, recalibrate, sensitivities
 from distill.pruning.amounts import Budget
+from distill.pruning.api import check_amount, wanted_of
 from distill.pruning.pruner import Method, Pruner
 from distill.pruning.scratch import reinitialise
-from distill.pruning.verbs import check_amount, wanted_of
 from distill.train.files.folder import RunFolder
 from distill.train.files.journal import Journal
 from distill.train.loop import Setup
@@ -34,9 +34,9 @@ class Cutter:
         check_amount(wishes.ratio, self._budget)
         self._batches = list(map(setup.hardware.moved, setup.batches.examples(wishes.batches)))
         route = Route(teacher, self._batches[0], "teacher")
-        self._calls = [Call(*route(batch)) for batch in self._batches]
+        self._calls = [CallArgs(*route(batch)) for batch in self._batches]
         # Two samples show the channels as well as a whole batch does.
-        self._example = Call(*route({key: x[:2] for key, x in self._batches[0].items()}))
+        self._example = CallArgs(*route({key: x[:2] for key, x in self._batches[0].items()}))
         self._method = Method(
             layers=wishes.layers,
             importance=wishes.importance,

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from distill import trees
 from distill.data.samples import INDEX, INPUT, LABELS, Batch
 from distill.data.views import TEACHER
 from distill.errors import InputError
-from distill.graph import trees
 from distill.graph.arguments import Arguments
-from distill.merged.inputs import Declared
+from distill.merged.inputs import Signature
 
 _MASKS = ("mask", "attention_mask")
 
@@ -19,7 +19,7 @@ class Route:
     """A batch's entries go to the arguments of their names; the rest fill required ones."""
 
     def __init__(self, model: nn.Module, batch: Batch, role: str) -> None:
-        declared = Declared.of(model)
+        declared = Signature.of(model)
         prefix = TEACHER if role == "teacher" and any(x.startswith(TEACHER) for x in batch) else ""
         keys = {
             key.removeprefix(prefix): key

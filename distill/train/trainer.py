@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from distill import trees
 from distill.data.batches import Batches, Division
 from distill.data.preprocess import Preprocess
 from distill.data.splits import Splits
 from distill.errors import ConfigError, InputError, nearest
-from distill.graph import trees
 from distill.graph.modes import preserved_random_state
 from distill.merged import Merged
 from distill.merged.views.show import describe_losses

@@ -16,7 +16,7 @@ from distill import Trainer, losses, merge
 from distill.data import Splits
 from distill.errors import ReplayMismatch, Unsupported
 from distill.graph import private
-from distill.graph.faster import checksums
+from distill.graph.speedups import checksums
 from distill.models import ResNet, RowRNN
 from tests.by_hand import close, is_copied
 from tests.models import Net

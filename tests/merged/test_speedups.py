@@ -12,10 +12,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distill import losses, merge
+from distill import losses, merge, trees
 from distill.errors import InputError, Unsupported
-from distill.graph import trees
-from distill.graph.faster.speedups import Thresholds
+from distill.graph.speedups.selection import Thresholds
 from distill.losses import chunked
 from distill.models import ResNet
 from tests.by_hand import close

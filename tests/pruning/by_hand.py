@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import distill
-from distill.graph import trees
+from distill import trees
 from distill.graph.arguments import as_arguments
 from tests.by_hand import close
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from distill.graph import trees
+from distill import trees
 from tests.pruning.by_hand import exactly, noise
 from tests.pruning.test_choices import flops
 

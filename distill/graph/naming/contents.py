@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distill.graph import operators, trees
+from distill import trees
+from distill.graph import operators
 from distill.graph.program import Op, Program, Value
 
 # These take only the shape, type or device of the tensor after the first.

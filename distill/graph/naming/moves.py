@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from distill.graph import operators
 from distill.graph.naming import axes
 from distill.graph.naming.contents import Contents, call_with, is_repeatable
-from distill.graph.opened import attention, recurrent
+from distill.graph.ops import attention, recurrent
 from distill.graph.program import Op, Value, values_in
 from distill.layout import Order
 

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import ALL_VARIABLES, AmbiguousVariable, InputError, UnknownVariable, nearest
-from distill.graph import hooks, trees
+from distill.graph import hooks
 from distill.graph.naming.orders import follow_orders
 from distill.graph.naming.strides import framing_of
 from distill.graph.naming.taps import Matcher, Slot, Tap
 from distill.graph.naming.trips import note_layers
 from distill.graph.passes.infer_layouts import infer_layouts, layout_of
-from distill.graph.program import Block, Call, Program, Side, Value
+from distill.graph.program import Block, ModuleCall, Program, Side, Value
 from distill.graph.recording.structure import MAIN
 from distill.layout import UNKNOWN, Framing, Layout
 
@@ -38,7 +39,7 @@ class Variable:
     # What its axes mean, as far as the ops that made it tell.
     layout: Layout = field(default=Layout(""), repr=False)
     # The recorded call and value behind it; in a loop, those of one step.
-    call: Call | None = field(default=None, repr=False, compare=False)
+    call: ModuleCall | None = field(default=None, repr=False, compare=False)
     value: Value | None = field(default=None, repr=False, compare=False)
     # The values of all its steps, if it stacks those of a loop.
     steps: tuple[Value, ...] = field(default=(), repr=False, compare=False)
@@ -70,7 +71,7 @@ def _suffix(path: Iterable[Any]) -> str:
     return "".join(f"[{step}]" for step in path)
 
 
-def _steps(tap: Tap) -> list[Call]:
+def _steps(tap: Tap) -> list[ModuleCall]:
     calls = sorted((call for slot in tap.chosen for call in slot.calls), key=lambda call: call.end)
     calls = [call for call in calls if not call.speculative] or calls[:1]
     if tap.step is not None:
@@ -137,7 +138,7 @@ class Names:
         note_layers(program.calls)
         self.learn_calls(program.calls)
 
-    def learn_calls(self, calls: Iterable[Call]) -> None:
+    def learn_calls(self, calls: Iterable[ModuleCall]) -> None:
         """Add the keys that are new. What a known name means never changes."""
         matchers: dict[str, Matcher] = defaultdict(Matcher)
         for call in calls:
@@ -224,7 +225,7 @@ class Names:
         self._taps[name] = tap
         return tap
 
-    def tap_of(self, call: Call) -> Tap:
+    def tap_of(self, call: ModuleCall) -> Tap:
         """A tap on the input of a module's call."""
         slots = self._slots[call.key]
         chosen = tuple(slot for slot in slots if call.site in slot.sites)

@@ -13,7 +13,7 @@ from distill.graph.naming import axes, steps
 from distill.graph.naming.contents import Contents, is_blank, is_repeatable
 from distill.graph.naming.moves import Trial, keeps_order
 from distill.graph.naming.strides import producer
-from distill.graph.opened import attention, recurrent
+from distill.graph.ops import attention, recurrent
 from distill.graph.program import Op, Program, Step, Value, values_in
 from distill.layout import Order
 

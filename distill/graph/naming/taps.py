@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import AmbiguousVariable, ShapeMismatch
-from distill.graph import sites, trees
+from distill.graph import sites
 from distill.graph.naming import trips
 from distill.graph.naming.trips import Layers
-from distill.graph.program import Call, Side
+from distill.graph.program import ModuleCall, Side
 from distill.graph.sites import Site
 
 
@@ -21,7 +22,7 @@ from distill.graph.sites import Site
 class Slot:
     """What `key@k` means: one call, or every step of a call in a loop."""
 
-    calls: list[Call]
+    calls: list[ModuleCall]
     # Which call at its site it is, for a site that runs repeatedly outside any loop of steps.
     nth: int = 0
     sites: set[Site] = field(default_factory=set)
@@ -91,7 +92,7 @@ class Matcher:
         best = max(others, key=lambda s: _shared_tail(s.calls[0].site, site), default=None)
         return best, False
 
-    def learn(self, call: Call) -> None:
+    def learn(self, call: ModuleCall) -> None:
         """Put a call of the example in its slot, or in a new one."""
         slot, exact = self.match(call.site)
         if slot is None or not (exact or _interchangeable(slot.calls[0], call)):
@@ -102,7 +103,7 @@ class Matcher:
         self._exact[call.site, None if slot.looped else slot.nth] = slot
 
 
-def _interchangeable(first: Call, second: Call) -> bool:
+def _interchangeable(first: ModuleCall, second: ModuleCall) -> bool:
     # Calls that both ran in one pass were no alternatives, whatever their sites suggest.
     one_pass = not (first.looped or first.speculative or second.speculative)
     return first.looped == second.looped and not one_pass
@@ -137,7 +138,7 @@ class Tap:
             )
         return slot in self.chosen
 
-    def select(self, calls: Iterable[Call]) -> list[Call]:
+    def select(self, calls: Iterable[ModuleCall]) -> list[ModuleCall]:
         """Those of a run's calls that make up the variable."""
         matcher = Matcher(self.slots)
         return [
@@ -147,11 +148,11 @@ class Tap:
             if self.takes(matcher.match(call.site, trips.layers_of(call))[0])
         ]
 
-    def time(self, call: Call) -> int:
+    def time(self, call: ModuleCall) -> int:
         """The recorder's clock when `call` gave its value."""
         return call.start if self.side == "input" else call.end
 
-    def part(self, call: Call) -> Any:
+    def part(self, call: ModuleCall) -> Any:
         return trees.pick(call.input if self.side == "input" else call.output, self.path)
 
 

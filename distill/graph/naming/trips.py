@@ -12,12 +12,12 @@ from torch import nn
 
 from distill.graph import sites
 from distill.graph.bytecode import Loop
-from distill.graph.program import Call
+from distill.graph.program import ModuleCall
 from distill.graph.sites import Site
 
 Layers = frozenset[nn.Module]
 
-_layers: WeakKeyDictionary[Call, Layers] = WeakKeyDictionary()
+_layers: WeakKeyDictionary[ModuleCall, Layers] = WeakKeyDictionary()
 
 
 def _innermost_loop(site: Site) -> tuple[int, Loop] | None:
@@ -29,16 +29,16 @@ def _innermost_loop(site: Site) -> tuple[int, Loop] | None:
     return None
 
 
-def note_layers(calls: Iterable[Call]) -> None:
+def note_layers(calls: Iterable[ModuleCall]) -> None:
     """Tie each call that a loop over layers repeats to the layers of its trip."""
-    repeats: dict[tuple[str, Site], list[Call]] = defaultdict(list)
+    repeats: dict[tuple[str, Site], list[ModuleCall]] = defaultdict(list)
     for call in calls:
         if not call.looped:
             repeats[call.key, call.site].append(call)
     repeated = [group for group in repeats.values() if len(group) > 1]
     if not repeated:
         return
-    by_site: dict[Site, list[Call]] = defaultdict(list)
+    by_site: dict[Site, list[ModuleCall]] = defaultdict(list)
     for call, *others in repeats.values():
         # The parts of an `nn.Sequential` are called at the same site as the whole.
         is_outermost = call.parent is not None and call.parent.site != call.site
@@ -60,7 +60,7 @@ def note_layers(calls: Iterable[Call]) -> None:
             _layers[call] = frozenset(module for module in modules if module is not None)
 
 
-def layers_of(call: Call) -> Layers:
+def layers_of(call: ModuleCall) -> Layers:
     """Of a recorded call's trip; empty if it is in no loop over layers."""
     return _layers.get(call, frozenset())
 

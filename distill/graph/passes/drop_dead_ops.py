@@ -28,7 +28,7 @@ class Keep(Enum):
 
 
 @dataclass
-class Plan:
+class KeptOps:
     """What of a program to copy."""
 
     taps: Sequence[Tap]
@@ -63,7 +63,7 @@ def _can_fail(op: Op) -> bool:
 
 
 class _Liveness:
-    def __init__(self, plan: Plan, program: Program, keep: Keep) -> None:
+    def __init__(self, plan: KeptOps, program: Program, keep: Keep) -> None:
         self._plan = plan
         self._keep = keep
         self._read: set[int] = set()
@@ -122,13 +122,13 @@ def drop_dead_ops(
     taps: Sequence[Tap],
     keep: Keep = Keep.GUARDS,
     cut_at: Mapping[str, Op] | None = None,
-) -> Plan:
+) -> KeptOps:
     """`cut_at` has, by a tap's name, an op whose first operand to take in place of the tap."""
     tapped = _find_marks(program, taps)
     for parts in tapped.values() if cut_at else ():
         for place, (index, _) in enumerate(parts):
             if cut_at and taps[index].name in cut_at:
                 parts[place] = index, cut_at[taps[index].name].reads[0]
-    plan = Plan(taps, tapped)
+    plan = KeptOps(taps, tapped)
     _Liveness(plan, program, keep).sweep(program.body)
     return plan

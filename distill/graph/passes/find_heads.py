@@ -8,13 +8,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from distill.graph import hooks, operators, private, sites, trees
-from distill.graph.faster.logits import POINTWISE, REGROUPING, Logits
-from distill.graph.faster.speedups import Thresholds
+from distill import trees
+from distill.graph import hooks, operators, private, sites
 from distill.graph.naming.taps import Tap
 from distill.graph.program import Op, Program, Value
 from distill.graph.recording.tracker import is_ordinary
-from distill.graph.running.copy import Builder, invoke
+from distill.graph.running.copy import GraphBuilder, invoke
+from distill.graph.speedups.logits import POINTWISE, REGROUPING, Logits
+from distill.graph.speedups.selection import Thresholds
 
 _FOLLOWED = POINTWISE | REGROUPING | {"getitem"}
 
@@ -113,7 +114,7 @@ def find_head(program: Program, tap: Tap | None) -> Found | None:
     return Found(op, after, op.reads[0], weight, bias)
 
 
-def defer_heads(builder: Builder, heads: Sequence[Found]) -> None:
+def defer_heads(builder: GraphBuilder, heads: Sequence[Found]) -> None:
     """Make the copied products of these heads give `Logits`."""
     by_op, graph = {head.op: head for head in heads}, builder.graph
     for node in [node for node in graph.nodes if builder.origins.get(node) in by_op]:

@@ -6,7 +6,8 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
-from distill.graph import operators, trees
+from distill import trees
+from distill.graph import operators
 from distill.graph.program import Body, Op, Value
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from distill.graph import modes, trees
-from distill.graph.running.copy import Builder
+from distill import trees
+from distill.graph import modes
+from distill.graph.running.copy import GraphBuilder
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _LOWERED = (*_CONVOLUTIONS, "linear", "addmm", "matmul")
@@ -36,7 +37,7 @@ def own_copy(value: Any) -> Any:
     return trees.map_tensors(Tensor.clone, value)
 
 
-def _constants(builder: Builder) -> dict[fx.Node, None]:
+def _constants(builder: GraphBuilder) -> dict[fx.Node, None]:
     found: dict[fx.Node, None] = {}
     for node in builder.graph.nodes:
         inputs = node.all_input_nodes
@@ -46,13 +47,13 @@ def _constants(builder: Builder) -> dict[fx.Node, None]:
     return found
 
 
-def _pure(builder: Builder, function: Any, *args: Any) -> fx.Node:
+def _pure(builder: GraphBuilder, function: Any, *args: Any) -> fx.Node:
     node = builder.call(function, *args)
     node.meta["pure"] = True
     return node
 
 
-def _fold_norms(builder: Builder) -> None:
+def _fold_norms(builder: GraphBuilder) -> None:
     constants, graph = _constants(builder), builder.graph
     for norm in [x for x in graph.nodes if x.target is torch.nn.functional.batch_norm]:
         layer, *statistics = norm.args
@@ -81,7 +82,7 @@ def _part(pair: Any, index: int) -> Tensor:
     return pair[index].detach()  # type: ignore[no-any-return]
 
 
-def _prepare(builder: Builder, device: str, lay_out: bool) -> bool:
+def _prepare(builder: GraphBuilder, device: str, lay_out: bool) -> bool:
     """Returns whether a convolution now gives channels last."""
     constants, dtype, changed = _constants(builder), dict(modes.autocast_state()).get(device), False
     for node in [
@@ -99,7 +100,7 @@ def _prepare(builder: Builder, device: str, lay_out: bool) -> bool:
 
 
 def fold_weights(
-    builder: Builder, results: fx.Node, device: str, lay_out: bool
+    builder: GraphBuilder, results: fx.Node, device: str, lay_out: bool
 ) -> tuple[Any, fx.GraphModule | None]:
     """Returns the new results, and the graph whose values the old one now takes as last inputs."""
     graph, taps = builder.graph, results
@@ -115,7 +116,7 @@ def fold_weights(
     needed = [node for node in computed if not constants.keys() >= node.users.keys()]
     if not needed:
         return results, None
-    ahead, copies = Builder(), dict[fx.Node, fx.Node]()
+    ahead, copies = GraphBuilder(), dict[fx.Node, fx.Node]()
 
     def copy(node: fx.Node) -> fx.Node:
         if node not in copies:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from distill.graph.naming import axes
 from distill.graph.naming.steps import order_of_trips
-from distill.graph.opened import attention, recurrent
+from distill.graph.ops import attention, recurrent
 from distill.graph.program import Body, Meaning, Op, Program, Tokens, Value, values_in
 from distill.layout import ATTENTION, UNKNOWN, Layout
 

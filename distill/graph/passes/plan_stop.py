@@ -9,7 +9,7 @@ from distill.graph import sites
 from distill.graph.hooks import OUTPUT
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
-from distill.graph.program import Call, Mark, Op, Program
+from distill.graph.program import Mark, ModuleCall, Op, Program
 from distill.graph.recording.side_effects import prove_harmless
 from distill.graph.running.live import Stop
 
@@ -22,7 +22,9 @@ class ProvedStop:
     holds: Callable[[], bool]
 
 
-def _call_after_loops(program: Program, names: Names, steps: Sequence[Call]) -> Call | None:
+def _call_after_loops(
+    program: Program, names: Names, steps: Sequence[ModuleCall]
+) -> ModuleCall | None:
     """The first module call that shows that the loops around `steps` have ended."""
     loops = {loop for call in steps for loop in sites.loops_around(call.site)}
     ended = max(call.end for call in steps)

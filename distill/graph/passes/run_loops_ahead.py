@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from distill.graph.faster.ahead import KINDS, LoopFuser
 from distill.graph.program import Op, Program, values_in
-from distill.graph.running.copy import Builder, invoke
+from distill.graph.running.copy import GraphBuilder, invoke
+from distill.graph.speedups.ahead import KINDS, LoopFuser
 
 # Running a linear layer ahead saves about as much as watching this many ops costs.
 _OPS_A_LAYER = 8
@@ -58,7 +58,7 @@ def _undisturbed(program: Program) -> set[Op]:
     return undisturbed
 
 
-def run_loops_ahead(builder: Builder, program: Program) -> None:
+def run_loops_ahead(builder: GraphBuilder, program: Program) -> None:
     calls, graph = _undisturbed(program), builder.graph
     nodes = [
         node for node in graph.nodes if builder.origins.get(node) in calls and node.meta["plain"]

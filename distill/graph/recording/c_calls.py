@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from distill.graph import private, sites, trees
+from distill import trees
+from distill.graph import private, sites
 
 _C_METHODS = (MethodDescriptorType, ClassMethodDescriptorType)
 # What these modules' functions do depends on their arguments alone, and stays within them.

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from distill.graph import private, trees
+from distill import trees
+from distill.graph import private
 
 CACHE: Any = type(cache(id))
 # Python 3.15 has it. Before that, a class that nothing is an instance of stands in.

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distill.graph import hooks, modes, private, trees
+from distill import trees
+from distill.graph import hooks, modes, private
 from distill.graph.arguments import Arguments
-from distill.graph.opened import control
+from distill.graph.ops import control
 from distill.graph.program import Program
-from distill.graph.recording.recorder import Options, Recorder
+from distill.graph.recording.recorder import Recorder, RecordOptions
 from distill.graph.recording.snapshot import Comparison, Origin, Snapshot, same
 from distill.graph.recording.state import State
 from distill.graph.recording.structure import find_blocks
@@ -34,7 +35,7 @@ class _Run(NamedTuple):
     filled_cache: bool
 
 
-def record(model: nn.Module, arguments: Arguments, options: Options) -> Program:
+def record(model: nn.Module, arguments: Arguments, options: RecordOptions) -> Program:
     """Run `model` as it stands, and undo whatever the run changed."""
     may_repeat = options.for_graph or not hooks.user_hook(model)
     run = _record_and_undo(model, arguments, options, may_repeat)
@@ -44,7 +45,7 @@ def record(model: nn.Module, arguments: Arguments, options: Options) -> Program:
 
 
 def _record_and_undo(
-    model: nn.Module, arguments: Arguments, options: Options, may_repeat: bool
+    model: nn.Module, arguments: Arguments, options: RecordOptions, may_repeat: bool
 ) -> _Run:
     def copy(tensor: Tensor) -> Tensor:
         # Not a leaf, so that the model may write to it wherever it could write to the original.
@@ -85,7 +86,9 @@ def _guard(
     return lambda: state_holds() and tensors_hold()
 
 
-def _record_once(model: nn.Module, undo: ExitStack, options: Options, arguments: Arguments) -> _Run:
+def _record_once(
+    model: nn.Module, undo: ExitStack, options: RecordOptions, arguments: Arguments
+) -> _Run:
     state = State(model)
     objects = [leaf for leaf in trees.leaves(arguments, 0) if not isinstance(leaf, Tensor)]
     kinds = [type(container) for container, _ in trees.containers(arguments)]

@@ -14,15 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from distill.graph import operators, private, sites, trees
+from distill import trees
+from distill.graph import operators, private, sites
 from distill.graph.describe import arguments_described, described
 from distill.graph.hooks import OUTPUT, first_input
 from distill.graph.modes import Context, RandomState, autocast_state
-from distill.graph.opened import attention, control, recurrent
-from distill.graph.program import Body, Call, Guard, Mark, Op, Side, Value, values_in
+from distill.graph.ops import attention, control, recurrent
+from distill.graph.program import Body, Guard, Mark, ModuleCall, Op, Side, Value, values_in
+from distill.graph.recording.python_tracer import Watcher
 from distill.graph.recording.state import State
 from distill.graph.recording.tracker import Tracker
-from distill.graph.recording.watch import Watcher
 from distill.graph.sizes import SizeTracer
 
 log = logging.getLogger("distill")
@@ -35,7 +36,7 @@ def _names_its_ops(module: nn.Module) -> bool:
 
 
 @dataclass(frozen=True)
-class Options:
+class RecordOptions:
     # Without gradients, so that a custom autograd function is just its ops.
     frozen: bool
     # The model has control-flow ops.
@@ -59,18 +60,20 @@ class Options:
 class Recorder(TorchFunctionMode):
     """Records while it is the active mode and its `watcher` is installed."""
 
-    def __init__(self, model: nn.Module, state: State, root: FrameType, options: Options) -> None:
+    def __init__(
+        self, model: nn.Module, state: State, root: FrameType, options: RecordOptions
+    ) -> None:
         super().__init__()
         self.tracker = Tracker(model, state, self.obstruct)
         self.watcher = Watcher(state, self, follow_functions=not options.frozen)
         self._clock = count(1)
         self.loops = sites.LoopKinds()
         self.obstacle: str | None = None
-        self.calls: list[Call] = []
+        self.calls: list[ModuleCall] = []
         # The site of each tensor value that Python read.
-        self.reads: list[tuple[Call, sites.Site]] = []
-        self.kept: dict[tuple[Call, Side], Any] = {}
-        self._open = [Call(OUTPUT, (), None, model)]
+        self.reads: list[tuple[ModuleCall, sites.Site]] = []
+        self.kept: dict[tuple[ModuleCall, Side], Any] = {}
+        self._open = [ModuleCall(OUTPUT, (), None, model)]
         self._state = state
         self._root = root
         self._frozen, self._debug, self._keep = options.frozen, options.debug, options.keep
@@ -121,7 +124,7 @@ class Recorder(TorchFunctionMode):
         if self.watcher.paused:  # inside an op, which is replayed whole
             return
         with self.watcher.pausing():
-            call = Call(key, self.loops.locate(self._root), self._open[-1], module)
+            call = ModuleCall(key, self.loops.locate(self._root), self._open[-1], module)
             call.start, call.speculative = self._tick(), self._speculating
             first = first_input(module, args, kwargs)
             call.input, call.takes = self._abstract(first), self._in_words(key, args, kwargs)
@@ -143,12 +146,12 @@ class Recorder(TorchFunctionMode):
         if self._sizes is not None:
             self._sizes.locate = lambda: None
 
-    def _mark(self, call: Call, side: Side, real: Any) -> None:
+    def _mark(self, call: ModuleCall, side: Side, real: Any) -> None:
         self.tracker.body.steps.append(Mark(call, side))
         if (call.key, side) in self._keep and not self._speculating:
             self.kept[call, side] = trees.map_tensors(Tensor.clone, real)
 
-    def _close(self, call: Call, output: Any, real: Any) -> None:
+    def _close(self, call: ModuleCall, output: Any, real: Any) -> None:
         call.output, call.end = output, self._tick()
         self._mark(call, "output", real)
         self.calls.append(call)
@@ -307,8 +310,10 @@ class Recorder(TorchFunctionMode):
             call.takes = takes
             self._close(call, output, result)
 
-    def _call(self, key: str, op: Op) -> Call:
-        return Call(key, op.site, self._open[-1], start=self._tick(), speculative=self._speculating)
+    def _call(self, key: str, op: Op) -> ModuleCall:
+        return ModuleCall(
+            key, op.site, self._open[-1], start=self._tick(), speculative=self._speculating
+        )
 
     def _add_layers(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
         if caller := recurrent.stock_caller(self._root):

@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distill.graph import modes, operators, private, sites, trees
+from distill import trees
+from distill.graph import modes, operators, private, sites
 from distill.graph.recording import c_calls
 from distill.graph.recording.references import (
     References,

@@ -10,7 +10,7 @@ from itertools import chain
 from operator import call, is_
 from typing import Any, NamedTuple
 
-from distill.graph import trees
+from distill import trees
 
 MISSING = object()
 # Python itself adds these to a class, when it first needs them.

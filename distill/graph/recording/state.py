@@ -26,7 +26,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distill.graph import private, sites, trees
+from distill import trees
+from distill.graph import private, sites
 from distill.graph.recording import probes
 from distill.graph.recording.namespaces import Found, Namespaces, in_library
 from distill.graph.recording.references import References, nested_code

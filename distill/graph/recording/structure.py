@@ -8,18 +8,18 @@ from torch import nn
 
 from distill.graph import sites
 from distill.graph.bytecode import Flow, Loop
-from distill.graph.program import Block, BlockKind, Call
+from distill.graph.program import Block, BlockKind, ModuleCall
 from distill.graph.sites import CONTROL_FLOWS, LoopKinds, Site
 
 MAIN = "main"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def _has_weights(call: Call) -> bool:
+def _has_weights(call: ModuleCall) -> bool:
     return call.module is not None and next(call.module.parameters(), None) is not None
 
 
-def _local(site: Site, parent: Call | None) -> Site:
+def _local(site: Site, parent: ModuleCall | None) -> Site:
     """The part of a site that lies within the module call `parent`."""
     return site[len(parent.site) :] if parent else site
 
@@ -33,7 +33,10 @@ def _callers(site: Site) -> Site:
 
 class _Structure:
     def __init__(
-        self, calls: Sequence[Call], reads: Sequence[tuple[Call, Site]], kinds: LoopKinds
+        self,
+        calls: Sequence[ModuleCall],
+        reads: Sequence[tuple[ModuleCall, Site]],
+        kinds: LoopKinds,
     ) -> None:
         self.main = Block(MAIN, "main")
         self.blocks: dict[Hashable, Block] = {MAIN: self.main}
@@ -56,10 +59,10 @@ class _Structure:
                 tests = self._branches[flow]
                 tests[flow.where(place)] = tests.get(flow.where(place), frozenset()) | region
 
-    def _is_repeated(self, call: Call) -> bool:
+    def _is_repeated(self, call: ModuleCall) -> bool:
         return self._repeats[call.key, call.parent, call.site] > 1
 
-    def _find_layer_loops(self, calls: Sequence[Call]) -> None:
+    def _find_layer_loops(self, calls: Sequence[ModuleCall]) -> None:
         """Add the loops that pick a member of a container through a helper function."""
         model = calls[-1].module
         assert model is not None
@@ -70,12 +73,14 @@ class _Structure:
                 callers = _callers(_local(call.site, call.parent))
                 self._kinds.over_layers |= self._kinds.counting & set(sites.loops_around(callers))
 
-    def _is_step(self, loop: Loop, call: Call | None) -> bool:
+    def _is_step(self, loop: Loop, call: ModuleCall | None) -> bool:
         if loop not in self._kinds.over_layers:
             return True
         return loop in self._reused and call is not None and self._is_repeated(call)
 
-    def _regions(self, site: Site, call: Call | None) -> Iterator[tuple[Any, BlockKind, str, str]]:
+    def _regions(
+        self, site: Site, call: ModuleCall | None
+    ) -> Iterator[tuple[Any, BlockKind, str, str]]:
         """The identity, kind, name and origin of each block around `site`, outermost first."""
         for depth, (flow, place) in enumerate(site):
             if name := CONTROL_FLOWS.get(flow):
@@ -92,7 +97,7 @@ class _Structure:
                     found.append((min(region) - 1, ((flow, origin), "branch", "if", origin)))
             yield from (region for _, region in sorted(found, key=lambda item: item[0]))
 
-    def block(self, outer: Block, scope: Call, *region: Any) -> Block:
+    def block(self, outer: Block, scope: ModuleCall, *region: Any) -> Block:
         identity, kind, name, origin = region
         key = outer, scope.key, identity
         if key not in self.blocks:
@@ -102,13 +107,13 @@ class _Structure:
             self.blocks[key] = Block(f"{name}@{count}" if count else name, kind, outer, origin)
         return self.blocks[key]
 
-    def block_at(self, site: Site, scope: Call, call: Call | None = None) -> Block:
+    def block_at(self, site: Site, scope: ModuleCall, call: ModuleCall | None = None) -> Block:
         block = self.place(scope)
         for region in self._regions(_local(site, scope), call):
             block = self.block(block, scope, *region)
         return block
 
-    def place(self, call: Call) -> Block:
+    def place(self, call: ModuleCall) -> Block:
         if call.block is None:
             call.block = self.block_at(call.site, call.parent, call) if call.parent else self.main
             call.looped = call.block.looped
@@ -117,7 +122,7 @@ class _Structure:
                 call.block = self.block(call.block, call.parent, "fused", "loop", "steps", origin)
         return call.block
 
-    def add_branch(self, scope: Call, site: Site) -> None:
+    def add_branch(self, scope: ModuleCall, site: Site) -> None:
         """List a data-dependent test as a block even if nothing ran under it."""
         flow, place = site[-1]
         origin = flow.where(place)
@@ -128,7 +133,7 @@ class _Structure:
 
 
 def find_blocks(
-    calls: Sequence[Call], reads: Sequence[tuple[Call, Site]], kinds: LoopKinds
+    calls: Sequence[ModuleCall], reads: Sequence[tuple[ModuleCall, Site]], kinds: LoopKinds
 ) -> list[Block]:
     """Give each call its block. Returns every block, each after the one that holds it.
 

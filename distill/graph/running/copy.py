@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import has_side_effect
 
-from distill.graph import modes, operators, private, sites, trees
+from distill import trees
+from distill.graph import modes, operators, private, sites
 from distill.graph.naming.taps import combine
-from distill.graph.opened import attention, recurrent
-from distill.graph.passes.drop_dead_ops import Plan
+from distill.graph.ops import attention, recurrent
+from distill.graph.passes.drop_dead_ops import KeptOps
 from distill.graph.program import Body, Mark, Op, Program, Value
 from distill.graph.running import guards
 
@@ -49,7 +50,7 @@ def _has_name(function: Any) -> bool:
         return False
 
 
-class Builder:
+class GraphBuilder:
     """A graph under construction, and the objects that its `get_attr` nodes refer to."""
 
     def __init__(self) -> None:
@@ -95,7 +96,7 @@ class Builder:
 class _Copier:
     """Copies one body. A value from an outer body becomes an extra input of this one."""
 
-    def __init__(self, builder: Builder, plan: Plan, prefix: str) -> None:
+    def __init__(self, builder: GraphBuilder, plan: KeptOps, prefix: str) -> None:
         self.builder = builder
         self.nodes: dict[Value, fx.Node] = {}
         self.captured: list[Value] = []
@@ -149,7 +150,7 @@ class _Copier:
         self.tapped[-1] += [(i, self.argument(x, snapshot)) for i, x in self._plan.tapped[mark]]
 
     def _sub_block(self, op: Op, body: Body, index: int) -> tuple[fx.Node, tuple[fx.Node, ...]]:
-        inner = _Copier(Builder(), self._plan, self._prefix)
+        inner = _Copier(GraphBuilder(), self._plan, self._prefix)
         if body.outputs is None:
             inner.builder.graph.placeholder("*operands")
             result: Any = inner.builder.call(
@@ -232,9 +233,9 @@ def _rebuild(shell: list[Any], keys: Sequence[Any], parts: Sequence[Any]) -> Any
 
 
 def _copy_ops(
-    builder: Builder,
+    builder: GraphBuilder,
     program: Program,
-    plan: Plan,
+    plan: KeptOps,
     inputs: Sequence[fx.Node],
     prefix: str,
     detach: bool,
@@ -251,17 +252,17 @@ def _copy_ops(
 
 def graph_of(program: Program, ops: Collection[Op], results: Sequence[Value]) -> fx.GraphModule:
     """Some of a program's ops, as a function from all its inputs to a list of `results`."""
-    builder = Builder()
-    plan = Plan((), {}, set(ops), {*results, *(value for op in ops for value in op.reads)})
+    builder = GraphBuilder()
+    plan = KeptOps((), {}, set(ops), {*results, *(value for op in ops for value in op.reads)})
     inputs = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
     nodes = _copy_ops(builder, program, plan, inputs, "teacher_", detach=False).nodes
     return builder.finish([nodes[value] for value in results], "Part")
 
 
 def copy_program(
-    builder: Builder,
+    builder: GraphBuilder,
     program: Program,
-    plan: Plan,
+    plan: KeptOps,
     inputs: Sequence[fx.Node],
     prefix: str,
     detach: bool = False,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distill.graph import attributes, modes, operators
-from distill.graph.opened import recurrent
+from distill.graph.ops import recurrent
 from distill.graph.program import Op, Program, Value
 
 # Where a function takes its rate of dropout.

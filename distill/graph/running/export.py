@@ -15,7 +15,7 @@ from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
 from distill.graph.program import Program
 from distill.graph.recording.snapshot import same
 from distill.graph.running import guards
-from distill.graph.running.copy import Builder, copy_program, invoke
+from distill.graph.running.copy import GraphBuilder, copy_program, invoke
 
 
 class _StateCheck:
@@ -54,7 +54,7 @@ def _as_it_runs(model: Model) -> AbstractContextManager[None]:
 
 
 def export_model(
-    builder: Builder,
+    builder: GraphBuilder,
     model: Model,
     example: Arguments,
     arguments: fx.Node,

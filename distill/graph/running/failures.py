@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import DistillError, ModelError
-from distill.graph import hooks, sites, trees
+from distill.graph import hooks, sites
 from distill.graph.describe import arguments_described, described
 
 

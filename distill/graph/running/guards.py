@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.fx.node import has_side_effect
 
+from distill import trees
 from distill.errors import GuardFailed
-from distill.graph import trees
 from distill.graph.modes import autocast_state
 from distill.graph.recording.record import distinct_tensors
 from distill.graph.recording.tracker import is_ordinary
 
-Signature = tuple[tuple[str, Hashable], ...]
+InputSpec = tuple[tuple[str, Hashable], ...]
 
 
 def unguardable(arguments: Any) -> str | None:
@@ -29,7 +29,7 @@ def unguardable(arguments: Any) -> str | None:
     return None
 
 
-def signature(arguments: Any, strides: bool = True) -> Signature:
+def signature(arguments: Any, strides: bool = True) -> InputSpec:
     """All that a program may assume about a call: everything but its tensors' contents."""
     found: list[tuple[str, Hashable]] = []
     first_use: dict[int, str] = {}
@@ -56,7 +56,7 @@ def signature(arguments: Any, strides: bool = True) -> Signature:
 
 
 @has_side_effect
-def check_inputs(arguments: Any, expected: Signature, maker: str = "to_fx") -> list[Tensor]:
+def check_inputs(arguments: Any, expected: InputSpec, maker: str = "to_fx") -> list[Tensor]:
     """The tensors of a call, if the graph holds for it."""
     for (where, given), (_, wanted) in zip(signature(arguments, False), expected, strict=False):
         if given != wanted:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from distill.graph import trees
+from distill import trees
 
 
 class _Replacing(TorchFunctionMode):

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from distill.graph import hooks, operators, private, sites
 from distill.graph.arguments import Arguments
-from distill.graph.opened import control
+from distill.graph.ops import control
 from distill.graph.program import Op
-from distill.graph.recording.reach import reaches_control_flow
+from distill.graph.recording.find_control_flow import reaches_control_flow
 from distill.graph.running import draws
 from distill.graph.running.inputs import copied_inputs
 

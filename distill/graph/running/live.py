@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from distill import trees
 from distill.errors import Unsupported
-from distill.graph import hooks, operators, private, sites, trees
+from distill.graph import hooks, operators, private, sites
 from distill.graph.arguments import Arguments
 from distill.graph.hooks import OUTPUT
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Matcher, Slot, Tap, combine
-from distill.graph.opened import attention, control, recurrent
-from distill.graph.program import Call, Side, Value
+from distill.graph.ops import attention, control, recurrent
+from distill.graph.program import ModuleCall, Side, Value
 
 _ENCODER_FORWARD = nn.TransformerEncoder.forward.__code__
 
@@ -62,7 +63,7 @@ class _Run(TorchFunctionMode):
         super().__init__()
         self.values: dict[Tap, list[tuple[Any, Any]]] = {tap: [] for tap in taps}
         # The calls of modules that no earlier run reached.
-        self.unseen: list[Call] = []
+        self.unseen: list[ModuleCall] = []
         self.groups: dict[tuple[str, Side], _Group] = {}
         self._names, self._root, self.stop = names, root, stop
         self._gradients = torch.is_grad_enabled()
@@ -143,7 +144,7 @@ class _Run(TorchFunctionMode):
     def note_unseen(self, key: str, side: Side, value: Any) -> None:
         if side == "input":
             site = self._names.loops.locate(self._root)
-            call = Call(key, site, None, self._names.modules[key], self._snapshot(value))
+            call = ModuleCall(key, site, None, self._names.modules[key], self._snapshot(value))
             call.looped = bool(self._names.loops.over_steps(site))
             self.unseen.append(call)
         else:
@@ -300,7 +301,7 @@ def _gather(names: Names, run: _Run, output: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if run.unseen:
         names.learn_calls(
-            Call(
+            ModuleCall(
                 x.key,
                 x.site,
                 None,

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from distill.graph import modes, sites, trees
+from distill import trees
+from distill.graph import modes, sites
 from distill.graph.arguments import Arguments
 from distill.graph.describe import described
 from distill.graph.model import Model

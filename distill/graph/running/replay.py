@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from distill.graph.faster.checksums import Checksums
-from distill.graph.faster.speedups import Speedups, Thresholds, microseconds
-from distill.graph.faster.streams import Captured
 from distill.graph.modes import autocast_state
 from distill.graph.naming.taps import Tap
 from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
@@ -16,7 +13,10 @@ from distill.graph.passes.find_heads import Found, defer_heads
 from distill.graph.passes.fold_weights import fold_weights
 from distill.graph.passes.run_loops_ahead import run_loops_ahead
 from distill.graph.program import Op, Program
-from distill.graph.running.copy import Builder, copy_program
+from distill.graph.running.copy import GraphBuilder, copy_program
+from distill.graph.speedups.checksums import Checksums
+from distill.graph.speedups.selection import Speedups, Thresholds, microseconds
+from distill.graph.speedups.streams import Captured
 
 
 class Variant(NamedTuple):
@@ -85,7 +85,7 @@ class Replay:
         stops: bool,
     ) -> None:
         """Without `inputs`, maps keep the layout that they were recorded with."""
-        builder = Builder()
+        builder = GraphBuilder()
         plan = drop_dead_ops(program, taps, Keep.EARLIER_GUARDS if stops else Keep.GUARDS)
         nodes = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
         found = copy_program(builder, program, plan, nodes, "teacher_")

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distill import trees
 from distill.errors import GuardFailed
-from distill.graph import attributes, trees
+from distill.graph import attributes
 
 
 def plain_attributes(model: nn.Module) -> dict[str, Any]:

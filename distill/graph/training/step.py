@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distill import trees
 from distill.errors import GuardFailed
 from distill.files import write_text
-from distill.graph import modes, operators, trees
+from distill.graph import modes, operators
 from distill.graph.arguments import Arguments
 from distill.graph.running import guards
 from distill.graph.training.settings import Settings
@@ -105,7 +106,7 @@ class TrainingGraph:
     held: dict[Slot, Tensor]
     # The trainable parameters that no loss reaches.
     unreached: list[str]
-    _signature: guards.Signature
+    _signature: guards.InputSpec
     _settings: Settings
     _trace_again: Callable[[Arguments], "TrainingGraph"]
     # Called when `run` has updated the model. A merged program counts its steps with it.

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from distill import trees
 from distill.errors import InputError, Unsupported
-from distill.graph import flops, hooks, modes, operators, private, sites, trees
+from distill.graph import flops, hooks, modes, operators, private, sites
 from distill.graph.arguments import Arguments
 from distill.graph.model import Model
-from distill.graph.opened import recurrent
+from distill.graph.ops import recurrent
 from distill.graph.recording.record import distinct_tensors
 from distill.graph.recording.state import State
 from distill.graph.recording.tracker import is_ordinary

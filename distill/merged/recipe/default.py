@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from distill import trees
 from distill.errors import InputError
-from distill.graph import trees
-from distill.graph.arguments import Call
+from distill.graph.arguments import CallArgs
 from distill.graph.modes import frozen, preserved_random_state
 from distill.graph.naming import rows
 from distill.graph.naming.names import Variable
@@ -18,7 +18,7 @@ from distill.losses import KD, MSE, Loss, ModelLoss, Task
 from distill.matching import tokens
 from distill.matching.pairs import Proposal
 from distill.matching.survey import Survey, family
-from distill.merged.inputs import Declared, name_inputs
+from distill.merged.inputs import Signature, name_inputs
 from distill.merged.members import Member, Members
 from distill.merged.recipe.listing import Entry, Pairs
 from distill.merged.recipe.proposing import Match, fits, propose, similarity
@@ -84,7 +84,7 @@ class _Masks:
 def _own_loss(survey: Survey, target: str) -> ModelLoss | None:
     """For a model that takes the target itself: one from Hugging Face, or a detector."""
     model, ending = survey.model, survey.ending
-    if target not in Declared.of(model.module).names:
+    if target not in Signature.of(model.module).names:
         return None
     output = model.names.program.calls[-1].output
     shell, values = (
@@ -220,7 +220,7 @@ class Recipe:
         teacher: str | None = None,
     ) -> None:
         model = members.student.model
-        self._members, self._fetch, self._declared = members, fetch, Declared.of(model.module)
+        self._members, self._fetch, self._declared = members, fetch, Signature.of(model.module)
         self._example = name_inputs(self._declared, *model.example, ())
         self._survey = Survey(model)
         self._masks = _Masks(self._survey, self._example.values, mask)
@@ -233,7 +233,7 @@ class Recipe:
         batch = trees.map_tensors(
             lambda x: x if like is None or x.ndim < 2 else x.to(like.device), batch
         )
-        args, batch = batch if isinstance(batch, Call) else ((), batch)
+        args, batch = batch if isinstance(batch, CallArgs) else ((), batch)
         if isinstance(batch, Mapping):
             mask = batch.get(self._masks.name)
             feeds = (member.feed.asks_for for member in self._members.teachers if member.feed)

@@ -16,7 +16,7 @@ from distill.matching import cka, pairs, tokens
 from distill.matching.pairs import Proposal, Run
 from distill.matching.survey import Survey
 from distill.merged.members import Member, Members
-from distill.merged.terms.adapting import Wishes, choose
+from distill.merged.terms.adapting import AdapterOptions, choose
 from distill.merged.terms.pairing import unpacked
 from distill.merged.views.pictures import Similarity
 
@@ -41,7 +41,7 @@ def fits(members: Members, teacher: Member, loss: Loss, ours: Variable, theirs: 
         return False
     try:
         with torch.device("meta"):
-            choose(loss, models, ours, theirs, Wishes())
+            choose(loss, models, ours, theirs, AdapterOptions())
     except ShapeMismatch:
         return False
     return True
@@ -185,7 +185,7 @@ def propose(
             for proposal in runs[0].proposals:  # raises what add_loss would
                 with torch.device("meta"):
                     models = student.model, teacher.model
-                    choose(MSE(), models, proposal.student, proposal.teacher, Wishes())
+                    choose(MSE(), models, proposal.student, proposal.teacher, AdapterOptions())
         if given is not None and teacher.origins is None:
             runs = list(_by_similarity(runs, teacher, fit, given, fetch))
         found = [proposal for run in runs for proposal in run.proposals]

@@ -25,7 +25,7 @@ _WIDEST_FEATURES = 8192
 
 
 @dataclass(frozen=True)
-class Wishes:
+class AdapterOptions:
     """What the user said about lining two variables up."""
 
     adapter: nn.Module | str | None = "auto"
@@ -37,7 +37,9 @@ class Wishes:
     plain_call: bool = False
 
     @classmethod
-    def for_each(cls, count: int, adapter: Any, axes: Any, vocabulary: Any) -> list["Wishes"]:
+    def for_each(
+        cls, count: int, adapter: Any, axes: Any, vocabulary: Any
+    ) -> list["AdapterOptions"]:
         """A loss over several variables may have a list of adapters."""
         own = list(adapter) if isinstance(adapter, list | tuple) else [adapter] * count
         if len(own) != count:
@@ -47,7 +49,7 @@ class Wishes:
         return [cls.of(each, axes, vocabulary) for each in own]
 
     @classmethod
-    def of(cls, adapter: Any, axes: Any, vocabulary: Any) -> "Wishes":
+    def of(cls, adapter: Any, axes: Any, vocabulary: Any) -> "AdapterOptions":
         linear = isinstance(adapter, str) and adapter == "linear"
         adapter = "auto" if linear else adapter
         if not isinstance(adapter, nn.Module | None) and adapter != "auto":
@@ -102,7 +104,7 @@ def _as_returned(ours: Variable, theirs: Variable) -> tuple[Variable, Variable]:
     return first, second
 
 
-def _with_strides(plan: adapters.Plan, variables: Sequence[Variable]) -> adapters.Plan:
+def _with_strides(plan: adapters.AdapterPlan, variables: Sequence[Variable]) -> adapters.Plan:
     sides = []
     for side, variable in zip(plan.sides, variables, strict=True):
         axes = [] if side.becomes_map or side.becomes_vector else side.layout.positions
@@ -143,7 +145,9 @@ def _stretched(sides: list[Described]) -> Stretch | None:
     return Stretch(side, (axes[0], axes[1]), span / sides[1 - side].shape[axes[1 - side]])
 
 
-def _needs(loss: Any, wishes: Wishes, sides: Sequence[Described], ids: tokens.Comparison) -> Needs:
+def _needs(
+    loss: Any, wishes: AdapterOptions, sides: Sequence[Described], ids: tokens.Comparison
+) -> Needs:
     needs = Needs(classes=wishes.vocabulary, told=any(wishes.axes), linear=wishes.linear)
     if isinstance(loss, Loss):
         needs = replace(needs, same_width=loss.same_width, same_positions=loss.same_positions)
@@ -155,7 +159,7 @@ def _needs(loss: Any, wishes: Wishes, sides: Sequence[Described], ids: tokens.Co
     return replace(needs, on_logits=on_logits, classes=classes)
 
 
-def _check_tokens(plan: adapters.Plan, ids: tokens.Comparison) -> None:
+def _check_tokens(plan: adapters.AdapterPlan, ids: tokens.Comparison) -> None:
     if plan.needs.told or not plan.needs.same_positions or not ids.both:
         return
     if ids.differ and (plan.resizes or (plan.needs.on_logits and ids.predicted)):
@@ -175,7 +179,7 @@ def _broadcast(first: Sequence[int], second: Sequence[int]) -> bool:
     return all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
 
 
-def _width_alone(loss: Any, plan: adapters.Plan, like: Tensor | None) -> Pairing | None:
+def _width_alone(loss: Any, plan: adapters.AdapterPlan, like: Tensor | None) -> Pairing | None:
     """For a user's function that takes unequal positions, as one that pools over them does.
 
     One call on random tensors tells. Resampling would silently change what it computes.
@@ -196,7 +200,10 @@ def _width_alone(loss: Any, plan: adapters.Plan, like: Tensor | None) -> Pairing
 
 
 def _automatic(
-    loss: Any, models: tuple[Model, Model], variables: tuple[Variable, Variable], wishes: Wishes
+    loss: Any,
+    models: tuple[Model, Model],
+    variables: tuple[Variable, Variable],
+    wishes: AdapterOptions,
 ) -> Pairing:
     sides = [_described(x, told, loss) for x, told in zip(variables, wishes.axes, strict=True)]
     sides = sides if any(wishes.axes) else _agreeing(sides, variables)
@@ -218,7 +225,9 @@ def _automatic(
     return Pairing(adapter, equal=equal, stretch=stretch, packed=packed)
 
 
-def _plain(loss: Any, ours: Variable | None, theirs: Variable | None, wishes: Wishes) -> Pairing:
+def _plain(
+    loss: Any, ours: Variable | None, theirs: Variable | None, wishes: AdapterOptions
+) -> Pairing:
     """A pairing with the user's adapter, or none."""
     own = wishes.adapter if isinstance(wishes.adapter, nn.Module) else None
     pairs = list(zip((ours, theirs), wishes.axes, strict=True))
@@ -227,7 +236,7 @@ def _plain(loss: Any, ours: Variable | None, theirs: Variable | None, wishes: Wi
     return Pairing(own, axis)
 
 
-def _needs_nothing(ours: Variable, theirs: Variable, wishes: Wishes) -> bool:
+def _needs_nothing(ours: Variable, theirs: Variable, wishes: AdapterOptions) -> bool:
     """Equal shapes, and no word on what their axes mean. A mask may then cover any leading ones."""
     unsaid = not (wishes.linear or wishes.vocabulary or any(wishes.axes))
     unknown = all(set(x.layout.axes) <= {"b", UNKNOWN} for x in (ours, theirs))
@@ -240,7 +249,7 @@ def choose(
     models: tuple[Model, Model | None],
     ours: Variable | None,
     theirs: Variable | None,
-    wishes: Wishes,
+    wishes: AdapterOptions,
 ) -> Pairing:
     """A variable that is None is a target, or one that the example did not reach."""
     plain, (student, teacher) = _plain(loss, ours, theirs, wishes), models

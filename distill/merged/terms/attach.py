@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.adapters import Adapter, Selection
 from distill.adapters.mask_axes import FlatRows
 from distill.errors import InputError, ShapeMismatch
-from distill.graph import trees
 from distill.graph.modes import frozen
 from distill.graph.naming import rows
 from distill.graph.naming.names import Variable
@@ -20,9 +20,9 @@ from distill.losses import OFD, Loss, MiniLM, ModelLoss
 from distill.losses.base import Sized
 from distill.losses.several import check_count
 from distill.matching import patterns
-from distill.merged.inputs import Declared, name_inputs
+from distill.merged.inputs import Signature, name_inputs
 from distill.merged.members import Member, Members
-from distill.merged.terms.adapting import Wishes, choose
+from distill.merged.terms.adapting import AdapterOptions, choose
 from distill.merged.terms.direction import with_direction
 from distill.merged.terms.links import Ends, Link
 from distill.merged.terms.pairing import Pairing
@@ -47,7 +47,7 @@ def check_loss(loss: Any, teacher: Any, target: str | None) -> None:
         raise InputError(
             f"A loss is a function or an instance, such as losses.MSE(), not {loss!r}."
         )
-    declared = Declared.of(loss)
+    declared = Signature.of(loss)
     if isinstance(loss, ModelLoss) and teacher is not None:
         raise InputError("ModelLoss is the student's own loss, and takes no teacher=.")
     if teacher is None and target is None and len(declared.required - {"mask"}) != 1:
@@ -211,12 +211,14 @@ def _flat_rows(student: Member, ours: Variable | None, theirs: Variable | None) 
 def _note_example_mask(student: Member, link: Link, variable: Variable | None) -> None:
     model = student.model
     if link.ends.mask is not None and variable is not None and variable.shape:
-        example = name_inputs(Declared.of(model.module), *model.example, ()).values
+        example = name_inputs(Signature.of(model.module), *model.example, ()).values
         if isinstance(mask := example.get(link.ends.mask), Tensor):
             link.note_example_mask(mask.shape, variable.shape[variable.layout.axes.index("b")])
 
 
-def _variable(member: Member, name: str, wishes: Wishes, is_paired: bool) -> Variable | None:
+def _variable(
+    member: Member, name: str, wishes: AdapterOptions, is_paired: bool
+) -> Variable | None:
     variable = member.variable(name)
     is_lined_up = is_paired and wishes.adapter == "auto"
     return with_direction(member.model, variable) if variable and is_lined_up else variable
@@ -228,7 +230,7 @@ def _paired(
     teacher: Member | None,
     ours: Variable | None,
     theirs: Variable | None,
-    wishes: Wishes,
+    wishes: AdapterOptions,
 ) -> tuple[Pairing, Variable | None, Variable | None]:
     """For a pruned student, the kept channels take the place of a learned map."""
     selection = None
@@ -250,7 +252,7 @@ def build_links(
     loss: Callable[..., Any],
     ends: Ends,
     sources: Sequence[Source],
-    wishes: Sequence[Wishes],
+    wishes: Sequence[AdapterOptions],
 ) -> list[Link]:
     """`ends` holds all but the teachers' names. `wishes` has an entry for each variable."""
     student = members.student

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from distill import trees
 from distill.errors import DistillError
-from distill.graph import modes, trees
+from distill.graph import modes
 from distill.graph.arguments import Arguments
 from distill.graph.model import Model
 from distill.graph.naming.names import Names, Variable

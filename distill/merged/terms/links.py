@@ -15,7 +15,7 @@ from distill.adapters.mask_axes import MaskOrientation
 from distill.errors import InputError
 from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
 from distill.losses.base import widened
-from distill.merged.inputs import Declared
+from distill.merged.inputs import Signature
 from distill.merged.terms.mates import BatchMates
 from distill.merged.terms.pairing import Pairing
 
@@ -100,7 +100,7 @@ class Link(nn.Module):
         self.pairings = nn.ModuleList(pairings)
         self._pairings = list(pairings)
         self._built_in = is_built_in(loss)
-        self._takes_mask = "mask" in Declared.of(loss).names
+        self._takes_mask = "mask" in Signature.of(loss).names
         self._mask_orientation = MaskOrientation(ends.by_sample or 0)
         # While a batch is run in parts: the other parts, if its loss needs them.
         self.mates: BatchMates | None = None

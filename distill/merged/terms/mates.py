@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill import trees
 from distill.adapters import Aligned
-from distill.graph import trees
 from distill.losses import Loss, Tally, masks
 
 

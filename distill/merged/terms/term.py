@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.errors import DistillError, InputError, NameClash
-from distill.graph import trees
-from distill.graph.faster.deferred import computed
-from distill.graph.faster.logits import Logits
+from distill.graph.speedups.deferred import computed
+from distill.graph.speedups.logits import Logits
 from distill.losses import Loss, Tally
 from distill.merged.result import Result, Waiting
 from distill.merged.terms.balance import Balance, squares

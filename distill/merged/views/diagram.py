@@ -11,7 +11,7 @@ from pathlib import Path
 from distill.errors import InputError, MissingPackage
 from distill.files import write_text
 from distill.graph.hooks import OUTPUT
-from distill.graph.program import Call, Mark, Op, Value, values_in
+from distill.graph.program import Mark, ModuleCall, Op, Value, values_in
 from distill.merged.members import Member, Members
 from distill.merged.terms.term import Term
 from distill.merged.views import outline, show
@@ -43,7 +43,7 @@ class _Side:
             whole, outline.pinned_by(whole, show.keys_of(member, names)), room
         )[0]
         self._ids = {node: f"m{number}_{index}" for index, node in enumerate(self.root.walk())}
-        self._boxes: dict[Call, str] = {}
+        self._boxes: dict[ModuleCall, str] = {}
         for node in (x for x in self.root.walk() if not x.children and x is not self.root):
             inner = (each for part in node.folded or [node] for each in part.walk())
             self._boxes |= {call: self._ids[node] for each in inner for call in each.calls}

@@ -8,7 +8,7 @@ from typing import Any
 
 from distill.graph.describe import described, sized
 from distill.graph.naming.names import Variable
-from distill.graph.program import Block, Call, values_in
+from distill.graph.program import Block, ModuleCall, values_in
 from distill.merged.members import Member
 
 # A run of repeats may have this many members in each.
@@ -22,7 +22,7 @@ class Node:
     # A module's class, "op", "loop" or "branch".
     kind: str
     # Its calls: one, or one for each step of a loop. A block has none.
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
     block: Block | None = None
     children: list["Node"] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
@@ -82,7 +82,7 @@ def _within(block: Block | None, outer: Block | None) -> list[Block]:
 def tree_of(member: Member) -> Node:
     """Each loop once."""
     names, calls = member.model.names, member.model.names.program.calls
-    variables: dict[Call, list[Variable]] = {}
+    variables: dict[ModuleCall, list[Variable]] = {}
     for variable in names.variables().values():
         if variable.call is not None and variable.kind != "input":
             variables.setdefault(variable.call, []).append(variable)

@@ -1,6 +1,6 @@
 """Fused attention. Whole heads go, since the scale of the scores depends on a head's width."""
 
-from distill.graph.opened import attention
+from distill.graph.ops import attention
 from distill.pruning.channels import Axis, Role
 from distill.pruning.tracking import Count, Layer, NoRule, Tracking
 

@@ -6,7 +6,7 @@ from operator import mul
 
 import torch
 
-from distill.graph import trees
+from distill import trees
 from distill.graph.sizes import Size
 from distill.pruning.channels import Axis
 from distill.pruning.tracking import NoRule, Tracking

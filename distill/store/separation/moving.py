@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from distill.graph import trees
+from distill import trees
 from distill.graph.program import Value, values_in
 from distill.store.separation.operands import Operands
 from distill.store.separation.shapes import (

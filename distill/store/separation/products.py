@@ -2,7 +2,7 @@
 
 import torch
 
-from distill.graph.opened import attention
+from distill.graph.ops import attention
 from distill.graph.program import Value, values_in
 from distill.store.separation.computing import require_zero_padding
 from distill.store.separation.operands import Operands

@@ -1,7 +1,7 @@
 """The ops that are known to keep samples apart. Any other is taken to mix them."""
 
 from distill.graph import operators
-from distill.graph.opened import attention, recurrent
+from distill.graph.ops import attention, recurrent
 from distill.graph.program import Op
 from distill.store.separation import computing, moving, products
 from distill.store.separation.computing import Rule, along, on_last

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from distill.graph.passes.drop_dead_ops import Plan
+from distill.graph.passes.drop_dead_ops import KeptOps
 from distill.graph.passes.fingerprint import Fingerprint
 from distill.graph.program import Mark, Op, Program, Value
 from distill.store.separation.operands import Operands, Padding
@@ -139,7 +139,7 @@ class _Walk:
         self.fingerprint.add(shapes)
 
 
-def separate(program: Program, plan: Plan, sizes: Sizes, mask: Value | None) -> Separation:
+def separate(program: Program, plan: KeptOps, sizes: Sizes, mask: Value | None) -> Separation:
     """Raises `Mixes` unless the planned ops are known to keep the samples apart."""
     walk, steps = _Walk(program, sizes, mask), [list[Shape]() for _ in plan.taps]
     for step in program.body.steps:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distill import trees
 from distill.errors import ConfigError
-from distill.graph import trees
 from distill.graph.passes.fold_weights import channels_last
 from distill.train.settings import TrainerSettings
 

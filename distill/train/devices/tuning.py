@@ -10,8 +10,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from distill import trees
 from distill.data.samples import Batch
-from distill.graph import attributes, modes, trees
+from distill.graph import attributes, modes
 from distill.models.costs import parameter_count
 from distill.train.devices.hardware import Hardware
 from distill.train.routing import Route

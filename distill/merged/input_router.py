@@ -5,13 +5,13 @@ from typing import Any
 
 from distill.errors import InputError, nearest
 from distill.graph.arguments import Arguments
-from distill.merged.inputs import Declared, Inputs, name_inputs, student_arguments, teachers_own
+from distill.merged.inputs import Inputs, Signature, name_inputs, student_arguments, teachers_own
 from distill.merged.members import Members
 from distill.merged.terms.term import Term
 
 
-class Intake:
-    def __init__(self, members: Members, declared: Declared, example_names: set[str]) -> None:
+class InputRouter:
+    def __init__(self, members: Members, declared: Signature, example_names: set[str]) -> None:
         self._members, self.declared, self._example_names = members, declared, example_names
         self._teachers_own = teachers_own(member.feed for member in members)
         self._asked_for = example_names.union(

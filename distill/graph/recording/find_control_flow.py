@@ -15,7 +15,7 @@ from torch import nn
 from distill.graph import sites
 from distill.graph.hooks import forward_hooks
 from distill.graph.modes import all_modules
-from distill.graph.opened.control import RUNNERS
+from distill.graph.ops.control import RUNNERS
 from distill.graph.private import CONTROL_FLOW_PACKAGES
 from distill.graph.recording.namespaces import in_library
 from distill.graph.recording.probes import cell_contents

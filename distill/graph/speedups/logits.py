@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.graph import modes, operators, private, trees
-from distill.graph.faster.deferred import Deferred
+from distill import trees
+from distill.graph import modes, operators, private
+from distill.graph.speedups.deferred import Deferred
 
 # With numbers for their other arguments, these treat each row alike: scaling and soft-capping.
 POINTWISE = frozenset("mul div tanh float double to contiguous clone".split())

@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from distill import trees
 from distill.errors import Unsupported
-from distill.graph import operators, private, trees
+from distill.graph import operators, private
 
 _DESCRIBING = (operators.METADATA | {"shape", "size", "numel", "requires_grad"}) - {"type"}
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.graph import modes, private, sites
-from distill.graph.faster.deferred import Deferred
-from distill.graph.faster.speedups import Thresholds
 from distill.graph.recording.tracker import is_ordinary
+from distill.graph.speedups.deferred import Deferred
+from distill.graph.speedups.selection import Thresholds
 
 # The ops that can run ahead, by their names.
 KINDS = frozenset({"lstm_cell", "gru_cell", "linear", "embedding"})

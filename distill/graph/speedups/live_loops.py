@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from distill import trees
 from distill.errors import Unsupported
-from distill.graph import operators, trees
-from distill.graph.faster.ahead import KINDS, LoopFuser
-from distill.graph.faster.deferred import computed
+from distill.graph import operators
+from distill.graph.speedups.ahead import KINDS, LoopFuser
+from distill.graph.speedups.deferred import computed
 
 # Every way to see the gradient of a tensor that is no leaf.
 GRADIENT_VIEWERS = frozenset("register_hook retain_grad grad backward grad_fn".split())

@@ -25,7 +25,7 @@ _APPLICATION = int.from_bytes(b"dstl")
 _PATIENCE = 60
 
 
-class Shelf:
+class SqliteStore:
     """Without a path, the file has no name, and goes when its process does."""
 
     def __init__(self, path: str | Path | None = None, gigabytes: float | None = None) -> None:
@@ -42,7 +42,7 @@ class Shelf:
             self._open()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (self.path, self._gigabytes)
+        return SqliteStore, (self.path, self._gigabytes)
 
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:

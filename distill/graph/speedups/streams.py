@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill.graph import trees
+from distill import trees
 
 Forward = Callable[..., Sequence[Any]]
 
