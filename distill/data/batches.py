@@ -19,7 +19,7 @@ from distill.data.seeds import seed_everything
 from distill.data.splits import Splits, where
 from distill.data.views import Views, checked_sample
 from distill.errors import DataError, DistillError
-from distill.graph.modes import preserved_random_state
+from distill.graph import preserved_random_state
 
 # Samples are sorted by length within this many batches, which keeps the order random enough.
 _WINDOW = 50

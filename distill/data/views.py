@@ -17,7 +17,7 @@ from distill.data.samples import INDEX, INPUT, LABELS, Batch, as_sample, check_f
 from distill.data.seeds import Draws, mixed, seed_everything
 from distill.data.splits import Splits, where
 from distill.errors import DataError, DistillError, InputError
-from distill.graph.modes import preserved_random_state
+from distill.graph import preserved_random_state
 
 # What the teacher's own form of an input is called in a batch.
 TEACHER = "teacher_"

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from distill import trees
 from distill.errors import Unsupported
 
-Model = TypeVar("Model", bound=nn.Module)
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _TABLES = (dict, OrderedDict, set)
@@ -38,7 +38,7 @@ def _is_config(value: Any) -> bool:
     )
 
 
-def rewrite(model: nn.Module, change: Callable[[str, Any], Any]) -> None:
+def rewrite_attributes(model: nn.Module, change: Callable[[str, Any], Any]) -> None:
     """Show `change` each attribute and each of its parts by path, and put back what it returns.
 
     Paths are like `attn.num_heads`, `config.hidden_size` and `norm.normalized_shape[0]`. What is
@@ -73,7 +73,7 @@ def rewrite(model: nn.Module, change: Callable[[str, Any], Any]) -> None:
         fields(name, vars(module), 0)
 
 
-def held(model: nn.Module) -> dict[str, Any]:
+def held_values(model: nn.Module) -> dict[str, Any]:
     """Each attribute and each of its parts, by path."""
     found: dict[str, Any] = {}
 
@@ -81,7 +81,7 @@ def held(model: nn.Module) -> dict[str, Any]:
         found[path] = value
         return value
 
-    rewrite(model, note)
+    rewrite_attributes(model, note)
     return found
 
 
@@ -90,18 +90,18 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     found = dict[str, Tensor](model.named_parameters(remove_duplicate=False))
     found |= dict(model.named_buffers(remove_duplicate=False))
     known = set(map(id, found.values()))
-    loose = held(model).items()
+    loose = held_values(model).items()
     return found | {path: x for path, x in loose if isinstance(x, Tensor) and id(x) not in known}
 
 
-def like(tensor: Tensor, data: Tensor) -> Tensor:
+def tensor_like(tensor: Tensor, data: Tensor) -> Tensor:
     """`data` as a parameter or buffer, if `tensor` is one."""
     made = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
     vars(made).update(vars(tensor))
     return made
 
 
-def copied(model: Model, replace: Callable[[str, Tensor], Tensor]) -> Model:
+def deep_copy(model: AnyModule, replace: Callable[[str, Tensor], Tensor]) -> AnyModule:
     """A deep copy in which each tensor is what `replace` makes of it. Ties survive."""
     # Each module has a dozen empty tables of hooks, which `deepcopy` is slow over.
     tables = (x for module in model.modules() for x in vars(module).values())
@@ -117,18 +117,18 @@ def copied(model: Model, replace: Callable[[str, Tensor], Tensor]) -> Model:
         ) from error
 
 
-def sharing(model: Model) -> Model:
+def sharing_copy(model: AnyModule) -> AnyModule:
     """A copy whose tensors are the model's own."""
-    return copied(model, lambda _, tensor: tensor)
+    return deep_copy(model, lambda _, tensor: tensor)
 
 
-def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+def cast_copy(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return tensor.detach().to(dtype if tensor.is_floating_point() else None, copy=True)
 
 
-def runnable(
-    model: Model, written: Collection[str] = (), dtype: torch.dtype | None = None
-) -> Model:
+def runnable_copy(
+    model: AnyModule, written: Collection[str] = (), dtype: torch.dtype | None = None
+) -> AnyModule:
     """A copy that may be run, which can change buffers, caches and the `written` parameters.
 
     The other parameters share their memory with the model's.
@@ -136,6 +136,6 @@ def runnable(
 
     def own(name: str, tensor: Tensor) -> Tensor:
         shares = dtype is None and isinstance(tensor, nn.Parameter) and name not in written
-        return like(tensor, tensor.detach() if shares else cast(tensor, dtype))
+        return tensor_like(tensor, tensor.detach() if shares else cast_copy(tensor, dtype))
 
-    return copied(model, own)
+    return deep_copy(model, own)

@@ -61,7 +61,7 @@ _FORMULAS = {
 }
 
 
-def counter() -> flop_counter.FlopCounterMode:
+def new_flop_counter() -> flop_counter.FlopCounterMode:
     """A silent counter. Its `flop_registry` has the formula of each kernel."""
     formulas = {getattr(_aten, x): formula for x, formula in _FORMULAS.items() if hasattr(_aten, x)}
     return flop_counter.FlopCounterMode(display=False, custom_mapping=formulas)

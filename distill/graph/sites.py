@@ -129,7 +129,7 @@ def in_reentrant_checkpoint(root: FrameType) -> bool:
     return any(frame.f_code is CheckpointFunction.forward.__code__ for frame in frames(root))
 
 
-def where(site: Site) -> str:
+def source_location(site: Site) -> str:
     """The innermost line of the model's code, as `file:line`."""
     own = [flow.where(place) for flow, place in site if flow not in CONTROL_FLOWS]
     return own[-1] if own else "PyTorch's own code"

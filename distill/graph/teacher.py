@@ -85,7 +85,7 @@ class Teacher(Model):
         super().__init__(module, role, example, debug, speedups)
         if not self._set_live(self._temporary_obstacle(example)):
             with modes.frozen(module):
-                self._adopt(self.program, guards.signature(own_copy(example)))
+                self._adopt(self.program, guards.input_spec(own_copy(example)))
         if speedups.compile and self.is_eager and not self._for_good:
             self._stay_live("compile=True compiles its own blocks")
 
@@ -119,7 +119,7 @@ class Teacher(Model):
 
     def _temporary_obstacle(self, arguments: Arguments) -> str | None:
         hook = hooks.user_hook(self.module)
-        return f"there is a user's hook on {hook}" if hook else guards.unguardable(arguments)
+        return f"there is a user's hook on {hook}" if hook else guards.why_unguardable(arguments)
 
     def _adopt(self, program: Program, signature: guards.InputSpec) -> _Copy | None:
         self.program, self._stops = program, {}
@@ -196,10 +196,10 @@ class Teacher(Model):
         self, arguments: Arguments, taps: Sequence[Tap], deferred: Collection[str]
     ) -> dict[str, Any] | None:
         """The taps' values from copied ops, or None if this run must be live."""
-        if self._set_live(guards.unguardable(arguments)):
+        if self._set_live(guards.why_unguardable(arguments)):
             return None
         own = own_copy(arguments)
-        signature, change = guards.signature(own), "its inputs' shapes or types keep changing"
+        signature, change = guards.input_spec(own), "its inputs' shapes or types keep changing"
         for copy in [copy for copy in self._copies if copy.signature == signature]:
             if hooks.has_global_hooks() and self._set_live(self._temporary_obstacle(arguments)):
                 return None
@@ -309,7 +309,7 @@ class Teacher(Model):
         wanted = tuple(tap.name for tap in taps)
         if not self.may_stop or self._stops.get(wanted, True) is None:
             return None
-        if guards.unguardable(arguments) or hooks.has_global_hooks():
+        if guards.why_unguardable(arguments) or hooks.has_global_hooks():
             return None
         proved = self._stops.get(wanted)
         if proved is None or not proved.holds():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from distill.errors import Unsupported
-from distill.graph.speedups.logits import Head, Logits, finished
+from distill.graph import Head, Logits, finished
 from distill.losses.base import full_precision, widened
 
 # Elements of logits in one matrix product. Fewer rows would make it wait for the weights.

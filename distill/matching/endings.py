@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from distill.graph.naming.names import Variable
-from distill.graph.program import Op, Value
+from distill.graph import Op, Value, Variable
 from distill.matching.flow import CARRIES, Dataflow, data_of, is_recurrent, is_weighted
 
 _MAIN = ("output", "output[logits]", "output[out]", "output[last_hidden_state]")

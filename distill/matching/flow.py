@@ -5,16 +5,22 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from distill.graph.hooks import OUTPUT
-from distill.graph.model import Model
-from distill.graph.naming import axes
-from distill.graph.naming.names import Variable
-from distill.graph.ops import recurrent
-from distill.graph.program import Op, Value, values_in
+from distill.graph import (
+    CONVOLUTION,
+    OUTPUT,
+    PRODUCTS,
+    RESHAPES,
+    RNN_KERNELS,
+    Model,
+    Op,
+    Value,
+    Variable,
+    values_in,
+)
 from distill.layout import UNKNOWN
 
 # Ops that change how values are laid out or stored, and hardly what they are.
-CARRIES = axes.RESHAPES | frozenset(
+CARRIES = RESHAPES | frozenset(
     """dropout dropout1d dropout2d flatten unflatten squeeze unsqueeze permute transpose movedim
     contiguous clone to float type_as""".split()
 )
@@ -24,13 +30,13 @@ _KINDS = {"module": 0, "input": 1, "op": 2}
 
 def is_weighted(op: Op) -> bool:
     """Whether it is a layer: a convolution, or a product with weights."""
-    if op.name == "linear" or op.name in axes.PRODUCTS or axes.CONVOLUTION.fullmatch(op.name):
+    if op.name == "linear" or op.name in PRODUCTS or CONVOLUTION.fullmatch(op.name):
         return len(op.reads) > 1 and op.reads[-1].meaning.origin is None
     return is_recurrent(op)
 
 
 def is_recurrent(op: Op) -> bool:
-    return op.name in recurrent.KERNELS or op.name.endswith("_cell")
+    return op.name in RNN_KERNELS or op.name.endswith("_cell")
 
 
 def data_of(op: Op) -> Value | None:
@@ -144,8 +150,6 @@ class Dataflow:
         storages = {value.storage for value in needed}
         for op in reversed(self.ops):
             if op.writes & storages or not needed.isdisjoint(op.results):
-                needed.update(
-                    op.reads, op.layers, op.results if op.name in recurrent.KERNELS else ()
-                )
+                needed.update(op.reads, op.layers, op.results if op.name in RNN_KERNELS else ())
                 storages.update(value.storage for value in op.reads)
         return needed

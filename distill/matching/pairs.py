@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from distill.graph.naming.names import Variable
+from distill.graph import Variable
 from distill.matching import tokens
 from distill.matching.endings import Ending
 from distill.matching.patterns import by_depth

@@ -8,9 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from distill.errors import ALL_VARIABLES, UnknownVariable, nearest
-from distill.graph.hooks import OUTPUT
-from distill.graph.naming import siblings
-from distill.graph.naming.names import Names
+from distill.graph import OUTPUT, Names, in_order_of_modules, may_skip_layers, same_name_in_siblings
 
 Item = TypeVar("Item")
 _SEPARATORS = r"./:@\[\]"
@@ -56,13 +54,13 @@ def misses_layers(pattern: str, names: Names) -> bool:
 def _with_skipped(pattern: str, fitting: list[str], names: Names) -> list[str]:
     """With the layers that the example skipped, each in its place."""
     skipped = []
-    if misses_layers(pattern, names) and siblings.may_skip_layers(names):
-        alike = {x for name in fitting for x in siblings.same_name_in_siblings(name, names)}
+    if misses_layers(pattern, names) and may_skip_layers(names):
+        alike = {x for name in fitting for x in same_name_in_siblings(name, names)}
         skipped = [x for x in sorted(alike - set(fitting)) if _fits(pattern, x) and names.has(x)]
     in_example = {call.key for call in names.program.calls}
     if not skipped and in_example.issuperset(map(names.key_of, fitting)):
         return fitting
-    return siblings.in_order_of_modules(fitting + skipped, names)
+    return in_order_of_modules(fitting + skipped, names)
 
 
 def expand(name: str, names: Names) -> list[str]:

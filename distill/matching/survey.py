@@ -7,10 +7,14 @@ from typing import Literal
 
 from torch import nn
 
-from distill.graph.model import Model
-from distill.graph.naming import siblings
-from distill.graph.naming.names import Variable
-from distill.graph.ops import recurrent
+from distill.graph import (
+    RNN_KERNELS,
+    Model,
+    Variable,
+    in_order_of_modules,
+    may_skip_layers,
+    same_name_in_siblings,
+)
 from distill.layout import ATTENTION, UNKNOWN
 from distill.matching.endings import find_endings
 from distill.matching.flow import Dataflow, data_of, depth_of, is_weighted
@@ -107,13 +111,13 @@ class Survey:
         in_example = {call.key for call in names.program.calls}
         skipped = [
             name
-            for name in siblings.same_name_in_siblings(first.name, names)
+            for name in same_name_in_siblings(first.name, names)
             if name.startswith(parent) and names.key_of(name) not in in_example
         ]
-        if not skipped or not siblings.may_skip_layers(names):
+        if not skipped or not may_skip_layers(names):
             return group
         by_name |= {name: replace(first, name=name) for name in skipped}
-        order = siblings.in_order_of_modules(list(by_name), names)
+        order = in_order_of_modules(list(by_name), names)
         return replace(group, variables=[by_name[name] for name in order])
 
     def _as_a_loss_sees_it(self, variable: Variable) -> Variable:
@@ -218,7 +222,7 @@ class Survey:
             layers = [x for x in stock if _inside(x, [_key(whole)])]
             if layers and whole.name == _key(whole) + "[0]" and not Dataflow.is_stacked(whole):
                 stock[stock.index(layers[-1])] = self._flow.joined(whole)
-        if not stock and any(op.name in recurrent.KERNELS for op in self._flow.ops):
+        if not stock and any(op.name in RNN_KERNELS for op in self._flow.ops):
             stock = self._flow.rejoined_states()
         looped = [x for x in known if Dataflow.is_stacked(x) and _has_weights(_module(x))]
         cells = [x for x in looped if isinstance(_module(x), nn.RNNCellBase | nn.RNNBase)]

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from distill.adapters import is_padding
-from distill.graph.model import Model
-from distill.graph.naming.names import Variable
-from distill.graph.program import Op
-from distill.graph.recording.record import distinct_tensors
+from distill.graph import Model, Op, Variable, distinct_tensors
 
 # A smaller table holds token types or the like, and a head of that width is for classes.
 _LEAST_VOCABULARY = 8

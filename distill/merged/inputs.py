@@ -11,7 +11,7 @@ from torch import nn
 
 from distill import trees
 from distill.errors import InputError, nearest
-from distill.graph.arguments import Arguments
+from distill.graph import Arguments
 
 Source = str | Callable[..., Any]
 

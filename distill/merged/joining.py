@@ -9,11 +9,7 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.errors import DistillError, InputError, NameClash
-from distill.graph.arguments import Arguments, as_arguments
-from distill.graph.model import Model
-from distill.graph.modes import preserved_random_state
-from distill.graph.speedups.selection import Speedups
-from distill.graph.teacher import Teacher
+from distill.graph import Arguments, Model, Speedups, Teacher, as_arguments, preserved_random_state
 from distill.merged.input_router import InputRouter
 from distill.merged.inputs import (
     Feed,

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distill.errors import ALL_VARIABLES, InputError, NameClash, UnknownVariable, nearest
-from distill.graph.model import Model
-from distill.graph.naming import siblings
-from distill.graph.naming.names import Variable
-from distill.graph.program import BlockKind
-from distill.graph.recording.record import distinct_tensors
-from distill.graph.teacher import Teacher
+from distill.graph import (
+    BlockKind,
+    Model,
+    Teacher,
+    Variable,
+    described_by_sibling,
+    distinct_tensors,
+)
 from distill.matching import patterns
 from distill.merged.inputs import Feed
 from distill.pruning.origins import Origins
@@ -80,7 +82,7 @@ class Member:
             variable = self.model.names.variable(name)
         if variable is None and self.model.try_other_mode():
             variable = self.model.names.variable(name)
-        return variable or siblings.described_by_sibling(name, self.model.names)
+        return variable or described_by_sibling(name, self.model.names)
 
 
 class Members:

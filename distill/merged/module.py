@@ -13,10 +13,14 @@ from torch import Tensor, fx, nn
 
 from distill import trees
 from distill.errors import InputError
-from distill.graph.modes import RandomState, frozen, preserved_random_state
-from distill.graph.naming.names import Variable
-from distill.graph.speedups.regions import outside_compiler
-from distill.graph.training import TrainingGraph
+from distill.graph import (
+    RandomState,
+    TrainingGraph,
+    Variable,
+    frozen,
+    outside_compiler,
+    preserved_random_state,
+)
 from distill.matching.patterns import is_pattern
 from distill.merged import steps
 from distill.merged.input_router import InputRouter

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distill.errors import InputError, NonFiniteLoss
-from distill.graph.speedups.deferred import computed
+from distill.graph import computed
 
 
 class Waiting(NamedTuple):

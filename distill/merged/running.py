@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.errors import NonFiniteLoss
-from distill.graph import hooks
-from distill.graph.arguments import Arguments
-from distill.graph.model import Model
-from distill.graph.running.non_finite import first_non_finite
-from distill.graph.speedups import streams
-from distill.graph.speedups.logits import Logits
-from distill.graph.teacher import Teacher
+from distill.graph import (
+    Arguments,
+    Logits,
+    Model,
+    Teacher,
+    first_non_finite,
+    forked_stream,
+    user_hook,
+)
 from distill.merged import sharing
 from distill.merged.inputs import Inputs
 from distill.merged.members import Member, Members
@@ -66,7 +68,7 @@ def _shares_weights(members: Members) -> bool:
 
 def _with_heads(model: Model, names: Mapping[str, str]) -> list[str]:
     """Those of the merged names whose heads can wait for their losses."""
-    if not names or not model.is_eager or hooks.user_hook(model.module, backward=not model.frozen):
+    if not names or not model.is_eager or user_hook(model.module, backward=not model.frozen):
         return []
     if isinstance(model, Teacher) and model.why_not_replayable:
         return []  # it may keep its logits
@@ -217,7 +219,7 @@ class Runner:
         if like is None or like.device.type not in ("cpu", "cuda"):
             return inputs, nullcontext()
         copies = trees.copy_tensors(inputs.values, lambda x: x.detach().clone())
-        return replace(inputs, values=copies), streams.forked(like.device, until)
+        return replace(inputs, values=copies), forked_stream(like.device, until)
 
     def step(
         self,

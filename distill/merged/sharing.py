@@ -10,13 +10,24 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.errors import DistillError
-from distill.graph import hooks, modes
-from distill.graph.passes.fingerprint import Fingerprint
-from distill.graph.program import Mark, ModuleCall, Op, Program, Value
-from distill.graph.recording.record import record
-from distill.graph.recording.recorder import RecordOptions
-from distill.graph.running import guards
-from distill.graph.speedups.checksums import checksum
+from distill.graph import (
+    Fingerprint,
+    InputSpec,
+    Mark,
+    ModuleCall,
+    Op,
+    Program,
+    RecordOptions,
+    Value,
+    all_modules,
+    before_call,
+    checksum,
+    input_spec,
+    record,
+    replaced_forwards,
+    user_hook,
+    why_unguardable,
+)
 from distill.merged.members import Member
 
 
@@ -25,7 +36,7 @@ class _Proof:
     """Shows that one call in the teacher's recording is what the module does when called alone."""
 
     alone: Program
-    signature: guards.InputSpec
+    signature: InputSpec
 
 
 def _outermost(module: nn.Module, theirs: Mapping[nn.Module, str]) -> Iterator[nn.Module]:
@@ -81,8 +92,8 @@ class SharedModule:
         module, key = self.module, self._students_key
         inside = any(name.startswith((f"{key}.", f"{key}/")) for name in wanted)
         trains = any(x.requires_grad for x in module.parameters()) and torch.is_grad_enabled()
-        is_eval = not any(part.training for part in modes.all_modules(module))
-        return is_eval and not (inside or trains or hooks.user_hook(module))
+        is_eval = not any(part.training for part in all_modules(module))
+        return is_eval and not (inside or trains or user_hook(module))
 
     def _prove(self, program: Program, taken: Tensor) -> _Proof | None:
         call = _only_call(program, self.module)
@@ -102,7 +113,7 @@ class SharedModule:
             or ours != theirs
         ):
             return None
-        return _Proof(alone, guards.signature(taken, strides=False))
+        return _Proof(alone, input_spec(taken, strides=False))
 
     def answer(self, program: Program | None, taken: Any, given: Any) -> "Answer | None":
         """`program` is the recording that the teacher has just followed, if that is known."""
@@ -126,8 +137,8 @@ class Answer:
 
     def offer(self, stack: ExitStack, student: nn.Module) -> None:
         """To the student's next run, until `stack` closes."""
-        stack.enter_context(hooks.replaced_forwards({self._module: self._forward}))
-        hooks.before_call(stack, student, self._watch_state)
+        stack.enter_context(replaced_forwards({self._module: self._forward}))
+        before_call(stack, student, self._watch_state)
 
     def _watch_state(self, _: Any) -> None:
         """Only now, when the run's own hooks are all in place."""
@@ -138,8 +149,8 @@ class Answer:
         is_same = (
             not rest
             and isinstance(x, Tensor)
-            and not (x.requires_grad or guards.unguardable(x))
-            and guards.signature(x, strides=False) == self._proof.signature
+            and not (x.requires_grad or why_unguardable(x))
+            and input_spec(x, strides=False) == self._proof.signature
             and self._is_unchanged()
             and torch.equal(x, self._taken)
             and checksum(self._weights) == self._checksum

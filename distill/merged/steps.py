@@ -6,12 +6,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from distill.errors import InputError
-from distill.graph import modes
-from distill.graph.arguments import Arguments
-from distill.graph.model import Model
-from distill.graph.speedups.selection import Speedups
-from distill.graph.teacher import Teacher
-from distill.graph.training import TrainingGraph, require_steady, trace
+from distill.graph import (
+    Arguments,
+    Model,
+    Speedups,
+    Teacher,
+    TrainingGraph,
+    preserved_random_state,
+    require_steady,
+    trace,
+)
 from distill.merged.input_router import InputRouter
 from distill.merged.members import Member, Members
 from distill.merged.terms.term import Terms
@@ -46,7 +50,7 @@ def of_merged(
 
     if not terms.active():
         raise InputError("A training graph needs a loss. Call add_loss first.")
-    with modes.preserved_random_state():
+    with preserved_random_state():
         for member, own_arguments, _ in wanted(*arguments[0], **arguments[1])[1]:
             require_steady(member.model, own_arguments)
     student = members.student.model.module

@@ -9,12 +9,16 @@ from typing import Any
 from torch import fx
 
 from distill.errors import InputError
-from distill.graph.arguments import Arguments
-from distill.graph.hooks import OUTPUT
-from distill.graph.modes import preserved_random_state
-from distill.graph.running import guards
-from distill.graph.running.copy import GraphBuilder, invoke
-from distill.graph.running.export import export_model
+from distill.graph import (
+    OUTPUT,
+    Arguments,
+    GraphBuilder,
+    check_inputs,
+    export_model,
+    input_spec,
+    invoke,
+    preserved_random_state,
+)
 from distill.merged.inputs import Inputs, Signature, student_arguments
 from distill.merged.members import Members
 from distill.merged.terms.term import Terms
@@ -41,8 +45,8 @@ def build_graph(
             raise InputError(f"to_fx needs keywords that are Python names, and {name!r} is not.")
         nodes[name] = builder.graph.placeholder(name)
     values = {name: nodes[name] for name in inputs.values}
-    expected = builder.constant(guards.signature(inputs.values, strides=False))
-    builder.call(guards.check_inputs, values, expected)
+    expected = builder.constant(input_spec(inputs.values, strides=False))
+    builder.call(check_inputs, values, expected)
 
     found: dict[str, Any] = {}
     output = None

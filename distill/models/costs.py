@@ -11,9 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from distill import trees
-from distill.graph import flops
-from distill.graph.arguments import Arguments
-from distill.graph.modes import frozen, preserved_random_state
+from distill.graph import Arguments, frozen, new_flop_counter, preserved_random_state
 
 _SECONDS, _MOST_RUNS = 0.3, 50
 
@@ -41,7 +39,7 @@ def _unfused() -> Iterator[None]:
 
 
 def count_flops(model: nn.Module, arguments: Arguments) -> int:
-    counter = flops.counter()
+    counter = new_flop_counter()
     with frozen(model), preserved_random_state(), _unfused(), counter:
         model(*arguments[0], **arguments[1])
     return counter.get_total_flops()

@@ -11,11 +11,28 @@ from torch import nn
 
 from distill import trees
 from distill.errors import InputError, Unsupported
-from distill.graph import attributes, hooks, sites
-from distill.graph.arguments import Arguments
-from distill.graph.program import ModuleCall, Op, Value, values_in
-from distill.graph.recording.tracker import is_ordinary
-from distill.graph.sizes import Attribute, Condition, Dimension, Formula, SizeTracer, leaves_of
+from distill.graph import (
+    OUTPUT,
+    Arguments,
+    Attribute,
+    Condition,
+    Dimension,
+    Formula,
+    ModuleCall,
+    Op,
+    SizeTracer,
+    Value,
+    first_keys,
+    is_count,
+    is_ordinary,
+    leaves_of,
+    module_keys,
+    rewrite_attributes,
+    sharing_copy,
+    source_location,
+    tensors_of,
+    values_in,
+)
 from distill.pruning import parametrizations, rules, stock
 from distill.pruning.channels import Axis
 from distill.pruning.runs import Run, RunRecorder, written_by
@@ -58,7 +75,7 @@ def check_model(model: Any) -> nn.Module:
 
 def _equation(condition: Condition) -> Equation:
     formula, outcome, site = condition
-    trouble = f"the code at {sites.where(site)} depends on their number"
+    trouble = f"the code at {source_location(site)} depends on their number"
     if isinstance(formula, Formula) and (formula.function, outcome) in (
         (operator.eq, True),
         (operator.ne, False),
@@ -72,8 +89,8 @@ class Analysis:
 
     def __init__(self, model: nn.Module, examples: Sequence[Arguments]) -> None:
         self.model, self.found = model, Findings()
-        self.tensors = attributes.tensors_of(model)
-        self.modules = {key: x for x, key in hooks.first_keys(hooks.module_keys(model)).items()}
+        self.tensors = tensors_of(model)
+        self.modules = {key: x for x, key in first_keys(module_keys(model)).items()}
         self.modules[""] = model
         # Its whole-number attributes, by path.
         self.sizes: dict[str, int] = {}
@@ -93,15 +110,15 @@ class Analysis:
         self.found.channels.settle()
 
     def _with_traced_sizes(self, tracer: SizeTracer) -> nn.Module:
-        twin = attributes.sharing(self.model)
+        twin = sharing_copy(self.model)
 
         def traced(path: str, value: Any) -> Any:
-            if not attributes.is_count(value):
+            if not is_count(value):
                 return value
             self.sizes[path] = int(value)
             return tracer.size(int(value), Attribute(path))
 
-        attributes.rewrite(twin, traced)
+        rewrite_attributes(twin, traced)
         return twin
 
     def _follow(self, run: Run) -> None:
@@ -197,7 +214,7 @@ class Analysis:
     def caller(self, key: str) -> str:
         """The nearest module around `key` that ran."""
         key = key.rpartition(".")[0]
-        key = f"self.{key}" if key == hooks.OUTPUT else key
+        key = f"self.{key}" if key == OUTPUT else key
         return key if not key or key in self._seen_in else self.caller(key)
 
     def _mind_what_did_not_run(self) -> None:

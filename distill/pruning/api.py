@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from distill.errors import InputError
-from distill.graph.arguments import as_arguments
+from distill.graph import as_arguments
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget
 from distill.pruning.depth import Wanted

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distill.graph.sizes import leaves_of
+from distill.graph import leaves_of
 from distill.pruning.channels import Axis
 from distill.pruning.tracking import Count, Findings
 

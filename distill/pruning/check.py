@@ -14,16 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
-from distill.graph import attributes
-from distill.graph.arguments import Arguments
-from distill.graph.program import Op, Value, values_in
-from distill.graph.running.inputs import copied_inputs
-from distill.graph.running.intercept import Interception
-from distill.graph.sizes import Size
+from distill.graph import (
+    Arguments,
+    Interception,
+    Op,
+    Size,
+    Value,
+    cast_copy,
+    copied_inputs,
+    runnable_copy,
+    values_in,
+)
 from distill.pruning.analysis import results_in
 from distill.pruning.indices import selected, spread
 from distill.pruning.removal import Removal
-from distill.pruning.runs import Run, in_mode
+from distill.pruning.runs import Run, probing
 
 # Against the largest entry. Rounding stays far below this, or else the check is made in float64.
 TOLERANCE = 1e-4
@@ -164,7 +169,7 @@ class Check:
             ]
             turns[key] += 1
 
-        with in_mode(model, run.training):
+        with probing(model, run.training):
             output = interception.run(model, arguments, observe)
         return trace | trace_of(output)
 
@@ -172,13 +177,13 @@ class Check:
         found, traces = self._found, []
         models = self._removal.analysis.model, self._student
         original, student = (
-            attributes.runnable(model, self._removal.analysis.written, dtype) for model in models
+            runnable_copy(model, self._removal.analysis.written, dtype) for model in models
         )
         for run in self._runs:
             names = {op.name for op in run.ops if op in found.masked or op in found.narrowed}
             ops = (op for op in run.ops if op.name in names)
             masking = Interception(ops, _Masking(self._removal), run.seed)
-            arguments = copied_inputs(run.arguments, lambda x: attributes.cast(x, dtype))
+            arguments = copied_inputs(run.arguments, lambda x: cast_copy(x, dtype))
             pair = []
             for model, interception in (
                 (original, masking),

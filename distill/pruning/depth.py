@@ -6,16 +6,14 @@ from typing import Any
 from torch import nn
 
 from distill.errors import InputError, Unsupported, nearest
-from distill.graph import attributes
-from distill.graph.arguments import Arguments
-from distill.graph.running import draws
+from distill.graph import Arguments, runnable_copy, seeded_draws
 from distill.pruning.amounts import check_ratio
 from distill.pruning.check import MISFITS, TOLERANCE, Trace, first_difference, trace_of
 from distill.pruning.layer_counts import renumbered
 from distill.pruning.layer_search import least_missed
 from distill.pruning.layer_trials import run_without
 from distill.pruning.plan import Plan
-from distill.pruning.runs import in_mode, recorded
+from distill.pruning.runs import probing, recorded
 from distill.pruning.stacks import Stack, find_stacks
 
 # One share for every stack; or for each by name, a share or the positions to keep.
@@ -60,7 +58,7 @@ def _checked(
     """The first plan whose model equals the whole one with those layers skipped."""
 
     def trace(variant: nn.Module, skipped: Sequence[nn.Module] = ()) -> Trace:
-        with in_mode(variant, training=False):
+        with probing(variant, training=False):
             return trace_of([run_without(variant, skipped, example) for example in examples])
 
     for plan in plans:
@@ -86,8 +84,8 @@ def plan_depth(
     progress: bool,
 ) -> Plan:
     """With batches, the layers that are missed least go. Else they go at even gaps."""
-    model = attributes.runnable(model)
-    with in_mode(model, training=False), draws.seeded(0):
+    model = runnable_copy(model)
+    with probing(model, training=False), seeded_draws(0):
         program = recorded(model, examples[0])
     if not (stacks := find_stacks(model, program)):
         raise Unsupported(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from distill.graph.sizes import Attribute, Dimension, Formula, evaluate, leaves_of
+from distill.graph import Attribute, Dimension, Formula, evaluate, leaves_of
 from distill.pruning.cells import Cells, Width
 from distill.pruning.tracking import Count, Findings
 

@@ -9,8 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from distill.graph import attributes
-from distill.graph.modes import preserved_random_state
+from distill.graph import preserved_random_state, rewrite_attributes
 from distill.pruning.groups import Group
 
 _MLP = re.compile(r"intermediate_size|ffn_|n_inner|hidden_dim|d_ff")
@@ -86,7 +85,7 @@ def stacks_built_by(model: nn.Module, path: str, depths: Mapping[str, int]) -> l
     holder = nn.Module()
     try:
         holder.config = saved_config(model)
-        attributes.rewrite(holder, lambda at, value: value - 1 if at == path else value)
+        rewrite_attributes(holder, lambda at, value: value - 1 if at == path else value)
         modules = dict(built_without_weights(model, holder.config).named_modules())
     except Exception:  # each config refuses in its own way
         return []

@@ -10,11 +10,16 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.errors import InputError
-from distill.graph import attributes, modes
-from distill.graph.arguments import like_example
-from distill.graph.program import Op
-from distill.graph.running.inputs import map_inputs
-from distill.graph.running.intercept import Interception
+from distill.graph import (
+    Interception,
+    Op,
+    frozen,
+    in_mode,
+    like_example,
+    map_inputs,
+    preserved_random_state,
+    runnable_copy,
+)
 from distill.pruning.analysis import Analysis, results_in
 from distill.pruning.channels import Axis
 from distill.pruning.check import paired
@@ -76,9 +81,9 @@ def activations(analysis: Analysis, batches: Sequence[Any]) -> Scores:
         paired((op.args, op.kwargs), (args, kwargs), lambda *pair: note(*pair) or pair[1])  # type: ignore[func-returns-value]
         return function(*args, **kwargs)
 
-    model = attributes.runnable(analysis.model, analysis.written)
+    model = runnable_copy(analysis.model, analysis.written)
     names = {op.name for op in run.ops if op in found.masked}
-    with modes.frozen(model):
+    with frozen(model):
         for batch in batches:
             arguments = on_device(model, like_example(batch, run.arguments))
             ops = (op for op in run.ops if op.name in names)
@@ -99,7 +104,7 @@ def _change_of_outputs(output: Any, chance: torch.Generator) -> Tensor:
 def taylor(analysis: Analysis, batches: Sequence[Any], loss: TaskLoss | None) -> Scores:
     """The square of weight times gradient (Molchanov et al. 2019), summed over the channel."""
     scores, chance = np.zeros(analysis.found.channels.count), torch.Generator().manual_seed(0)
-    model = attributes.runnable(analysis.model, analysis.written)
+    model = runnable_copy(analysis.model, analysis.written)
     own = dict(model.named_parameters())
     weights = [
         (own[x], axes) for x, weight, axes in _weights(analysis) if weight.is_floating_point()
@@ -107,8 +112,8 @@ def taylor(analysis: Analysis, batches: Sequence[Any], loss: TaskLoss | None) ->
     tensors = [weight.requires_grad_() for weight, _ in weights]
     # cuDNN has no backward for an RNN in eval mode.
     with (
-        modes.in_mode(model, training=False),
-        modes.preserved_random_state(),
+        in_mode(model, training=False),
+        preserved_random_state(),
         torch.enable_grad(),
         torch.backends.cudnn.flags(enabled=False),
     ):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from distill.graph import attributes
+from distill.graph import held_values, is_count
 from distill.pruning import huggingface
 from distill.pruning.naming import is_of_other_side, owner_of
 from distill.pruning.plan import Plan
@@ -33,14 +33,14 @@ def renumbered(model: nn.Module, plan: Plan, depths: Mapping[str, int]) -> list[
     sizes: dict[str, int] = {}
     doubtful: dict[str, int] = {}
     lists: dict[str, list[int]] = {}
-    for path, value in attributes.held(shallow).items():
+    for path, value in held_values(shallow).items():
         name, owner = path.rpartition(".")[2], owner_of(path, modules)
         around = [x for x in depths if _is_within(x, owner) and not is_of_other_side(name, x)]
-        if attributes.is_count(value) and _INDEX.search(name):
+        if is_count(value) and _INDEX.search(name):
             for stack, kept in plan.layers.items():
                 if _is_within(owner, stack) and value in kept:
                     sizes[path] = kept.index(value)
-        elif attributes.is_count(value) and _COUNT.search(name):
+        elif is_count(value) and _COUNT.search(name):
             counted = [stack for stack in around if depths[stack] == value]
             if len(depths) > 1 and not plan.layers.keys().isdisjoint(counted):
                 counted = huggingface.stacks_built_by(model, path, depths) or counted

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from distill.graph import modes
-from distill.graph.arguments import Arguments
-from distill.graph.program import Program
+from distill.graph import Arguments, Program, frozen
 from distill.models.costs import parameter_count
 from distill.pruning.importance import on_device
 from distill.pruning.layer_trials import LayerTrials
@@ -121,7 +119,7 @@ def least_missed(
     samples = [on_device(model, batch) for batch in batches[:_BATCHES]]
     disable = None if progress else True
     with (
-        modes.frozen(model),
+        frozen(model),
         tqdm(desc="choosing layers", total=trial_count, disable=disable, leave=False) as bar,
     ):
         search = _Search(LayerTrials(model, program, in_order, samples, exact), exact, bar)

@@ -15,10 +15,19 @@ from torch.nn import functional
 
 from distill import trees
 from distill.errors import InputError
-from distill.graph import hooks, operators
-from distill.graph.arguments import Arguments
-from distill.graph.program import Mark, Op, Program, Value, values_in
-from distill.graph.running.intercept import Interception
+from distill.graph import (
+    Arguments,
+    Interception,
+    Mark,
+    Op,
+    Program,
+    Value,
+    after_call,
+    before_call,
+    first_input,
+    reads_a_size,
+    values_in,
+)
 from distill.pruning.analysis import results_in
 from distill.pruning.check import MISFITS, first_difference, trace_of
 
@@ -35,7 +44,7 @@ def _with_first(output: Any, tensor: Tensor) -> Any:
 def _pass_through(stack: ExitStack, layer: nn.Module) -> None:
     """Replace the first tensor that `layer` gives by the first that it took."""
     taken: list[Tensor] = []
-    hooks.before_call(stack, layer, lambda x: taken.append(trees.tensors_in(x)[0].clone()))
+    before_call(stack, layer, lambda x: taken.append(trees.tensors_in(x)[0].clone()))
     handle = layer.register_forward_hook(lambda _, __, output: _with_first(output, taken.pop()))
     stack.callback(handle.remove)
 
@@ -94,7 +103,7 @@ def _are_isolated(layers: Collection[nn.Module], program: Program) -> bool:
             first_output = values_in(step.call.output)[0]
             makers.pop(first_output, None)
             local = {first_output.storage}
-        elif isinstance(step, Op) and not operators.reads_a_size(step.target):
+        elif isinstance(step, Op) and not reads_a_size(step.target):
             if any(makers.get(value, running) is not running for value in step.reads):
                 return False
             if running is not None:
@@ -191,7 +200,7 @@ class LayerTrials:
 
         with ExitStack() as stack:
             for layer in self._layers if self._replays else ():
-                hooks.after_call(stack, layer, partial(keep, layer))
+                after_call(stack, layer, partial(keep, layer))
             output = run_without(self._model, (), sample.arguments)
         if order != self._layers:  # these inputs take another path than the example
             sample.outputs.clear()
@@ -226,7 +235,7 @@ class LayerTrials:
         """A `forward` for each layer that need not run, or whose output later trials can use."""
 
         def skip(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            taken = trees.tensors_in(hooks.first_input(layer, args, kwargs))[0]
+            taken = trees.tensors_in(first_input(layer, args, kwargs))[0]
             return _with_first(sample.outputs[layer][1], taken)
 
         def replay(layer: nn.Module, forward: Any, before: Any, /, *args: Any, **kw: Any) -> Any:

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Container
 
-from distill.graph.program import values_in
+from distill.graph import values_in
 from distill.pruning.channels import Axis, Role
 from distill.pruning.removal import Removal
 

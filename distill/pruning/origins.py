@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distill.errors import DistillError, InputError
-from distill.graph.model import Model
-from distill.graph.naming.names import Names, Variable
+from distill.graph import Model, Names, Variable
 from distill.pruning.analysis import Analysis, check_model
 from distill.pruning.cells import Cells
 from distill.pruning.indices import Kept

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from distill.graph.program import Op, Value
+from distill.graph import Op, Value
 from distill.pruning.indices import Kept, selected
 
 _POWER_ITERATIONS = 15

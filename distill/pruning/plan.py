@@ -9,8 +9,15 @@ from torch import Tensor
 
 from distill.errors import InputError
 from distill.files import write_text
-from distill.graph import attributes
-from distill.graph.attributes import Model
+from distill.graph import (
+    AnyModule,
+    deep_copy,
+    is_count,
+    rewrite_attributes,
+    sharing_copy,
+    tensor_like,
+    tensors_of,
+)
 from distill.pruning.analysis import check_model
 from distill.pruning.indices import Kept, selected
 from distill.pruning.parametrizations import keep_weights
@@ -56,8 +63,8 @@ class Plan:
                 return f"{name.removesuffix(rest)}{positions[int(rest[:digits])]}{rest[digits:]}"
         return name
 
-    def _without_layers(self, model: Model) -> Model:
-        model = attributes.sharing(model) if self.layers else model
+    def _without_layers(self, model: AnyModule) -> AnyModule:
+        model = sharing_copy(model) if self.layers else model
         for name, positions in self.layers.items():
             stack = dict(model.named_modules()).get(name)
             if stack is None or len(stack._modules) != self.depths[name]:
@@ -69,15 +76,15 @@ class Plan:
                 stack._modules[str(index) if key.isdecimal() else key] = layer
         return model
 
-    def shallower(self, model: Model) -> Model:
+    def shallower(self, model: AnyModule) -> AnyModule:
         """For a plan that only drops layers: the student, with the model's own tensors."""
         return self._resized(self._without_layers(model)) if self.layers else model
 
-    def _resized(self, made: Model) -> Model:
+    def _resized(self, made: AnyModule) -> AnyModule:
         waiting = {*self.sizes, *self.lists}
 
         def change(path: str, value: Any) -> Any:
-            if path in self.sizes and (value is None or attributes.is_count(value)):
+            if path in self.sizes and (value is None or is_count(value)):
                 value = self.sizes[path]
             elif path in self.lists and isinstance(value, list | tuple):
                 value = type(value)(x for i, x in enumerate(value) if i in self.lists[path])
@@ -86,16 +93,16 @@ class Plan:
             waiting.discard(path)
             return value
 
-        attributes.rewrite(made, change)
+        rewrite_attributes(made, change)
         if waiting:
             raise InputError(f"The plan does not fit: the model has no size '{min(waiting)}'.")
         return made
 
-    def apply(self, model: Model) -> Model:
+    def apply(self, model: AnyModule) -> AnyModule:
         """The student, as a new model with the kept weights of `model`, which stays as it is."""
         check_model(model)
         made, cuts = self._without_layers(model), self.kept | self.unsaved
-        tensors = attributes.tensors_of(made)
+        tensors = tensors_of(made)
         for name in cuts:
             # A cache that the teacher had filled need not be there.
             if name in tensors or name in self.kept:
@@ -108,11 +115,9 @@ class Plan:
 
         def cut(name: str, tensor: Tensor) -> Tensor:
             data = tensor.detach()
-            return attributes.like(
-                tensor, selected(data, cuts[name]) if name in cuts else data.clone()
-            )
+            return tensor_like(tensor, selected(data, cuts[name]) if name in cuts else data.clone())
 
-        student = attributes.copied(made, cut)
+        student = deep_copy(made, cut)
         keep_weights(made, student, cuts)
         return self._resized(student)
 

@@ -9,9 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from distill.errors import InputError, NothingToPrune, PruningMismatch, nearest
-from distill.graph import attributes
-from distill.graph.arguments import Arguments, as_arguments, like_example
-from distill.graph.running.inputs import copied_inputs
+from distill.graph import Arguments, as_arguments, copied_inputs, like_example, runnable_copy
 from distill.models import costs
 from distill.pruning import amounts, huggingface, naming
 from distill.pruning.amounts import Budget, Costs
@@ -121,7 +119,7 @@ class Pruner:
         """The FLOPs and parameters of the original, all its layers included."""
         own = dict[str, float](self.costs({}))
         if self._depth.layers:
-            models = map(attributes.runnable, (self.original, self.model))
+            models = map(runnable_copy, (self.original, self.model))
             flops = [costs.count_flops(model, copied_inputs(self.example)) for model in models]
             own["flops"] += flops[0] - flops[1]
         return own | {"parameters": costs.parameter_count(self.original)}

@@ -7,14 +7,11 @@ from typing import Any
 from torch import nn
 
 from distill import trees
-from distill.graph import attributes
-from distill.graph.arguments import Arguments
-from distill.graph.running.inputs import copied_inputs
-from distill.graph.running.intercept import Interception
+from distill.graph import Arguments, Interception, copied_inputs, runnable_copy
 from distill.pruning import huggingface
 from distill.pruning.analysis import results_in
 from distill.pruning.check import Trace, first_difference, sample
-from distill.pruning.runs import in_mode
+from distill.pruning.runs import probing
 
 # The same kernels run on the same weights, so this only allows for threads and atomic adds.
 _TOLERANCE = 1e-5
@@ -58,7 +55,7 @@ def _trace(model: nn.Module, arguments: Arguments) -> Trace:
     def observe(key: str, output: Any) -> None:
         trace[key, len(trace)] = list(map(sample, trees.tensors_in(results_in(output))))
 
-    with in_mode(model, training=False):
+    with probing(model, training=False):
         observe("", Interception().run(model, arguments, observe))
     return trace
 
@@ -79,10 +76,10 @@ class ReloadCheck:
     def passes(self, student: nn.Module) -> bool:
         if huggingface.config_of(student) is None:
             return False
-        student = attributes.runnable(student)
+        student = runnable_copy(student)
         try:
             rebuilt = _rebuilt(student)
-            return rebuilt is not None and self._agree(student, attributes.runnable(rebuilt))
+            return rebuilt is not None and self._agree(student, runnable_copy(rebuilt))
         except Exception:  # each config and each model refuses wrong sizes in its own way
             return False
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distill.graph.program import Value
+from distill.graph import Value
 from distill.pruning.analysis import Analysis
 from distill.pruning.channels import Axis
 from distill.pruning.groups import Grouping

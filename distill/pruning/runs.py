@@ -11,17 +11,30 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.errors import DistillError, RecordingError
-from distill.graph import attributes, hooks, modes
-from distill.graph.arguments import Arguments
-from distill.graph.program import Op, Program
-from distill.graph.recording.find_control_flow import reaches_control_flow
-from distill.graph.recording.record import record
-from distill.graph.recording.recorder import RecordOptions
-from distill.graph.running import draws
-from distill.graph.running.failures import explanation
-from distill.graph.running.inputs import input_tensors, map_inputs
-from distill.graph.running.intercept import Interception
-from distill.graph.sizes import SizeTracer
+from distill.graph import (
+    PINNED_DRAWS,
+    Arguments,
+    Interception,
+    Op,
+    PinnedDraws,
+    Program,
+    RecordOptions,
+    SizeTracer,
+    after_call,
+    before_call,
+    draws_read_by_python,
+    explanation,
+    generators_of,
+    in_mode,
+    input_tensors,
+    map_inputs,
+    python_random_state,
+    reaches_control_flow,
+    record,
+    runnable_copy,
+    seeded_draws,
+    tensors_of,
+)
 from distill.pruning.parametrizations import has_power_iteration
 
 BATCH_NORMS = nn.modules.batchnorm._BatchNorm
@@ -30,9 +43,9 @@ _MOST_SEEDS = 8
 
 
 @contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+def probing(model: nn.Module, training: bool) -> Iterator[None]:
     """Without gradients. BatchNorm and spectral norm keep to the statistics that they hold."""
-    with modes.in_mode(model, training), torch.no_grad(), ExitStack() as undo:
+    with in_mode(model, training), torch.no_grad(), ExitStack() as undo:
         for module in model.modules() if training else ():
             if isinstance(module, BATCH_NORMS) or has_power_iteration(module):
                 module.training = False
@@ -116,7 +129,7 @@ class RunRecorder:
 
     def __init__(self, model: nn.Module, sizes: SizeTracer) -> None:
         self._model, self._sizes = model, sizes
-        self._generators = draws.generators_of(model)
+        self._generators = generators_of(model)
         self.runs: list[Run] = []
         # The keys of the modules that some draws run and others skip, as LayerDrop does.
         self.skipped: set[str] = set()
@@ -135,9 +148,9 @@ class RunRecorder:
 
     def _record(self, example: Arguments, training: bool, seed: int, pinned: bool) -> Run:
         with (
-            in_mode(self._model, training),
-            draws.seeded(seed, self._generators),
-            draws.PinnedDraws(seed) if pinned else ExitStack(),
+            probing(self._model, training),
+            seeded_draws(seed, self._generators),
+            PinnedDraws(seed) if pinned else ExitStack(),
         ):
             program = recorded(self._model, example, self._sizes)
         return Run(program, example, training, seed)
@@ -146,12 +159,12 @@ class RunRecorder:
         """Whether the run draws from Python's or NumPy's generators, which no op shows."""
         if run.program.obstacle is None:  # its ops are all that it does
             return False
-        tensors = attributes.tensors_of(self._model)
-        model = attributes.runnable(self._model, written_by([run], tensors))
-        generators, states = draws.generators_of(model), list[list[Any]]()
-        with ExitStack() as stack, in_mode(model, run.training):
-            for watch in (hooks.before_call, hooks.after_call):
-                watch(stack, model, lambda _: states.append(draws.python_state(generators)))
+        tensors = tensors_of(self._model)
+        model = runnable_copy(self._model, written_by([run], tensors))
+        generators, states = generators_of(model), list[list[Any]]()
+        with ExitStack() as stack, probing(model, run.training):
+            for watch in (before_call, after_call):
+                watch(stack, model, lambda _: states.append(python_random_state(generators)))
             try:
                 Interception(seed=run.seed).run(model, run.arguments)
             except Exception:  # it ran when it was recorded, so it has drawn another path
@@ -164,8 +177,8 @@ class RunRecorder:
         The seeds stop once each `expected` module has run, and some module has been skipped.
         """
         plain = self._record(example, training, seed=0, pinned=False)
-        steering = draws.draws_read_by_python(plain.program)
-        needs_seeds = bool(steering - draws.PINNED) or self._draws_in_python(plain)
+        steering = draws_read_by_python(plain.program)
+        needs_seeds = bool(steering - PINNED_DRAWS) or self._draws_in_python(plain)
         if not steering and not needs_seeds:
             self.runs.append(plain)
             return

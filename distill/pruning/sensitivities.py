@@ -16,8 +16,7 @@ from tqdm import tqdm
 
 from distill.errors import InputError
 from distill.files import write_text
-from distill.graph.modes import preserved_random_state
-from distill.graph.running.inputs import input_tensors
+from distill.graph import input_tensors, preserved_random_state
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget
 from distill.pruning.groups import Group

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from distill.graph.program import ModuleCall, Program, values_in
+from distill.graph import ModuleCall, Program, values_in
 
 
 @dataclass

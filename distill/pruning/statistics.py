@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distill.graph import hooks, modes
-from distill.graph.arguments import Arguments
+from distill.graph import Arguments, before_call, in_mode, preserved_random_state
 from distill.pruning.importance import on_device
 from distill.pruning.runs import BATCH_NORMS
 
@@ -24,11 +23,11 @@ def measure_norms(model: nn.Module, batches: Iterable[Arguments]) -> None:
         norm.training, norm.momentum = count > 1, count / max(seen[norm], 1)
 
     norms = [module for module in model.modules() if isinstance(module, BATCH_NORMS)]
-    with ExitStack() as stack, modes.preserved_random_state():
+    with ExitStack() as stack, preserved_random_state():
         for norm in norms:
             stack.callback(vars(norm).update, momentum=norm.momentum, training=norm.training)
-            hooks.before_call(stack, norm, partial(weigh, norm))
-        with modes.in_mode(model, training=False), torch.no_grad():
+            before_call(stack, norm, partial(weigh, norm))
+        with in_mode(model, training=False), torch.no_grad():
             for arguments in batches if norms else ():
                 args, kwargs = on_device(model, arguments)
                 model(*args, **kwargs)

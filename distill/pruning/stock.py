@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from distill.graph.sizes import Attribute, Formula
+from distill.graph import Attribute, Formula
 from distill.pruning.channels import Axis
 from distill.pruning.tracking import Count, Equation
 

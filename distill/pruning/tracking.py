@@ -8,9 +8,7 @@ import numpy as np
 import torch
 
 from distill import trees
-from distill.graph import sites
-from distill.graph.program import Op, Value
-from distill.graph.sizes import Size
+from distill.graph import Op, Size, Value, source_location
 from distill.pruning.channels import Axis, Channels, Role, fixed
 
 
@@ -115,7 +113,7 @@ class Tracking:
 
     @property
     def place(self) -> str:
-        return f"{self.op.name} at {sites.where(self.op.site)}"
+        return f"{self.op.name} at {source_location(self.op.site)}"
 
     def argument(self, index: int, *names: str, default: Any = None) -> Any:
         if index < len(self.op.args):

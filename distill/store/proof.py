@@ -11,13 +11,20 @@ import xxhash
 from torch import Tensor, nn
 
 from distill.errors import GuardFailed
-from distill.graph import modes
-from distill.graph.naming.taps import Tap
-from distill.graph.passes.drop_dead_ops import Keep, KeptOps, drop_dead_ops
-from distill.graph.passes.find_heads import find_head
-from distill.graph.passes.fingerprint import Fingerprint
-from distill.graph.program import Mark, Op, Program, Value
-from distill.graph.running.copy import graph_of
+from distill.graph import (
+    Fingerprint,
+    Keep,
+    KeptOps,
+    Mark,
+    Op,
+    Program,
+    Tap,
+    Value,
+    autocast_state,
+    drop_dead_ops,
+    find_head,
+    graph_of,
+)
 from distill.store.rows import Split, lengths_in, sample_keys
 from distill.store.separation import BATCH, TOKENS, Mixes, Shape, Sizes, separate
 from distill.store.separation.padding import Condition
@@ -136,7 +143,7 @@ def _precision(device: torch.device) -> str:
     on_cuda = backends.cuda.matmul, backends.cudnn.conv
     kernels = on_cuda if device.type == "cuda" else (backends.mkldnn.matmul,)
     versions = torch.__version__, sys.version_info[:2]
-    ambient = device.type, modes.autocast_state(), torch.get_default_dtype()
+    ambient = device.type, autocast_state(), torch.get_default_dtype()
     return repr((versions, ambient, [kernel.fp32_precision for kernel in kernels]))
 
 

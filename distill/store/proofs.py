@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator
 
-from distill.graph import hooks, modes
-from distill.graph.arguments import Arguments
-from distill.graph.program import Op, Program
-from distill.graph.recording.record import distinct_tensors
-from distill.graph.running import guards
-from distill.graph.teacher import Teacher
+from distill.graph import (
+    Arguments,
+    InputSpec,
+    Op,
+    Program,
+    Teacher,
+    distinct_tensors,
+    frozen,
+    has_global_hooks,
+    input_spec,
+)
 from distill.store.proof import Proof, Request
 
 # Kinds of call, such as lengths, and paths for each.
@@ -28,14 +33,14 @@ class Proofs:
 
     def __init__(self, teacher: Teacher) -> None:
         self._teacher, self._credit = teacher, _CREDITS
-        self._known: dict[tuple[Request, guards.InputSpec], list[Proof]] = {}
+        self._known: dict[tuple[Request, InputSpec], list[Proof]] = {}
         self._fingerprints: set[bytes] = set()
 
     def admitting(self, request: Request, arguments: Arguments) -> Iterator[Proof]:
         """Those that hold for the teacher as it is now, and that these inputs do not contradict."""
-        known = self._known.get((request, guards.signature(arguments)), [])
-        if known and not hooks.has_global_hooks():
-            with modes.frozen(self._teacher.module):
+        known = self._known.get((request, input_spec(arguments)), [])
+        if known and not has_global_hooks():
+            with frozen(self._teacher.module):
                 known[:] = [proof for proof in known if proof.holds()]
             yield from (proof for proof in known if proof.admits(distinct_tensors(arguments)))
 
@@ -43,7 +48,7 @@ class Proofs:
         self, request: Request, arguments: Arguments, program: Program | None, may_record: bool
     ) -> Proof | None:
         """A proof for this call. `program` is the recording that it follows, if that is known."""
-        teacher, key = self._teacher, (request, guards.signature(arguments))
+        teacher, key = self._teacher, (request, input_spec(arguments))
         known = self._known.get(key, [])
         if same := [proof for proof in known if program and proof.holds is program.holds]:
             return same[0]
@@ -59,7 +64,7 @@ class Proofs:
         if program is None or why_never_stored(program):
             return None
         taps = {tap.name: tap for tap in teacher.resolve(request.names)[0]}
-        with modes.frozen(teacher.module):
+        with frozen(teacher.module):
             proof = Proof(program, taps, request, teacher.names.batch_axis)
         if proof.fingerprint in self._fingerprints:
             self.earn_credit()

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from distill.errors import DistillError, InputError
-from distill.graph.arguments import Arguments
-from distill.graph.passes.drop_dead_ops import drop_dead_ops
-from distill.graph.recording.record import distinct_tensors
-from distill.graph.running import guards
-from distill.graph.speedups.logits import Logits
-from distill.graph.speedups.selection import Thresholds, microseconds
-from distill.graph.teacher import Teacher
+from distill.graph import (
+    Arguments,
+    Logits,
+    Teacher,
+    Thresholds,
+    distinct_tensors,
+    drop_dead_ops,
+    microseconds,
+    why_unguardable,
+)
 from distill.store.forms import Form
 from distill.store.proof import Keys, Proof, Request, sizes_of
 from distill.store.proofs import Proofs, why_never_stored
@@ -152,7 +155,7 @@ class Store:
         if reason := self._teacher.why_not_replayable:
             self._end(reason)
         tensors = distinct_tensors(arguments)
-        if self._ended or guards.unguardable(arguments) or not tensors:
+        if self._ended or why_unguardable(arguments) or not tensors:
             return False
         gain = self._gain(tensors, request)
         if self._ended or any(x.is_meta for x in tensors):

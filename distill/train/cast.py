@@ -10,8 +10,7 @@ from torch import nn
 from distill.data.samples import LABELS, Batch
 from distill.data.seeds import seed_everything
 from distill.errors import ConfigError
-from distill.graph.modes import frozen, preserved_random_state
-from distill.graph.speedups.selection import Speedups
+from distill.graph import Speedups, frozen, preserved_random_state
 from distill.merged import Merged
 from distill.merged.terms.splitting import check_splittable
 from distill.models import costs

@@ -13,7 +13,7 @@ from torch import Tensor
 from distill.data.batches import Batches, Part
 from distill.data.seeds import mixed, seed_everything
 from distill.errors import ConfigError, Interrupted, NonFiniteLoss
-from distill.graph.modes import numbers_of
+from distill.graph import numbers_of
 from distill.merged import Merged
 from distill.train.devices.hardware import Hardware
 from distill.train.devices.ranks import Ranks, laid_out_like

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distill.data.batches import Part
 from distill.data.samples import LABELS, Batch
 from distill.data.views import TEACHER
-from distill.graph.arguments import CallArgs
+from distill.graph import CallArgs
 from distill.losses import Task
 from distill.merged import Merged, Result, merge
 from distill.merged.terms.splitting import SplitBatch

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from distill.data.samples import LABELS
 from distill.data.seeds import seed_everything
-from distill.graph.arguments import CallArgs
-from distill.graph.modes import frozen, preserved_random_state
+from distill.graph import CallArgs, frozen, preserved_random_state
 from distill.models import load_weights
 from distill.pruning import Plan, Pruned, recalibrate, sensitivities
 from distill.pruning.amounts import Budget

@@ -9,7 +9,7 @@ from distill import trees
 from distill.data.samples import INDEX, INPUT, LABELS, Batch
 from distill.data.views import TEACHER
 from distill.errors import InputError
-from distill.graph.arguments import Arguments
+from distill.graph import Arguments
 from distill.merged.inputs import Signature
 
 _MASKS = ("mask", "attention_mask")

@@ -12,7 +12,7 @@ from distill.data.augment import IGNORED
 from distill.data.samples import LABELS, Batch
 from distill.data.views import TEACHER
 from distill.errors import ConfigError
-from distill.graph.modes import frozen
+from distill.graph import frozen
 
 # In a batch: its labels are the student's own words, so no loss may take them for the truth.
 SAMPLED = "sampled"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distill.data.batches import is_stream
 from distill.data.samples import LABELS, Batch
-from distill.graph.modes import frozen, preserved_random_state
+from distill.graph import frozen, preserved_random_state
 from distill.merged.views.pictures import paired_maps
 from distill.train.devices.ranks import reshard
 from distill.train.files.journal import Journal

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from distill.graph.speedups.selection import Speedups
+from distill.graph import Speedups
 from distill.merged import Merged
 from distill.train.loop import Setup
 from distill.train.settings import AUTO, NONE

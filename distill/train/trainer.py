@@ -15,7 +15,7 @@ from distill.data.batches import Batches, Division
 from distill.data.preprocess import Preprocess
 from distill.data.splits import Splits
 from distill.errors import ConfigError, InputError, nearest
-from distill.graph.modes import preserved_random_state
+from distill.graph import preserved_random_state
 from distill.merged import Merged
 from distill.merged.views.show import describe_losses
 from distill.models import costs

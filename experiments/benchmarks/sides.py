@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distill import Merged, losses, merge
-from distill.graph.modes import has_bfloat16
+from distill.graph import has_bfloat16
 from experiments.benchmarks.workloads import Workload
 
 Inputs = dict[str, Tensor]

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from distill.graph.modes import has_bfloat16
+from distill.graph import has_bfloat16
 from experiments.benchmarks import sides
 from experiments.benchmarks.measuring import peak_bytes, seconds
 from experiments.benchmarks.sides import Inputs, Side

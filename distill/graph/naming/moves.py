@@ -26,7 +26,7 @@ _KEEP_ORDER = frozenset(
     log_softmax mean sum amax amin max min var std norm normalize cumsum logsumexp masked_fill
     masked_scatter where interpolate glu prelu hardswish leaky_relu pixel_shuffle tril triu stft
     cross_entropy pack_padded_sequence pad_packed_sequence""".split()
-).union(axes.RESHAPES, axes.PERMUTES, recurrent.KERNELS, attention.KERNELS)
+).union(axes.RESHAPES, axes.PERMUTES, recurrent.RNN_KERNELS, attention.KERNELS)
 _LAYERS = re.compile(r"conv.*|.*pool.*|.*_norm|.*dropout.*|.*_cell|.*_loss")
 _PRODUCTS = axes.PRODUCTS | {"linear"}
 # These write their last argument into their first.

@@ -134,7 +134,7 @@ class _Follower:
         is_ordered = any(value.meaning.orders for value in data)
         for result, path in op.results.items():
             result.meaning.step, result.meaning.orders = step, ()
-            if is_ordered and not (op.name in recurrent.KERNELS and path != (0,)):
+            if is_ordered and not (op.name in recurrent.RNN_KERNELS and path != (0,)):
                 _assign(result, self._inherited(op, data, result))
         if op.name in _JOINS:
             self._join(op)
@@ -158,7 +158,11 @@ class _Follower:
 
     @staticmethod
     def _inherited(op: Op, data: list[Value], result: Value) -> list[Order]:
-        if op.name in axes.PRODUCTS or op.name in attention.KERNELS or op.name in recurrent.KERNELS:
+        if (
+            op.name in axes.PRODUCTS
+            or op.name in attention.KERNELS
+            or op.name in recurrent.RNN_KERNELS
+        ):
             return _carried(op, data[0], result)
         if op.name in _JOINS:
             peers = data

@@ -15,28 +15,28 @@ from torch.nn import functional
 
 from distill.graph import private
 
-FUSED, STOCK = "scaled_dot_product_attention", "multi_head_attention_forward"
-KERNELS = frozenset({FUSED, STOCK})
-MAP = "attention"
-PARTS = ("query", "key", "value", MAP)
+FUSED_ATTENTION, STOCK_ATTENTION = "scaled_dot_product_attention", "multi_head_attention_forward"
+KERNELS = frozenset({FUSED_ATTENTION, STOCK_ATTENTION})
+ATTENTION_MAP = "attention"
+ATTENTION_PARTS = ("query", "key", "value", ATTENTION_MAP)
 
 _FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _STOCK_ARGUMENTS = tuple(inspect.signature(functional.multi_head_attention_forward).parameters)
 
 
-def named_arguments(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = _FUSED_ARGUMENTS if kernel == FUSED else _STOCK_ARGUMENTS
+def attention_arguments(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = _FUSED_ARGUMENTS if kernel == FUSED_ATTENTION else _STOCK_ARGUMENTS
     return dict(zip(names, args, strict=False)) | kwargs
 
 
 def shapes(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, torch.Size]:
     """Each part's shape: `[batch, tokens, heads * width]`, or `[batch, heads, queries, keys]`."""
-    given = named_arguments(kernel, args, kwargs)
-    tensors = {part: given[part] for part in PARTS[:3]}
-    ranks = (3, 4) if kernel == FUSED else (3,)
+    given = attention_arguments(kernel, args, kwargs)
+    tensors = {part: given[part] for part in ATTENTION_PARTS[:3]}
+    ranks = (3, 4) if kernel == FUSED_ATTENTION else (3,)
     if any(x.is_nested or x.ndim not in ranks for x in tensors.values()):
         return {}
-    if kernel == FUSED:
+    if kernel == FUSED_ATTENTION:
         heads = tensors["query"].shape[1:-2].numel()
         found = {
             part: (len(x), x.shape[-2], x.shape[1:-2].numel() * x.shape[-1])
@@ -47,7 +47,7 @@ def shapes(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, torch.Si
         found = {part: (x.shape[1], len(x), width) for part, x in tensors.items()}
     added = (given.get("bias_k") is not None) + bool(given.get("add_zero_attn"))
     batch, queries, _ = found["query"]
-    sizes = {**found, MAP: (batch, heads, queries, found["key"][1] + added)}
+    sizes = {**found, ATTENTION_MAP: (batch, heads, queries, found["key"][1] + added)}
     return {part: torch.Size(size) for part, size in sizes.items()}
 
 
@@ -56,7 +56,7 @@ def _by_head(tensor: Tensor) -> Tensor:
 
 
 def _fused(part: str, given: dict[str, Any]) -> Tensor:
-    if part != MAP:
+    if part != ATTENTION_MAP:
         tokens = _by_head(given[part]).transpose(1, 2)
         return tokens.clone(memory_format=torch.contiguous_format).flatten(2)
     dtype = torch.promote_types(given["query"].dtype, torch.float32)
@@ -75,8 +75,8 @@ def _fused(part: str, given: dict[str, Any]) -> Tensor:
 
 
 def _stock(part: str, given: dict[str, Any]) -> Tensor:
-    index = PARTS.index(part)
-    if part != MAP:
+    index = ATTENTION_PARTS.index(part)
+    if part != ATTENTION_MAP:
         packed, bias = given["in_proj_weight"], given["in_proj_bias"]
         weight = given[f"{part[0]}_proj_weight"] if packed is None else packed.chunk(3)[index]
         bias = None if bias is None else bias.chunk(3)[index]
@@ -101,7 +101,9 @@ def _stock(part: str, given: dict[str, Any]) -> Tensor:
         if mask is not None
     ]
     padded = [functional.pad(mask, (0, key.shape[2] - mask.shape[-1])) for mask in masks]
-    return _fused(MAP, {"query": query, "key": key, "attn_mask": sum(padded) if padded else None})
+    return _fused(
+        ATTENTION_MAP, {"query": query, "key": key, "attn_mask": sum(padded) if padded else None}
+    )
 
 
 def derive(kernel: str, part: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -109,4 +111,6 @@ def derive(kernel: str, part: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
     # Activation checkpointing must not count what these ops save: its second pass omits them.
     apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with apart if torch.is_grad_enabled() else nullcontext():
-        return (_fused if kernel == FUSED else _stock)(part, named_arguments(kernel, args, kwargs))
+        return (_fused if kernel == FUSED_ATTENTION else _stock)(
+            part, attention_arguments(kernel, args, kwargs)
+        )

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from distill.graph import sites
 
-KERNELS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+RNN_KERNELS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _FORWARDS = frozenset(kind.forward.__code__ for kind in (nn.LSTM, nn.GRU, nn.RNN))
 
 

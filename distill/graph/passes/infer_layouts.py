@@ -9,7 +9,7 @@ from distill.graph.ops import attention, recurrent
 from distill.graph.program import Body, Meaning, Op, Program, Tokens, Value, values_in
 from distill.layout import ATTENTION, UNKNOWN, Layout
 
-_UNPACKS = recurrent.KERNELS | {"pad_packed_sequence"}
+_UNPACKS = recurrent.RNN_KERNELS | {"pad_packed_sequence"}
 
 
 class _Inference:
@@ -53,7 +53,7 @@ class _Inference:
         meaning.origin = source.meaning.origin
         meaning.batch = self._batch(op, source, result, path)
         meaning.stepwise = rank == 3 and (
-            (op.name in recurrent.KERNELS and path == (0,))
+            (op.name in recurrent.RNN_KERNELS and path == (0,))
             or (source.meaning.stepwise and len(source.shape) == 3 and op.name not in axes.PRODUCTS)
         )
         if rank > 3 and result.shape.count(result.shape[meaning.features or 1]) == 1:
@@ -65,7 +65,7 @@ class _Inference:
             meaning.padded = data[0].shape[int(bool(axes.argument(op, 2, "batch_first")))]
         elif op.name in _UNPACKS or source.shape[:-1] == result.shape[:-1]:
             meaning.padded = (
-                None if op.name in recurrent.KERNELS and path != (0,) else source.meaning.padded
+                None if op.name in recurrent.RNN_KERNELS and path != (0,) else source.meaning.padded
             )
         if rank == 4:
             compares = op.name in axes.PRODUCTS and len(data) > 1
@@ -83,11 +83,11 @@ class _Inference:
 
     def _batch(self, op: Op, source: Value, result: Value, path: tuple[int, ...]) -> int | None:
         rank, known = len(result.shape), source.meaning.batch
-        if op.name in recurrent.KERNELS and rank == 3:
+        if op.name in recurrent.RNN_KERNELS and rank == 3:
             if path != (0,):
                 return 1
             told = 0 if op.args[8] is True else 1
-        elif op.name == attention.STOCK and rank == 3 and path == (0,):
+        elif op.name == attention.STOCK_ATTENTION and rank == 3 and path == (0,):
             told = 1
         elif op.name == "pad_packed_sequence":
             return int(not axes.argument(op, 2, "batch_first")) if rank > 1 else 0
@@ -124,7 +124,7 @@ class _Inference:
             padded = data[0].meaning.padded if data else None
             value.meaning = Meaning(origin, batch=0, features=2, stepwise=True, padded=padded)
         for part, value in op.parts.items():
-            is_map = part == attention.MAP
+            is_map = part == attention.ATTENTION_MAP
             features = None if is_map else 2
             value.meaning = Meaning(origin, batch=0, features=features, attention=is_map)
             value.meaning.tokens = self._tokens.get(value.shape[-2])

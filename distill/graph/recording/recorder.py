@@ -97,7 +97,7 @@ class Recorder(TorchFunctionMode):
         """Note something that a replay would get wrong."""
         if self.obstacle is None:
             site = sites.current_site(self._root)
-            self.obstacle = f"it {what} at {sites.where(site)}" if site else f"it {what}"
+            self.obstacle = f"it {what} at {sites.source_location(site)}" if site else f"it {what}"
 
     def _abstract(self, value: Any) -> Any:
         return trees.abstract(
@@ -224,10 +224,14 @@ class Recorder(TorchFunctionMode):
             self._function[1][id(args[0])] = result
         dynamic = dynamic or operators.may_be_shaped_by_data(func, op.name, args, tensors)
         if self._bind_results(op, result, dynamic):
-            if dynamic and isinstance(result, (tuple, list)) and op.name not in recurrent.KERNELS:
+            if (
+                dynamic
+                and isinstance(result, (tuple, list))
+                and op.name not in recurrent.RNN_KERNELS
+            ):
                 op.guard = Guard(len(result), of_length=True)
             self._add(op, result, takes)
-            if op.name in recurrent.KERNELS:
+            if op.name in recurrent.RNN_KERNELS:
                 self._add_layers(op, args, result[0])
             elif op.name in attention.KERNELS and self._function is None:
                 self._add_parts(op, attention.shapes(op.name, args, kwargs))
@@ -328,7 +332,11 @@ class Recorder(TorchFunctionMode):
     def _add_parts(self, op: Op, shapes: dict[str, torch.Size]) -> None:
         dtype = next(iter(op.results)).dtype
         for part, shape in shapes.items():
-            own = torch.promote_types(dtype, torch.float32) if part == attention.MAP else dtype
+            own = (
+                torch.promote_types(dtype, torch.float32)
+                if part == attention.ATTENTION_MAP
+                else dtype
+            )
             op.parts[part] = Value(shape, own, self.tracker.body)
             call = self._call(f"{op.scope}/{part}", op)
             call.derived = True

@@ -85,7 +85,7 @@ class _Structure:
         for depth, (flow, place) in enumerate(site):
             if name := CONTROL_FLOWS.get(flow):
                 kind: BlockKind = "branch" if name == "cond" else "loop"
-                yield site[:depth], kind, name, sites.where(site[:depth])
+                yield site[:depth], kind, name, sites.source_location(site[:depth])
                 continue
             found: list[tuple[int, tuple[Any, BlockKind, str, str]]] = [
                 (loop.start, (loop, "loop", "loop", flow.where(loop.header)))

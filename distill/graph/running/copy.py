@@ -154,7 +154,7 @@ class _Copier:
         if body.outputs is None:
             inner.builder.graph.placeholder("*operands")
             result: Any = inner.builder.call(
-                guards.untraced, f"{op.name} at {sites.where(op.site)}"
+                guards.untraced, f"{op.name} at {sites.source_location(op.site)}"
             )
         else:
             for value in body.inputs:
@@ -208,7 +208,7 @@ class _Copier:
         if op.guard is not None:
             seen = builder.call(len, node) if op.guard.of_length else node
             expected = builder.constant(op.guard.expected)
-            builder.call(guards.check_value, seen, expected, sites.where(op.site))
+            builder.call(guards.check_value, seen, expected, sites.source_location(op.site))
 
     def _emit(self, target: Any, args: list[Any], kwargs: dict[str, Any], name: str) -> fx.Node:
         """Write a call in the plainest form that is sure to reach `target`."""

@@ -20,7 +20,7 @@ _DROPOUT = {
     "multi_head_attention_forward": (10, "dropout_p"),
 }
 # The draws that `PinnedDraws` replaces by an end of their range, and those that it leaves.
-PINNED = frozenset("rand randn rand_like randn_like bernoulli normal uniform".split())
+PINNED_DRAWS = frozenset("rand randn rand_like randn_like bernoulli normal uniform".split())
 _SEEDED = frozenset("randint randint_like randperm multinomial poisson random".split())
 # The ends of the unit interval. Both lie strictly inside it, in bfloat16 too.
 _LOW, _HIGH = 2**-12, 1 - 2**-8
@@ -32,7 +32,7 @@ def _without_dropout(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     place = (1, "p") if "dropout" in name else _DROPOUT.get(name)
-    if name in recurrent.KERNELS:
+    if name in recurrent.RNN_KERNELS:
         place = 5 if isinstance(args[3], bool) else 6, "dropout"
     if place is not None and place[0] < len(args):
         args = (*args[: place[0]], 0.0, *args[place[0] + 1 :])
@@ -66,7 +66,7 @@ class PinnedDraws(TorchFunctionMode):
     def call(self, name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run the op `func`, whose variable name is `name`."""
         args, kwargs = _without_dropout(name, args, kwargs)
-        if name not in PINNED:
+        if name not in PINNED_DRAWS:
             return func(*args, **kwargs)
         before = modes.RandomState()
         drawn: Tensor = func(*args, **kwargs)
@@ -90,11 +90,11 @@ _GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.G
 
 def generators_of(model: nn.Module) -> list[Any]:
     """The random generators that the model's modules hold."""
-    return [x for x in attributes.held(model).values() if isinstance(x, _GENERATORS)]
+    return [x for x in attributes.held_values(model).values() if isinstance(x, _GENERATORS)]
 
 
 @contextmanager
-def seeded(seed: int, generators: Sequence[Any] = ()) -> Iterator[None]:
+def seeded_draws(seed: int, generators: Sequence[Any] = ()) -> Iterator[None]:
     """Seed the default generators for a while, and the `generators` of a model's copy for good."""
     on_cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     generator: Any
@@ -109,7 +109,7 @@ def seeded(seed: int, generators: Sequence[Any] = ()) -> Iterator[None]:
         yield
 
 
-def python_state(generators: Sequence[Any]) -> list[Any]:
+def python_random_state(generators: Sequence[Any]) -> list[Any]:
     """A value that changes with each draw from Python's or NumPy's generators, or from these."""
     states: list[Any] = []
     for generator in (random, np.random, *generators):
@@ -128,7 +128,7 @@ def draws_read_by_python(program: Program) -> set[str]:
     sources: dict[Value, set[str]] = {}
     read: set[str] = set()
     for op in (step for step in program.body.walk() if isinstance(step, Op)):
-        draws = {op.name} & (PINNED | _SEEDED)
+        draws = {op.name} & (PINNED_DRAWS | _SEEDED)
         draws.update(*(sources.get(value, ()) for value in op.reads))
         if draws:
             sources.update(dict.fromkeys(op.results, draws))

@@ -65,7 +65,7 @@ def export_model(
     with _as_it_runs(model):
         program = model.record(example, for_graph=True)
     hook = None if model.frozen else hooks.user_hook(model.module, backward=True)
-    obstacle = guards.unguardable(example) or program.obstacle
+    obstacle = guards.why_unguardable(example) or program.obstacle
     if obstacle or hook:
         reason = obstacle or f"there is a backward hook on {hook}"
         raise Unsupported(
@@ -77,7 +77,7 @@ def export_model(
 
     graph = builder.graph
     builder.call(invoke, builder.attribute("check_state", _StateCheck(model, program)))
-    expected = builder.constant(guards.signature(example, strides=False))
+    expected = builder.constant(guards.input_spec(example, strides=False))
     tensors = builder.call(guards.check_inputs, arguments, expected)
     inputs = [builder.call(operator.getitem, tensors, i) for i in range(len(program.body.inputs))]
     found = {name: builder.attribute(prefix + name, tensor) for name, tensor in stored.items()}

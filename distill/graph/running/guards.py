@@ -16,7 +16,7 @@ from distill.graph.recording.tracker import is_ordinary
 InputSpec = tuple[tuple[str, Hashable], ...]
 
 
-def unguardable(arguments: Any) -> str | None:
+def why_unguardable(arguments: Any) -> str | None:
     """Why a call's arguments cannot be compared with another call's, if they cannot."""
     for leaf in trees.leaves(arguments, 0):
         if not (is_ordinary(leaf) if isinstance(leaf, Tensor) else trees.is_plain(leaf)):
@@ -29,7 +29,7 @@ def unguardable(arguments: Any) -> str | None:
     return None
 
 
-def signature(arguments: Any, strides: bool = True) -> InputSpec:
+def input_spec(arguments: Any, strides: bool = True) -> InputSpec:
     """All that a program may assume about a call: everything but its tensors' contents."""
     found: list[tuple[str, Hashable]] = []
     first_use: dict[int, str] = {}
@@ -58,7 +58,7 @@ def signature(arguments: Any, strides: bool = True) -> InputSpec:
 @has_side_effect
 def check_inputs(arguments: Any, expected: InputSpec, maker: str = "to_fx") -> list[Tensor]:
     """The tensors of a call, if the graph holds for it."""
-    for (where, given), (_, wanted) in zip(signature(arguments, False), expected, strict=False):
+    for (where, given), (_, wanted) in zip(input_spec(arguments, False), expected, strict=False):
         if given != wanted:
             raise GuardFailed(
                 f"This graph holds where {where or 'the inputs'} is {wanted}, but it is {given}. "

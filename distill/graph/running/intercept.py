@@ -51,7 +51,7 @@ class Interception(TorchFunctionMode):
     def run(self, model: nn.Module, arguments: Arguments, observe: Observer | None = None) -> Any:
         args, kwargs = copied_inputs(arguments)
         with ExitStack() as stack:
-            stack.enter_context(draws.seeded(self._seed, draws.generators_of(model)))
+            stack.enter_context(draws.seeded_draws(self._seed, draws.generators_of(model)))
             if model not in _has_control_flow:
                 _has_control_flow[model] = reaches_control_flow(model)
             if _has_control_flow[model]:

@@ -171,7 +171,7 @@ class _Run(TorchFunctionMode):
         name = control.control_name(func)
         if name is not None:
             result = self._control(control.ControlCall.unpack(name, args))
-        elif (name := _op_name(func)) in recurrent.KERNELS and self._scope() in self._opened:
+        elif (name := _op_name(func)) in recurrent.RNN_KERNELS and self._scope() in self._opened:
             result = self._by_layer(func, args)
         else:
             result = func(*args, **(kwargs or {}))

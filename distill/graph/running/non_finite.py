@@ -47,7 +47,7 @@ def first_non_finite(model: Model, arguments: Arguments, prefix: str) -> str | N
                 found.append(
                     f"'{prefix}{own}' {described(result)} is the first to be {fault}"
                     + f", in its call {turn}" * bool(turn)
-                    + f". It comes from {op.name} at {sites.where(op.site)}"
+                    + f". It comes from {op.name} at {sites.source_location(op.site)}"
                     + "".join(f", which is given NaN in {source}" for source in spoilt[:1])
                 )
 

@@ -22,7 +22,7 @@ def _side_stream(device: torch.device) -> Any:
 
 
 @contextmanager
-def forked(device: torch.device, until: ExitStack) -> Iterator[None]:
+def forked_stream(device: torch.device, until: ExitStack) -> Iterator[None]:
     """What runs inside goes on beside later work, up to the end of `until`.
 
     Memory from the side stream is only reused after its next fork, and so after all that read it.
@@ -39,7 +39,7 @@ def _never_waits(forward: Forward, inputs: Sequence[Tensor]) -> bool:
     """This is also the run that CUDA's libraries need before a capture."""
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
         stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-        with forked(inputs[0].device, stack):
+        with forked_stream(inputs[0].device, stack):
             torch.cuda.set_sync_debug_mode("error")
             try:
                 forward(*map(Tensor.clone, inputs))

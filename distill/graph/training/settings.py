@@ -14,7 +14,7 @@ from distill.graph import attributes
 
 def plain_attributes(model: nn.Module) -> dict[str, Any]:
     """The numbers, flags and texts that the model holds, by path."""
-    held = attributes.held(model)
+    held = attributes.held_values(model)
     return {path: value for path, value in held.items() if type(value) in trees.LITERALS}
 
 
@@ -63,7 +63,7 @@ class Settings:
     def finish_step(self) -> None:
         """Do what the step's Python would have done beside its ops."""
         if self.changes:
-            attributes.rewrite(self.trained, self.changes.get)
+            attributes.rewrite_attributes(self.trained, self.changes.get)
         for parameter, state in self.states.items():
             if state:
                 self.optimizer.state[parameter].update(state)

@@ -41,7 +41,7 @@ Place = tuple[str, str, str]
 def require_steady(model: Model, arguments: Arguments) -> None:
     """Refuse a model whose Python does more than its ops show."""
     with modes.frozen(model.module) if model.frozen else ExitStack():
-        is_known = guards.signature(arguments) == guards.signature(model.example)
+        is_known = guards.input_spec(arguments) == guards.input_spec(model.example)
         if is_known and model.program.obstacle is None and model.program.holds():
             return
         obstacle = model.record(arguments, for_graph=True).obstacle
@@ -59,7 +59,7 @@ class _Facts(NamedTuple):
 def _facts(func: Any) -> _Facts:
     name = READ if func is Tensor.tolist else str(func)
     is_view = getattr(func, "is_view", False) or "_unsafe_view" in name
-    formula = flops.counter().flop_registry.get(getattr(func, "overloadpacket", None))
+    formula = flops.new_flop_counter().flop_registry.get(getattr(func, "overloadpacket", None))
     return _Facts(name, formula, not is_view)
 
 
@@ -144,7 +144,7 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
         number = None if node is None else private.autograd_node_number(node)
         if self.phase == "backward":
             return self.nodes.get(number, (("losses", "", ""), True))[0], number
-        source = sites.where(sites.current_site(None)) if self.phase == "forward" else ""
+        source = sites.source_location(sites.current_site(None)) if self.phase == "forward" else ""
         return (*self.scopes[-1], source), number
 
     def note(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -188,7 +188,7 @@ class _Readings(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operators.raw_name(func)
-        is_packed = name in recurrent.KERNELS and not isinstance(args[3], bool)
+        is_packed = name in recurrent.RNN_KERNELS and not isinstance(args[3], bool)
         if name == "tolist" or is_packed or name.endswith(("_packed_sequence", "_padded_sequence")):
             read = args[name != "tolist"]
             if isinstance(read, Tensor):
@@ -242,7 +242,7 @@ def trace(
     optimizer: Any,
 ) -> TrainingGraph:
     """`trained` has all that trains. `models` has each model by its title, with its prefix."""
-    if reason := guards.unguardable(arguments):
+    if reason := guards.why_unguardable(arguments):
         raise Unsupported(f"No training graph can be made, because {reason}.")
     known: dict[int, tuple[str, str]] = {}
     for prefix, model in reversed(list(models.values())):
@@ -294,7 +294,7 @@ def trace(
         loss=result,
         held=tracer.held,
         unreached=unreached,
-        _signature=guards.signature(arguments, strides=False),
+        _signature=guards.input_spec(arguments, strides=False),
         _settings=Settings(modules, trained, optimizer, changes, states),
         _trace_again=partial(trace, loss_of, trained=trained, models=models, optimizer=optimizer),
     )

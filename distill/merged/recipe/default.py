@@ -8,12 +8,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from distill import trees
 from distill.errors import InputError
-from distill.graph.arguments import CallArgs
-from distill.graph.modes import frozen, preserved_random_state
-from distill.graph.naming import rows
-from distill.graph.naming.names import Variable
-from distill.graph.program import values_in
-from distill.graph.recording.record import distinct_tensors
+from distill.graph import (
+    CallArgs,
+    Variable,
+    distinct_tensors,
+    frozen,
+    preserved_random_state,
+    unflattened,
+    values_in,
+)
 from distill.losses import KD, MSE, Loss, ModelLoss, Task
 from distill.matching import tokens
 from distill.matching.pairs import Proposal
@@ -41,7 +44,7 @@ _LABELS = "labels"
 
 
 def _has_a_row_for_each_token(variable: Variable) -> bool:
-    source = rows.unflattened(variable)
+    source = unflattened(variable)
     return source is not None and len(source.shape) == 3 and source.shape[1] > 1
 
 

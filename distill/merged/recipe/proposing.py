@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distill.errors import InputError, ShapeMismatch
-from distill.graph.naming.names import Variable
+from distill.graph import Variable
 from distill.losses import MSE, Loss, masks
 from distill.matching import cka, pairs, tokens
 from distill.matching.pairs import Proposal, Run

@@ -10,10 +10,7 @@ from torch import Tensor, nn
 from distill import adapters
 from distill.adapters import Adapter, Described, Heads, Needs
 from distill.errors import InputError, ShapeMismatch, VocabularyMismatch, WouldBroadcast
-from distill.graph.hooks import OUTPUT
-from distill.graph.model import Model
-from distill.graph.modes import frozen, preserved_random_state
-from distill.graph.naming.names import Variable
+from distill.graph import OUTPUT, Model, Variable, frozen, preserved_random_state
 from distill.layout import ATTENTION, UNKNOWN, Layout
 from distill.losses import AttentionMap, Loss
 from distill.matching import tokens
@@ -104,7 +101,9 @@ def _as_returned(ours: Variable, theirs: Variable) -> tuple[Variable, Variable]:
     return first, second
 
 
-def _with_strides(plan: adapters.AdapterPlan, variables: Sequence[Variable]) -> adapters.Plan:
+def _with_strides(
+    plan: adapters.AdapterPlan, variables: Sequence[Variable]
+) -> adapters.AdapterPlan:
     sides = []
     for side, variable in zip(plan.sides, variables, strict=True):
         axes = [] if side.becomes_map or side.becomes_vector else side.layout.positions

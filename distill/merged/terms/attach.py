@@ -13,9 +13,7 @@ from distill import trees
 from distill.adapters import Adapter, Selection
 from distill.adapters.mask_axes import FlatRows
 from distill.errors import InputError, ShapeMismatch
-from distill.graph.modes import frozen
-from distill.graph.naming import rows
-from distill.graph.naming.names import Variable
+from distill.graph import Variable, batch_axis_of, frozen, unflattened
 from distill.losses import OFD, Loss, MiniLM, ModelLoss
 from distill.losses.base import Sized
 from distill.losses.several import check_count
@@ -195,10 +193,10 @@ def own_copy(loss: Callable[..., Any]) -> Callable[..., Any]:
 
 def _flat_rows(student: Member, ours: Variable | None, theirs: Variable | None) -> FlatRows | None:
     """If the student's variable is `[batch * tokens, ...]`, as a router's logits are."""
-    sources = [rows.unflattened(x) if x else None for x in (ours, theirs)]
+    sources = [unflattened(x) if x else None for x in (ours, theirs)]
     if ours is None or sources[0] is None:
         return None
-    orders = [None if source is None else rows.batch_axis_of(source) for source in sources]
+    orders = [None if source is None else batch_axis_of(source) for source in sources]
     if theirs is not None and set(orders) == {0, 1} and 1 not in sources[0].shape[:2]:
         raise ShapeMismatch(
             f"The student's '{ours.name}' and '{theirs.name}' both have their batch and tokens on "

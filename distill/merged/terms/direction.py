@@ -9,11 +9,7 @@ from torch import Tensor
 
 from distill import trees
 from distill.errors import DistillError
-from distill.graph import modes
-from distill.graph.arguments import Arguments
-from distill.graph.model import Model
-from distill.graph.naming.names import Names, Variable
-from distill.graph.recording.record import distinct_tensors
+from distill.graph import Arguments, Model, Names, Variable, distinct_tensors, frozen
 from distill.merged.terms.rehearsing import rehearsal
 
 # One step has no direction, and of two, a roll is a reversal.
@@ -58,7 +54,7 @@ def _changed_positions(model: Model, variable: Variable, source: Tensor, *place:
     taps, values = model.resolve([variable.name])[0], []
     for arguments in (model.example, changed):
         example = trees.copy_tensors(arguments, lambda x: x.detach().clone())
-        with modes.frozen(model.module), rehearsal(model.module):
+        with frozen(model.module), rehearsal(model.module):
             values.append(model.run_plainly(example, taps)[1][variable.name])
     differs: Tensor = (values[0] != values[1]).movedim(variable.layout.positions[0], 0)
     return differs.flatten(1).any(1)
@@ -95,7 +91,7 @@ def with_direction(model: Model, variable: Variable) -> Variable:
 def _as_on_a_longer_example(model: Model, variable: Variable, axis: int) -> Variable:
     for example in _longer_examples(model, variable, axis):
         try:
-            with modes.frozen(model.module):
+            with frozen(model.module):
                 names = Names(model.module, model.role, model.record(example))
             names.inputs = distinct_tensors(example)
             longer = names.variable(variable.name)

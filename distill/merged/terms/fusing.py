@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distill.errors import DistillError
-from distill.graph.speedups.logits import Logits, OwnLoss
+from distill.graph import Logits, OwnLoss
 from distill.losses import CrossEntropy, ModelLoss, Tally, Task, chunked, masks
 from distill.merged.terms.links import Link
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from distill.graph.modes import all_modules, numbers_of, preserved_random_state
+from distill.graph import all_modules, numbers_of, preserved_random_state
 
 
 @contextmanager

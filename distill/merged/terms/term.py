@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.errors import DistillError, InputError, NameClash
-from distill.graph.speedups.deferred import computed
-from distill.graph.speedups.logits import Logits
+from distill.graph import Logits, computed
 from distill.losses import Loss, Tally
 from distill.merged.result import Result, Waiting
 from distill.merged.terms.balance import Balance, squares

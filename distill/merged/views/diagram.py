@@ -10,8 +10,7 @@ from pathlib import Path
 
 from distill.errors import InputError, MissingPackage
 from distill.files import write_text
-from distill.graph.hooks import OUTPUT
-from distill.graph.program import Mark, ModuleCall, Op, Value, values_in
+from distill.graph import OUTPUT, Mark, ModuleCall, Op, Value, values_in
 from distill.merged.members import Member, Members
 from distill.merged.terms.term import Term
 from distill.merged.views import outline, show

@@ -6,9 +6,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from distill.graph.describe import described, sized
-from distill.graph.naming.names import Variable
-from distill.graph.program import Block, ModuleCall, values_in
+from distill.graph import Block, ModuleCall, Variable, described, sized, values_in
 from distill.merged.members import Member
 
 # A run of repeats may have this many members in each.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from distill.errors import InputError
-from distill.graph.naming.names import Variable
+from distill.graph import Variable
 from distill.merged.terms.term import Term
 
 if TYPE_CHECKING:

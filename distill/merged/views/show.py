@@ -8,9 +8,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from distill.errors import InputError, UnknownVariable, nearest
-from distill.graph.describe import arguments_described, described, placement_of
-from distill.graph.passes.drop_dead_ops import drop_dead_ops
-from distill.graph.program import Op
+from distill.graph import Op, arguments_described, described, drop_dead_ops, placement_of
 from distill.merged.members import Member, Members
 from distill.merged.terms.links import Link
 from distill.merged.terms.term import Term

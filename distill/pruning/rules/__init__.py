@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from distill.graph import operators
-from distill.graph.program import Body, Op, Value, values_in
+from distill.graph import Body, Op, Value, is_stock, reads_a_size, values_in
 from distill.pruning.rules import attention, indexing, layers, pointwise, recurrent, shapes
 from distill.pruning.tracking import NoRule, Tracking
 
@@ -52,7 +51,7 @@ def _follow(t: Tracking, op: Op) -> None:
     t.begin(op)
     rule = _RULES.get(op.name) or pointwise.rule_by_tag(op.name)
     try:
-        if rule is None or not operators.is_stock(op.target):
+        if rule is None or not is_stock(op.target):
             raise NoRule
         rule(t)
     except NoRule:
@@ -65,7 +64,7 @@ def _follow(t: Tracking, op: Op) -> None:
 
 def follow(t: Tracking, body: Body) -> None:
     for step in body.steps:
-        if isinstance(step, Op) and not operators.reads_a_size(step.target):
+        if isinstance(step, Op) and not reads_a_size(step.target):
             _follow(t, step)
 
 
@@ -74,7 +73,7 @@ def used_values(body: Body, results: Iterable[Value]) -> set[Value]:
     used = set(results)
     for op in reversed([step for step in body.steps if isinstance(step, Op)]):
         matters = op.writes or not op.results or not used.isdisjoint(op.results)
-        if matters and not operators.reads_a_size(op.target):
+        if matters and not reads_a_size(op.target):
             used.update(op.reads)
             for inner in op.bodies:
                 used |= used_values(inner, values_in(inner.outputs))

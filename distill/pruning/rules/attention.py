@@ -1,6 +1,6 @@
 """Fused attention. Whole heads go, since the scale of the scores depends on a head's width."""
 
-from distill.graph.ops import attention
+from distill.graph import ATTENTION_PARTS, FUSED_ATTENTION, STOCK_ATTENTION, attention_arguments
 from distill.pruning.channels import Axis, Role
 from distill.pruning.tracking import Count, Layer, NoRule, Tracking
 
@@ -14,8 +14,8 @@ def _parts(t: Tracking, heads: Axis, widths: list[Axis]) -> None:
 
 
 def fused(t: Tracking) -> None:
-    given = attention.named_arguments(t.op.name, t.op.args, t.op.kwargs)
-    query, key, value = (t.axes(given[name]) for name in attention.PARTS[:3])
+    given = attention_arguments(t.op.name, t.op.args, t.op.kwargs)
+    query, key, value = (t.axes(given[name]) for name in ATTENTION_PARTS[:3])
     t.freeze([query[-2], key[-2], value[-2]], "attends over them")
     t.freeze([query[-1], key[-1]])
     shared = t.broadcast(key[:-2], value[:-2])
@@ -37,10 +37,10 @@ def fused(t: Tracking) -> None:
 
 def stock(t: Tracking) -> None:
     """`nn.MultiheadAttention`, whose heads together must be as wide as its input."""
-    given = attention.named_arguments(t.op.name, t.op.args, t.op.kwargs)
+    given = attention_arguments(t.op.name, t.op.args, t.op.kwargs)
     if any(given.get(name) is not None for name in ("static_k", "static_v")):
         raise NoRule
-    inputs = [given[name] for name in attention.PARTS[:3]]
+    inputs = [given[name] for name in ATTENTION_PARTS[:3]]
     width, count = t.axes(inputs[0])[-1], int(given["num_heads"])
     heads = t.made(given["num_heads"], count)
     t.channels.mark(heads, Role.HEADS)
@@ -80,4 +80,4 @@ def stock(t: Tracking) -> None:
     _parts(t, heads, [inner] * 3)
 
 
-RULES = {attention.FUSED: fused, attention.STOCK: stock}
+RULES = {FUSED_ATTENTION: fused, STOCK_ATTENTION: stock}

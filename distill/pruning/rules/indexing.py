@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from distill.graph.program import Value
-from distill.graph.sizes import Formula, Size
+from distill.graph import Formula, Size, Value
 from distill.pruning.channels import Axis
 from distill.pruning.tracking import Count, NoRule, Tracking
 

@@ -3,7 +3,7 @@
 import string
 from collections.abc import Sequence
 
-from distill.graph.program import Value
+from distill.graph import Value
 from distill.pruning.channels import Axis, Role
 from distill.pruning.tracking import NoRule, Tracking
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from distill.graph import operators
-from distill.graph.program import Value
+from distill.graph import Value, is_pointwise
 from distill.pruning.channels import Role
 from distill.pruning.tracking import NoRule, Tracking
 
@@ -14,7 +13,7 @@ def pointwise(t: Tracking) -> None:
 
 
 def rule_by_tag(name: str) -> Callable[[Tracking], None] | None:
-    return pointwise if operators.is_pointwise(name) else None
+    return pointwise if is_pointwise(name) else None
 
 
 def add(t: Tracking) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from distill.graph.program import Value, values_in
+from distill.graph import Value, values_in
 from distill.pruning.channels import Axis, Role
 from distill.pruning.tracking import Count, Layer, Tracking
 

@@ -7,7 +7,7 @@ from operator import mul
 import torch
 
 from distill import trees
-from distill.graph.sizes import Size
+from distill.graph import Size
 from distill.pruning.channels import Axis
 from distill.pruning.tracking import NoRule, Tracking
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from distill.graph.program import Value
+from distill.graph import Value
 from distill.store.separation.operands import Operands, Padding
 from distill.store.separation.padding import Mask, is_set, is_very_negative, is_zero
 from distill.store.separation.shapes import (

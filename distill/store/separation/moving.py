@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from distill import trees
-from distill.graph.program import Value, values_in
+from distill.graph import Value, values_in
 from distill.store.separation.operands import Operands
 from distill.store.separation.shapes import (
     BATCH,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from distill.graph.program import Op, Value
+from distill.graph import Op, Value
 from distill.store.separation.padding import Mask
 from distill.store.separation.shapes import Shape, Sizes, is_plain, require
 

@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from distill.graph.program import Value
+from distill.graph import Value
 from distill.store.separation.shapes import BATCH, TOKENS, Shape
 
 

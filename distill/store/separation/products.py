@@ -2,8 +2,14 @@
 
 import torch
 
-from distill.graph.ops import attention
-from distill.graph.program import Value, values_in
+from distill.graph import (
+    ATTENTION_MAP,
+    FUSED_ATTENTION,
+    STOCK_ATTENTION,
+    Value,
+    attention_arguments,
+    values_in,
+)
 from distill.store.separation.computing import require_zero_padding
 from distill.store.separation.operands import Operands
 from distill.store.separation.padding import Mask, is_set, is_very_negative, is_zero
@@ -72,7 +78,7 @@ def _parts(call: Operands, samples: Axis, queries: Axis, keys: Axis) -> list[Sha
     """Of the variables that are computed beside the kernel."""
     shapes: list[Shape] = []
     for part, value in call.op.parts.items():
-        if part == attention.MAP:
+        if part == ATTENTION_MAP:
             shapes.append((samples, *plain(value.shape[1:2]), queries, keys))
         else:
             shapes.append((samples, queries if part == "query" else keys, *plain(value.shape[2:])))
@@ -80,7 +86,7 @@ def _parts(call: Operands, samples: Axis, queries: Axis, keys: Axis) -> list[Sha
 
 
 def fused_attention(call: Operands) -> list[Shape]:
-    given = attention.named_arguments(attention.FUSED, call.op.args, call.op.kwargs)
+    given = attention_arguments(FUSED_ATTENTION, call.op.args, call.op.kwargs)
     query, key, value = (call.shape(given[name]) for name in ("query", "key", "value"))
     require(key[:-1] == value[:-1] and is_plain([query[-1], value[-1]]))
     if given.get("enable_gqa"):
@@ -99,7 +105,7 @@ def fused_attention(call: Operands) -> list[Shape]:
 
 def stock_attention(call: Operands) -> list[Shape | None]:
     """That of `nn.MultiheadAttention`, whose operands are `[tokens, batch, width]`."""
-    given = attention.named_arguments(attention.STOCK, call.op.args, call.op.kwargs)
+    given = attention_arguments(STOCK_ATTENTION, call.op.args, call.op.kwargs)
     query, key, value = (call.shape(given.pop(name)) for name in ("query", "key", "value"))
     require(len(query) == 3 and key[:2] == value[:2] and query[1] == key[1])
     require(is_plain([query[2], key[2], value[2]]))

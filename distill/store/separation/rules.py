@@ -1,8 +1,6 @@
 """The ops that are known to keep samples apart. Any other is taken to mix them."""
 
-from distill.graph import operators
-from distill.graph.ops import attention, recurrent
-from distill.graph.program import Op
+from distill.graph import FUSED_ATTENTION, RNN_KERNELS, STOCK_ATTENTION, Op, is_pointwise
 from distill.store.separation import computing, moving, products
 from distill.store.separation.computing import Rule, along, on_last
 
@@ -50,12 +48,12 @@ _BY_NAMES: dict[str, Rule] = {
     "linear": computing.linear,
     "embedding": computing.embedding,
     "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell": computing.cell,
-    " ".join(recurrent.KERNELS): computing.recurrent,
+    " ".join(RNN_KERNELS): computing.recurrent,
     "matmul mm bmm": products.matmul,
     "addmm baddbmm": products.added_product,
     "einsum": products.einsum,
-    attention.FUSED: products.fused_attention,
-    attention.STOCK: products.stock_attention,
+    FUSED_ATTENTION: products.fused_attention,
+    STOCK_ATTENTION: products.stock_attention,
 }
 _RULES = {name: rule for names, rule in _BY_NAMES.items() for name in names.split()}
 
@@ -66,4 +64,4 @@ def rule_for(op: Op) -> Rule | None:
         return None
     if op.name == "flip" and len(op.args) < 3:
         return along(1, name="dims")
-    return _RULES.get(op.name, computing.pointwise if operators.is_pointwise(op.name) else None)
+    return _RULES.get(op.name, computing.pointwise if is_pointwise(op.name) else None)

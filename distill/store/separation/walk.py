@@ -9,9 +9,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from distill.graph.passes.drop_dead_ops import KeptOps
-from distill.graph.passes.fingerprint import Fingerprint
-from distill.graph.program import Mark, Op, Program, Value
+from distill.graph import Fingerprint, KeptOps, Mark, Op, Program, Value
 from distill.store.separation.operands import Operands, Padding
 from distill.store.separation.padding import Condition, Mask
 from distill.store.separation.rules import rule_for

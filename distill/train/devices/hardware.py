@@ -12,7 +12,7 @@ from torch import Tensor
 
 from distill import trees
 from distill.errors import ConfigError
-from distill.graph.passes.fold_weights import channels_last
+from distill.graph import channels_last
 from distill.train.settings import TrainerSettings
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.data.samples import Batch
-from distill.graph import attributes, modes
+from distill.graph import has_bfloat16, in_mode, preserved_random_state, runnable_copy
 from distill.models.costs import parameter_count
 from distill.train.devices.hardware import Hardware
 from distill.train.routing import Route
@@ -27,13 +27,13 @@ _LONG = 5_000
 
 def _runs(model: nn.Module, role: str, example: Batch, hardware: Hardware) -> bool:
     """Whether a copy gives finite outputs, and as the student a gradient, with these choices."""
-    model, trains = attributes.runnable(model), role == "student"
+    model, trains = runnable_copy(model), role == "student"
     batch = hardware.moved({key: value[:2] for key, value in example.items()})
     args, keywords = Route(model, batch, role)(batch)
     try:
         with (
-            modes.preserved_random_state(),
-            modes.in_mode(model, trains),
+            preserved_random_state(),
+            in_mode(model, trains),
             torch.set_grad_enabled(trains),
         ):
             with hardware.autocast():
@@ -68,7 +68,7 @@ def tuned(
         and size >= _LARGE
         and is_plain
         and not is_recurrent
-        and modes.has_bfloat16(device)
+        and has_bfloat16(device)
     ):
         hardware = tried(dtype=torch.bfloat16)
     kernels = sum(parameter_count(x) for x in layers if isinstance(x, nn.Conv2d))

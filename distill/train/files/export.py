@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from distill.data.samples import Batch
 from distill.errors import DistillError, ExportError, MissingPackage
-from distill.graph.private import rnns_exportable_at_any_length
+from distill.graph import rnns_exportable_at_any_length
 from distill.models.weights import load_weights, save_weights
 from distill.optional import require
 from distill.train.routing import Route, main_output

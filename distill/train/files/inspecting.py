@@ -7,7 +7,7 @@ import torch
 
 from distill.errors import InputError, MissingPackage, Unsupported, WriteError
 from distill.files import write_text
-from distill.graph.modes import frozen, in_mode, preserved_random_state
+from distill.graph import frozen, in_mode, preserved_random_state
 from distill.train.cast import Cast, Script
 
 _MOST_NAMED = 12

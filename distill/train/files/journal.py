@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 from tqdm import tqdm
 
-from distill.graph.naming.names import Variable
+from distill.graph import Variable
 from distill.merged.views import pictures
 
 if TYPE_CHECKING:
