@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.batch import IGNORED
 from distill.data.seeds import Draws
 from distill.errors import InputError
 from distill.schedules import is_number
 
-IGNORED = -100
 _WIDEST_ASPECT = 4 / 3
 
 

@@ -13,13 +13,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from distill import trees
+from distill.batch import Batch
 from distill.data.preprocess import Preprocess
-from distill.data.samples import Batch, are_ragged
 from distill.data.seeds import seed_everything
 from distill.data.splits import Splits, where
 from distill.data.views import Views, checked_sample
 from distill.errors import DataError, DistillError
 from distill.graph import preserved_random_state
+from distill.tasks.collation import are_ragged
 
 # Samples are sorted by length within this many batches, which keeps the order random enough.
 _WINDOW = 50

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from distill.data.augment import IGNORED
+from distill.batch import IGNORED, LABELS, Batch
 from distill.data.labels import plain
 from distill.data.preprocess import Tokens
 from distill.data.rows import lines_of, rows_of
-from distill.data.samples import LABELS, Batch
 from distill.data.splits import Splits, read_splits
 from distill.data.spool import Spool
 from distill.errors import DataError, InputError

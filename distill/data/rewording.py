@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from distill.data.augment import IGNORED
+from distill.batch import IGNORED, INPUT, LABELS, Batch
 from distill.data.batches import is_stream
-from distill.data.samples import INPUT, LABELS, Batch, as_sample
+from distill.data.samples import as_sample
 from distill.data.splits import Splits
 from distill.data.spool import Spool
 from distill.errors import InputError

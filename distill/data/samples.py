@@ -1,20 +1,14 @@
-"""From samples in any form to one batch: a dict of tensors, padded where lengths differ."""
+"""From a sample in any form to a dict of tensors."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from distill.data.augment import IGNORED
+from distill.batch import INPUT, LABELS, Batch
 from distill.errors import DataError
-
-# The student's first argument, by position; the labels; and each sample's place in its data set.
-INPUT, LABELS, INDEX = "input", "labels", "sample_index"
-Batch = dict[str, Any]
 
 
 def _is_picture(value: Any) -> bool:
@@ -53,61 +47,6 @@ def as_sample(given: Any) -> Batch:
         first = parts[0] if isinstance(parts[0], Mapping) else {INPUT: parts[0]}
         given = {**first, **dict(zip([LABELS], parts[1:], strict=False))}
     return {key: _value(key, value) for key, value in given.items() if value is not None}
-
-
-def _differ_in_length(values: Sequence[Tensor]) -> bool:
-    lengths = {value.shape[:1] for value in values}
-    # Grey images beside colour ones are no sequences. Padded, they would turn red.
-    are_images = values[0].ndim == 3 and lengths <= {(1,), (3,)}
-    return len(lengths) > 1 and not are_images
-
-
-def are_ragged(samples: Sequence[Batch]) -> bool:
-    keys = [key for key, value in samples[0].items() if isinstance(value, Tensor) and value.ndim]
-    return any(
-        _differ_in_length([x[key] for x in samples if isinstance(x.get(key), Tensor)])
-        for key in keys
-    )
-
-
-def _stacked(key: str, values: list[Tensor], padded: bool, where: Callable[[int], str]) -> Tensor:
-    shapes = [list(x.shape[1:] if padded else x.shape) for x in values]
-    if any(shape != shapes[0] for shape in shapes):
-        usual = list(Counter(map(tuple, shapes)).most_common(1)[0][0])
-        odd = next(index for index, shape in enumerate(shapes) if shape != usual)
-        raise DataError(
-            f"In {where(odd)}, '{key}' has the shape {list(values[odd].shape)}, unlike the other "
-            "samples. Give them one size and one number of channels; or, if they are sequences, "
-            "give Splits(padded=True)."
-        )
-    if padded and values[0].ndim:
-        ignored = key == LABELS and not values[0].is_floating_point()
-        return pad_sequence(
-            [x.long() for x in values] if ignored else values, True, IGNORED * ignored
-        )
-    return torch.stack(values)
-
-
-def collate(samples: Sequence[Batch], padded: bool, where: Callable[[int], str]) -> Batch:
-    """What is no tensor, such as text or a detector's targets, stays a list."""
-    for index, sample in enumerate(samples):
-        if sample.keys() != samples[0].keys():
-            raise DataError(
-                f"{where(index)} has {list(sample)}, but {where(0)} has {list(samples[0])}."
-            )
-    batch: Batch = {}
-    for key in samples[0]:
-        values = [sample[key] for sample in samples]
-        are_tensors = all(isinstance(value, Tensor) for value in values)
-        batch[key] = _stacked(key, values, padded, where) if are_tensors else values
-    first = "input_ids" if "input_ids" in batch else INPUT if INPUT in batch else next(iter(batch))
-    if padded and isinstance(batch[first], Tensor) and batch[first].ndim > 1:
-        lengths = torch.tensor([len(sample[first]) for sample in samples])
-        mask = torch.arange(batch[first].shape[1]) < lengths.unsqueeze(1)
-        batch.setdefault(
-            *(("attention_mask", mask.long()) if first == "input_ids" else ("mask", mask))
-        )
-    return batch
 
 
 def check_finite(batch: Batch, where: Callable[[int], str]) -> None:

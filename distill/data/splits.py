@@ -9,8 +9,7 @@ from torch.utils.data import DataLoader
 
 from distill.data.augment import Augment
 from distill.errors import DataError, InputError
-
-TASKS = ("auto", "classes", "binary", "regression", "language_model")
+from distill.tasks import BaseTask, as_task
 
 
 @dataclass(frozen=True)
@@ -27,18 +26,19 @@ class Splits:
     augment: Augment | None = None
     # The names of the classes, or their number. Mixing samples needs it.
     classes: Sequence[str] | int | None = None
-    # What the labels are. A language model's labels are its own next tokens.
-    task: str = "auto"
+    # What the models are trained to do: a task's name, or a task object.
+    task: str | BaseTask = "auto"
     # Whether samples differ in length, and so get a mask. By default the first few tell.
     padded: bool | None = None
     # For samples that are token ids: the tokeniser that made them.
     tokenizer: Any = None
     # The label that marks what has none, such as 255 on the pixels of VOC and Cityscapes.
     void: int | None = None
+    # What a reader wants said before training, such as which files it skipped.
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.task not in TASKS:
-            raise InputError(f"task is one of {', '.join(TASKS)}, not {self.task!r}.")
+        as_task(self.task)
         if self.void is not None and type(self.void) is not int:
             raise InputError(f"void is a label's number, not {self.void!r}.")
         for name in ("train", "test", "validation"):

@@ -11,16 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from distill.data.augment import IGNORED
+from distill.batch import IGNORED, INDEX, INPUT, LABELS, TEACHER, Batch
 from distill.data.preprocess import Preprocess
-from distill.data.samples import INDEX, INPUT, LABELS, Batch, as_sample, check_finite, collate
+from distill.data.samples import as_sample, check_finite
 from distill.data.seeds import Draws, mixed, seed_everything
 from distill.data.splits import Splits, where
 from distill.errors import DataError, DistillError, InputError
 from distill.graph import preserved_random_state
-
-# What the teacher's own form of an input is called in a batch.
-TEACHER = "teacher_"
+from distill.tasks import as_task
+from distill.tasks.collation import SampleError
 
 
 def checked_sample(load: Callable[[], Any], place: Callable[[], str]) -> Batch:
@@ -67,7 +66,11 @@ class Views:
             rows = torch.from_numpy(indices)
             batch = dict(zip((INPUT, LABELS), (x[rows] for x in samples.tensors), strict=False))
         else:
-            batch = collate(loaded or self.load(samples, epoch, indices), self.padded, place)
+            try:
+                loaded = loaded or self.load(samples, epoch, indices)
+                batch = as_task(self.data.task).collate(loaded, self.padded)
+            except SampleError as error:
+                raise DataError(f"In {place(error.row)}, {error}") from None
         check_finite(batch, place)
         labels, void = batch.get(LABELS), self.data.void
         if void is not None and isinstance(labels, Tensor) and not labels.is_floating_point():
@@ -131,10 +134,5 @@ class Views:
             batch[TEACHER + INPUT] = raw
         if isinstance(raw, list) and self.student is None and isinstance(raw[0], str | tuple):
             raise InputError("Text needs a tokeniser. Give student.preprocess={tokenizer: NAME}.")
-        if self.data.task == "language_model" and LABELS not in batch:
-            ids = batch["input_ids"] if "input_ids" in batch else batch[INPUT]
-            mask = batch.get("attention_mask", batch.get("mask"))
-            batch[LABELS] = (
-                ids.long() if mask is None else ids.long().masked_fill(mask == 0, IGNORED)
-            )
+        batch = as_task(self.data.task).add_labels(batch)
         return batch | {INDEX: torch.from_numpy(np.asarray(indices))}

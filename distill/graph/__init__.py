@@ -3,7 +3,6 @@
 The rest of the package imports only the names below. Every use of PyTorch's private API is inside.
 """
 
-from distill.graph.arguments import Arguments, CallArgs, as_arguments, like_example
 from distill.graph.attributes import (
     AnyModule,
     cast_copy,
@@ -126,12 +125,10 @@ __all__ = [
     "RNN_KERNELS",
     "STOCK_ATTENTION",
     "AnyModule",
-    "Arguments",
     "Attribute",
     "Block",
     "BlockKind",
     "Body",
-    "CallArgs",
     "Condition",
     "Dimension",
     "Fingerprint",
@@ -165,7 +162,6 @@ __all__ = [
     "after_call",
     "all_modules",
     "arguments_described",
-    "as_arguments",
     "attention_arguments",
     "autocast_state",
     "batch_axis_of",
@@ -207,7 +203,6 @@ __all__ = [
     "is_pointwise",
     "is_stock",
     "leaves_of",
-    "like_example",
     "map_inputs",
     "may_skip_layers",
     "microseconds",

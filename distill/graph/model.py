@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import DistillError, RecordingError, Unsupported
 from distill.graph import examples, hooks, modes, private
-from distill.graph.arguments import Arguments
 from distill.graph.describe import arguments_described
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import DistillError
 from distill.graph import hooks, modes
-from distill.graph.arguments import Arguments
 from distill.graph.model import Model
 from distill.graph.naming.taps import Tap, combine
 from distill.graph.passes.find_heads import Found, find_head

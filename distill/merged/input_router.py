@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from distill.arguments import Arguments
 from distill.errors import InputError, nearest
-from distill.graph import Arguments
-from distill.merged.inputs import Inputs, Signature, name_inputs, student_arguments, teachers_own
+from distill.merged.inputs import Inputs, name_inputs, student_arguments, teachers_own
 from distill.merged.members import Members
 from distill.merged.terms.term import Term
+from distill.routing import Signature
 
 
 class InputRouter:

@@ -1,58 +1,18 @@
 """Route the inputs of a call to the student, and to each teacher."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import nn
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import InputError, nearest
-from distill.graph import Arguments
+from distill.routing import Signature
 
 Source = str | Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Signature:
-    """The arguments that a `forward` or a function declares."""
-
-    positional: tuple[str, ...]
-    names: tuple[str, ...]
-    required: frozenset[str]
-    positional_only: int = 0
-    more_args: bool = False
-    more_keywords: bool = False
-
-    @classmethod
-    def of(cls, function: Any) -> "Signature":
-        if isinstance(function, nn.Module):
-            function = getattr(function, "_orig_mod", function).forward
-        if isinstance(function, torch.ScriptMethod):
-            arguments = function.schema.arguments[1:]
-            names = tuple(item.name for item in arguments)
-            return cls(
-                names, names, frozenset(x.name for x in arguments if not x.has_default_value())
-            )
-        try:
-            found = inspect.signature(function).parameters.values()
-        except ValueError:  # written in C
-            return cls(("input",), ("input",), frozenset({"input"}), positional_only=1)
-        kinds = [item.kind for item in found]
-        named = [
-            x for x in found if x.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-        ]
-        return cls(
-            positional=tuple(x.name for x in named if x.kind is not Parameter.KEYWORD_ONLY),
-            names=tuple(x.name for x in named),
-            required=frozenset(x.name for x in named if x.default is Parameter.empty),
-            positional_only=kinds.count(Parameter.POSITIONAL_ONLY),
-            more_args=Parameter.VAR_POSITIONAL in kinds,
-            more_keywords=Parameter.VAR_KEYWORD in kinds,
-        )
 
 
 @dataclass(frozen=True)

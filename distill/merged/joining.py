@@ -8,22 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
+from distill.arguments import Arguments, as_arguments
 from distill.errors import DistillError, InputError, NameClash
-from distill.graph import Arguments, Model, Speedups, Teacher, as_arguments, preserved_random_state
+from distill.graph import Model, Speedups, Teacher, preserved_random_state
 from distill.merged.input_router import InputRouter
-from distill.merged.inputs import (
-    Feed,
-    Inputs,
-    Signature,
-    Source,
-    name_inputs,
-    student_arguments,
-    teachers_own,
-)
+from distill.merged.inputs import Feed, Inputs, Source, name_inputs, student_arguments, teachers_own
 from distill.merged.members import Member, Members
 from distill.merged.module import Merged
 from distill.pruning.origins import origins_for
 from distill.pruning.plan import Plan
+from distill.routing import Signature
 
 
 def merge(

@@ -25,8 +25,8 @@ from distill.matching.patterns import is_pattern
 from distill.merged import steps
 from distill.merged.input_router import InputRouter
 from distill.merged.members import BlockInfo, Members
-from distill.merged.recipe.default import Recipe
 from distill.merged.recipe.listing import Pairs
+from distill.merged.recipe.matcher import Recipe
 from distill.merged.result import Result
 from distill.merged.running import Runner
 from distill.merged.terms import attach, optimizers
@@ -38,6 +38,7 @@ from distill.merged.views import pictures, show
 from distill.merged.views.diagram import Diagram
 from distill.schedules import Setting, is_number, value_at
 from distill.store import Form, Store
+from distill.tasks import BaseTask
 
 if TYPE_CHECKING:
     from distill.figures import Figure
@@ -272,7 +273,7 @@ class Merged(nn.Module):
         target: str | None = None,
         mask: str | None = None,
         *,
-        task: str = "auto",
+        task: str | BaseTask = "auto",
         batches: Any = None,
         teacher_weights: Mapping[str, float] | None = None,
     ) -> Pairs:
@@ -283,7 +284,8 @@ class Merged(nn.Module):
         Args:
             target: The keyword that holds the labels, if there are any.
             mask: The keyword that marks padding. `attention_mask` in the example is found itself.
-            task: "classes", "binary" or "regression", where the labels do not make that plain.
+            task: "classes", "binary", "regression", "language_model" or a task object, where the
+                labels do not make that plain.
             batches: As for `match`.
             teacher_weights: Each teacher's part, by its key. By default they are equal.
         """

@@ -10,16 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import NonFiniteLoss
-from distill.graph import (
-    Arguments,
-    Logits,
-    Model,
-    Teacher,
-    first_non_finite,
-    forked_stream,
-    user_hook,
-)
+from distill.graph import Logits, Model, Teacher, first_non_finite, forked_stream, user_hook
 from distill.merged import sharing
 from distill.merged.inputs import Inputs
 from distill.merged.members import Member, Members

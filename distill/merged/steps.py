@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from distill.arguments import Arguments
 from distill.errors import InputError
 from distill.graph import (
-    Arguments,
     Model,
     Speedups,
     Teacher,

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import fx
 
+from distill.arguments import Arguments
 from distill.errors import InputError
 from distill.graph import (
     OUTPUT,
-    Arguments,
     GraphBuilder,
     check_inputs,
     export_model,
@@ -19,9 +19,10 @@ from distill.graph import (
     invoke,
     preserved_random_state,
 )
-from distill.merged.inputs import Inputs, Signature, student_arguments
+from distill.merged.inputs import Inputs, student_arguments
 from distill.merged.members import Members
 from distill.merged.terms.term import Terms
+from distill.routing import Signature
 
 
 def _route(feed: Any, like: Inputs, values: dict[str, Any]) -> Arguments:

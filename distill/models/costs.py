@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from distill import trees
-from distill.graph import Arguments, frozen, new_flop_counter, preserved_random_state
+from distill.arguments import Arguments
+from distill.graph import frozen, new_flop_counter, preserved_random_state
 
 _SECONDS, _MOST_RUNS = 0.3, 50
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import InputError, Unsupported
 from distill.graph import (
     OUTPUT,
-    Arguments,
     Attribute,
     Condition,
     Dimension,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from distill.arguments import as_arguments
 from distill.errors import InputError
-from distill.graph import as_arguments
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget
 from distill.pruning.depth import Wanted

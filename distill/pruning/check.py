@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.graph import (
-    Arguments,
     Interception,
     Op,
     Size,

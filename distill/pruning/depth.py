@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from distill.arguments import Arguments
 from distill.errors import InputError, Unsupported, nearest
-from distill.graph import Arguments, runnable_copy, seeded_draws
+from distill.graph import runnable_copy, seeded_draws
 from distill.pruning.amounts import check_ratio
 from distill.pruning.check import MISFITS, TOLERANCE, Trace, first_difference, trace_of
 from distill.pruning.layer_counts import renumbered

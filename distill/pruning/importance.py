@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from distill import trees
+from distill.arguments import like_example
 from distill.errors import InputError
 from distill.graph import (
     Interception,
     Op,
     frozen,
     in_mode,
-    like_example,
     map_inputs,
     preserved_random_state,
     runnable_copy,

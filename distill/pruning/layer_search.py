@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from distill.graph import Arguments, Program, frozen
+from distill.arguments import Arguments
+from distill.graph import Program, frozen
 from distill.models.costs import parameter_count
 from distill.pruning.importance import on_device
 from distill.pruning.layer_trials import LayerTrials

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import InputError
 from distill.graph import (
-    Arguments,
     Interception,
     Mark,
     Op,

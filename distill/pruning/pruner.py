@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from distill.arguments import Arguments, as_arguments, like_example
 from distill.errors import InputError, NothingToPrune, PruningMismatch, nearest
-from distill.graph import Arguments, as_arguments, copied_inputs, like_example, runnable_copy
+from distill.graph import copied_inputs, runnable_copy
 from distill.models import costs
 from distill.pruning import amounts, huggingface, naming
 from distill.pruning.amounts import Budget, Costs

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from distill import trees
-from distill.graph import Arguments, Interception, copied_inputs, runnable_copy
+from distill.arguments import Arguments
+from distill.graph import Interception, copied_inputs, runnable_copy
 from distill.pruning import huggingface
 from distill.pruning.analysis import results_in
 from distill.pruning.check import Trace, first_difference, sample

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import DistillError, RecordingError
 from distill.graph import (
     PINNED_DRAWS,
-    Arguments,
     Interception,
     Op,
     PinnedDraws,

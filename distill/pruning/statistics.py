@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distill.graph import Arguments, before_call, in_mode, preserved_random_state
+from distill.arguments import Arguments
+from distill.graph import before_call, in_mode, preserved_random_state
 from distill.pruning.importance import on_device
 from distill.pruning.runs import BATCH_NORMS
 

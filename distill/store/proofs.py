@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from distill.arguments import Arguments
 from distill.graph import (
-    Arguments,
     InputSpec,
     Op,
     Program,

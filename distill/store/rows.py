@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 
 from distill import trees
-from distill.graph import Arguments
+from distill.arguments import Arguments
 from distill.store.separation import BATCH, TOKENS, Shape, Sizes
 
 Values = dict[str, Tensor]

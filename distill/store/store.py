@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from distill.arguments import Arguments
 from distill.errors import DistillError, InputError
 from distill.graph import (
-    Arguments,
     Logits,
     Teacher,
     Thresholds,

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from distill.batch import LABELS
 from distill.data.batches import Batches
-from distill.data.samples import LABELS
 from distill.errors import AmbiguousAxes, ConfigError, DistillError
 from distill.merged import Merged
 from distill.merged.recipe.listing import from_yaml
+from distill.tasks import as_task
 from distill.train.programs import Distilled
 
 
@@ -50,7 +51,7 @@ def _default(program: Distilled, batches: Batches, given: Mapping[str, Any]) -> 
     if task == "auto":
         # A Hugging Face model's own loss would take mixed labels for several labels a sample.
         mixes = batches.data.augment is not None and batches.data.augment.mixes
-        task = "classes" if mixes and batches.data.class_count else batches.data.task
+        task = "classes" if mixes and batches.data.class_count else as_task(batches.data.task)
     calls = [program.call(batch) for batch in examples] if given.get("batches") else None
     pairs = program.merged.add_default_losses(
         None if target == LABELS and LABELS not in examples[0] else target,

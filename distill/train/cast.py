@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
-from distill.data.samples import LABELS, Batch
+from distill.batch import LABELS, Batch
 from distill.data.seeds import seed_everything
 from distill.errors import ConfigError
 from distill.graph import Speedups, frozen, preserved_random_state
@@ -15,6 +15,7 @@ from distill.merged import Merged
 from distill.merged.terms.splitting import check_splittable
 from distill.models import costs
 from distill.pruning import Plan
+from distill.tasks import as_task
 from distill.train import sampling
 from distill.train.attaching import Losses, attach
 from distill.train.devices.hardware import DTYPES, usable
@@ -45,7 +46,9 @@ class Script:
         return sum(steps for _, steps in self.stages.values())
 
     def supervised(self, model: nn.Module, role: str) -> Supervised:
-        return Supervised(model, Route(model, self.example, role), self.setup.batches.data.task)
+        return Supervised(
+            model, Route(model, self.example, role), as_task(self.setup.batches.data.task).name
+        )
 
 
 class Cast:
@@ -90,7 +93,7 @@ class Cast:
             raise ConfigError("trainer.patience and trainer.monitor need validation data.")
         if settings.on_policy:
             is_sharded = settings.strategy == "fsdp" and setup.ranks.grouped
-            sampling.check(self.student, example, data.task, is_sharded)
+            sampling.check(self.student, example, as_task(data.task).name, is_sharded)
         if (
             settings.store not in (AUTO, NONE)
             and not Path(settings.store).expanduser().parent.is_dir()
@@ -109,7 +112,7 @@ class Cast:
                 output = program.result(example).output
                 teachers = program.teachers_output(example)
             if data.validation is not None or data.test is not None:
-                tallies = Tallies(data.task, script.metrics)
+                tallies = Tallies(as_task(data.task).name, script.metrics)
                 tallies.update(output, teachers, example, counts=True)
                 if scores := tallies.result([tallies.plain()]):
                     setup.gain(scores)

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.data.augment import IGNORED
-from distill.data.samples import LABELS, Batch
+from distill.batch import IGNORED, LABELS, Batch, main_output
 from distill.errors import DataError, InputError
 from distill.losses import Task
-from distill.train.routing import main_output
 
 # Takes a model's output and the batch; gives a value for each sample, or their mean.
 Metric = Callable[[Any, Batch], Any]

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from distill.errors import ConfigError, nearest
+from distill.errors import ConfigError
+from distill.patterns import select
 from distill.train.devices.ranks import laid_out_like
 from distill.train.settings import TrainerSettings
 
@@ -27,28 +27,12 @@ def default_optimizer(parameters: Any) -> Optimizer:
     return torch.optim.AdamW(parameters, lr=1e-3, fused=True)
 
 
-def matching(patterns: Sequence[str], names: Sequence[str], what: str) -> set[str]:
-    """The names that a pattern fits, or that lie within a module that it fits."""
-    found = set()
-    for pattern in patterns:
-        own = {
-            x
-            for x in names
-            if x == pattern or fnmatchcase(x, pattern) or fnmatchcase(x, pattern + ".*")
-        }
-        if not own:
-            near = ", ".join(nearest(pattern, names))
-            raise ConfigError(f"'{pattern}' in {what} matches nothing. Nearest: {near}.")
-        found |= own
-    return found
-
-
 def _groups(trained: nn.Module, wanted: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """A parameter joins the first group that matches it. The rest come last."""
     named = {name.removeprefix("student."): x for name, x in trained.named_parameters()}
     free, groups = {name: x for name, x in named.items() if x.requires_grad}, []
     for group in (*wanted, {"match": "*"}):
-        names = matching([group["match"]], list(named), "trainer.groups")
+        names = select([group["match"]], list(named), "trainer.groups")
         own = [free.pop(name) for name in list(free) if name in names]
         options = {key: value for key, value in group.items() if key != "match"}
         groups += [{"params": own, **options}] if own else []

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill.arguments import CallArgs
+from distill.batch import LABELS, TEACHER, Batch, main_output
 from distill.data.batches import Part
-from distill.data.samples import LABELS, Batch
-from distill.data.views import TEACHER
-from distill.graph import CallArgs
 from distill.losses import Task
 from distill.merged import Merged, Result, merge
 from distill.merged.terms.splitting import SplitBatch
 from distill.merged.terms.term import Terms
 from distill.train import counts
 from distill.train.devices.ranks import Ranks
-from distill.train.routing import Route, main_output
+from distill.train.routing import Route
 from distill.train.sampling import SAMPLED
 
 

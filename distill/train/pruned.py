@@ -5,20 +5,22 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from distill.data.samples import LABELS
+from distill.arguments import CallArgs
+from distill.batch import LABELS, main_output
 from distill.data.seeds import seed_everything
-from distill.graph import CallArgs, frozen, preserved_random_state
+from distill.graph import frozen, preserved_random_state
 from distill.models import load_weights
 from distill.pruning import Plan, Pruned, recalibrate, sensitivities
 from distill.pruning.amounts import Budget
 from distill.pruning.api import check_amount, wanted_of
 from distill.pruning.pruner import Method, Pruner
 from distill.pruning.scratch import reinitialise
+from distill.tasks import as_task
 from distill.train.files.folder import RunFolder
 from distill.train.files.journal import Journal
 from distill.train.loop import Setup
 from distill.train.metrics import Tallies
-from distill.train.routing import Route, main_output
+from distill.train.routing import Route
 from distill.train.settings import Pruning
 
 PLAN = "plan.json"
@@ -80,7 +82,10 @@ class Cutter:
 
     def _loss(self, teachers: list[Tensor], model: nn.Module) -> float:
         """On the labels; without any, the mean squared distance from the teacher."""
-        outputs, tallies = self._outputs(model), Tallies(self._setup.batches.data.task, {})
+        outputs, tallies = (
+            self._outputs(model),
+            Tallies(as_task(self._setup.batches.data.task).name, {}),
+        )
         if teachers:
             pairs = zip(outputs, teachers, strict=True)
             return float(sum((x.float() - y).square().mean() for x, y in pairs) / len(outputs))

@@ -1,16 +1,11 @@
 """From a batch to each model's arguments, and from its output to the tensor that is scored."""
 
-from collections.abc import Mapping
-from typing import Any
+from torch import nn
 
-from torch import Tensor, nn
-
-from distill import trees
-from distill.data.samples import INDEX, INPUT, LABELS, Batch
-from distill.data.views import TEACHER
+from distill.arguments import Arguments
+from distill.batch import INDEX, INPUT, LABELS, TEACHER, Batch
 from distill.errors import InputError
-from distill.graph import Arguments
-from distill.merged.inputs import Signature
+from distill.routing import Signature
 
 _MASKS = ("mask", "attention_mask")
 
@@ -58,13 +53,3 @@ class Route:
         """Argument -> the batch's entry, for all the arguments that have names."""
         key, name = self.first
         return ({name: key} if key and name else {}) | self.keywords
-
-
-def main_output(output: Any) -> Tensor:
-    """The logits among what a model returns."""
-    for key in ("logits", "out") if isinstance(output, Mapping) else ():
-        output = output.get(key, output) if isinstance(output, Mapping) else output
-    found = [x for x in trees.tensors_in(output, 0) if x.ndim and x.is_floating_point()]
-    if not found:
-        raise InputError(f"The model returns a {type(output).__name__} with no tensor to score.")
-    return found[0]

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from distill.data.augment import IGNORED
-from distill.data.samples import LABELS, Batch
-from distill.data.views import TEACHER
+from distill.batch import IGNORED, LABELS, TEACHER, Batch
 from distill.errors import ConfigError
 from distill.graph import frozen
 

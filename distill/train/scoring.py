@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
+from distill.batch import LABELS, Batch, main_output
 from distill.data.batches import is_stream
-from distill.data.samples import LABELS, Batch
 from distill.graph import frozen, preserved_random_state
 from distill.merged.views.pictures import paired_maps
+from distill.tasks import as_task
 from distill.train.devices.ranks import reshard
 from distill.train.files.journal import Journal
 from distill.train.loop import Setup
 from distill.train.metrics import Metric, Scores, Tallies
 from distill.train.programs import Distilled, Program
-from distill.train.routing import main_output
 
 _MOST_KEPT = 2**28
 
@@ -62,7 +62,7 @@ class Scorer:
         setup = self.setup
         if program is not None:
             setup.ranks.share(program.buffers())
-        tallies = Tallies(setup.batches.data.task, self.metrics)
+        tallies = Tallies(as_task(setup.batches.data.task).name, self.metrics)
         with frozen(program or self.distilled), preserved_random_state():
             for place, (batch, size) in enumerate(setup.batches.evaluation(samples)):
                 batch = setup.hardware.moved(batch)

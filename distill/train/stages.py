@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from distill.errors import ConfigError
 from distill.merged import Merged
-from distill.train.optimisation import matching
+from distill.patterns import select
 from distill.train.programs import Program
 from distill.train.settings import Stage
 
@@ -18,10 +18,10 @@ from distill.train.settings import Stage
 def in_stage(program: Program, stage: Stage, name: str) -> Iterator[None]:
     """Train mode with the stage's terms and parts. A frozen BatchNorm keeps its statistics."""
     named, where = dict(program.model.named_parameters()), f"stages.{name}"
-    trains = matching(stage.train, list(named), where) - matching(stage.freeze, list(named), where)
+    trains = select(stage.train, list(named), where) - select(stage.freeze, list(named), where)
     held = [x for key, x in named.items() if key not in trains and x.requires_grad]
     terms = program.trained.terms.all() if isinstance(program.trained, Merged) else []
-    wanted = matching(stage.losses, [term.name for term in terms], where) if terms else set()
+    wanted = select(stage.losses, [term.name for term in terms], where) if terms else set()
     idle = [term for term in terms if term.active and term.name not in wanted]
     with ExitStack() as undo:
         for parameter in held:
@@ -55,7 +55,7 @@ def _statistics_kept(module: nn.Module) -> Iterator[None]:
 def recomputing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
     """Activation checkpointing on the outermost modules that the patterns match."""
     modules = dict(model.named_modules())
-    names = matching(patterns, list(modules)[1:], "trainer.recompute")
+    names = select(patterns, list(modules)[1:], "trainer.recompute")
     with ExitStack() as undo:
         for name in (name for name in names if name.rpartition(".")[0] not in names):
             module = modules[name]

@@ -8,7 +8,7 @@ from torch import nn
 
 import distill
 from distill import trees
-from distill.graph.arguments import as_arguments
+from distill.arguments import as_arguments
 from tests.by_hand import close
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.graph import hooks, modes, private
-from distill.graph.arguments import Arguments
 from distill.graph.ops import control
 from distill.graph.program import Program
 from distill.graph.recording.recorder import Recorder, RecordOptions

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from distill.arguments import Arguments
 from distill.errors import GuardFailed, Unsupported
 from distill.graph import hooks, modes
-from distill.graph.arguments import Arguments
 from distill.graph.model import Model
 from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
 from distill.graph.program import Program

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from distill.arguments import Arguments
 from distill.graph import hooks, operators, private, sites
-from distill.graph.arguments import Arguments
 from distill.graph.ops import control
 from distill.graph.program import Op
 from distill.graph.recording.find_control_flow import reaches_control_flow

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import Unsupported
 from distill.graph import hooks, operators, private, sites
-from distill.graph.arguments import Arguments
 from distill.graph.hooks import OUTPUT
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Matcher, Slot, Tap, combine

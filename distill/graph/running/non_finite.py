@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.graph import modes, sites
-from distill.graph.arguments import Arguments
 from distill.graph.describe import described
 from distill.graph.model import Model
 from distill.graph.program import Op

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import GuardFailed
 from distill.files import write_text
 from distill.graph import modes, operators
-from distill.graph.arguments import Arguments
 from distill.graph.running import guards
 from distill.graph.training.settings import Settings
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import InputError, Unsupported
 from distill.graph import flops, hooks, modes, operators, private, sites
-from distill.graph.arguments import Arguments
 from distill.graph.model import Model
 from distill.graph.ops import recurrent
 from distill.graph.recording.record import distinct_tensors

@@ -18,7 +18,7 @@ class Entry:
     """One term: the arguments of its `add_loss`, and why it is there."""
 
     name: str
-    loss: Loss
+    loss: Any
     student: str
     reason: str
     more: dict[str, Any]

@@ -18,12 +18,13 @@ from distill.losses import OFD, Loss, MiniLM, ModelLoss
 from distill.losses.base import Sized
 from distill.losses.several import check_count
 from distill.matching import patterns
-from distill.merged.inputs import Signature, name_inputs
+from distill.merged.inputs import name_inputs
 from distill.merged.members import Member, Members
 from distill.merged.terms.adapting import AdapterOptions, choose
 from distill.merged.terms.direction import with_direction
 from distill.merged.terms.links import Ends, Link
 from distill.merged.terms.pairing import Pairing
+from distill.routing import Signature
 from distill.schedules import is_number
 
 Names = str | Sequence[str]

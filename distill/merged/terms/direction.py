@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from distill import trees
+from distill.arguments import Arguments
 from distill.errors import DistillError
-from distill.graph import Arguments, Model, Names, Variable, distinct_tensors, frozen
+from distill.graph import Model, Names, Variable, distinct_tensors, frozen
 from distill.merged.terms.rehearsing import rehearsal
 
 # One step has no direction, and of two, a roll is a reversal.

@@ -15,9 +15,9 @@ from distill.adapters.mask_axes import MaskOrientation
 from distill.errors import InputError
 from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
 from distill.losses.base import widened
-from distill.merged.inputs import Signature
 from distill.merged.terms.mates import BatchMates
 from distill.merged.terms.pairing import Pairing
+from distill.routing import Signature
 
 # After a mask's name: a whole sample counts if any of its positions does.
 ANY = ":any"

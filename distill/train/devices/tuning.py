@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
-from distill.data.samples import Batch
+from distill.batch import Batch
 from distill.graph import has_bfloat16, in_mode, preserved_random_state, runnable_copy
 from distill.models.costs import parameter_count
 from distill.train.devices.hardware import Hardware

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distill.data.samples import Batch
+from distill.batch import Batch, main_output
 from distill.errors import DistillError, ExportError, MissingPackage
 from distill.graph import rnns_exportable_at_any_length
 from distill.models.weights import load_weights, save_weights
 from distill.optional import require
-from distill.train.routing import Route, main_output
+from distill.train.routing import Route
 
 # Each format's file in the folder of exports.
 FORMATS = {

@@ -1,0 +1,145 @@
+"""Classes: one for each sample, token or pixel; or a yes or no for each output."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from distill.batch import IGNORED, LABELS, Batch
+from distill.errors import DataError, ShapeMismatch
+from distill.losses import Loss
+from distill.tasks.base import BaseTask
+from distill.tasks.metrics import Mean, Metric, Summed
+from distill.tasks.outputs import RowsTask, feature_axis
+
+
+def is_right(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.argmax(-1) == labels
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits, labels, reduction="none")
+
+
+class _ByClass(Summed):
+    """For each class: how often it was predicted rightly, was predicted, and was the label."""
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        predicted = logits.argmax(-1)
+        rows = labels[predicted == labels], predicted, labels
+        self.add(torch.stack([row.bincount(minlength=logits.shape[-1]) for row in rows]))
+
+    def _counts(self) -> Tensor | None:
+        return None if self.sums is None or not self.sums.any() else self.sums.cpu().double()
+
+
+class MacroF1(_ByClass):
+    """The mean F1 of the classes that occur."""
+
+    def compute(self) -> float | None:
+        if (counts := self._counts()) is None:
+            return None
+        right, predicted, true = counts
+        return float((2 * right / (predicted + true)).nanmean())
+
+
+class MeanIoU(_ByClass):
+    """The mean intersection over union of the classes that occur."""
+
+    def compute(self) -> float | None:
+        if (counts := self._counts()) is None:
+            return None
+        right, predicted, true = counts
+        return float((right / (predicted + true - right)).nanmean())
+
+
+class Chance(_ByClass):
+    """The accuracy of always guessing the commonest class."""
+
+    def compute(self) -> float | None:
+        counts = self._counts()
+        return None if counts is None else float(counts[2].max() / counts[2].sum())
+
+
+class Classification(RowsTask):
+    """One class for each sample or token. Metrics get `[n, classes]` logits and `[n]` labels."""
+
+    name = "classes"
+    predicts_logits = True
+
+    def resolve(self, model: nn.Module, batch: Batch) -> BaseTask:
+        labels = batch.get(LABELS)
+        if type(self) is not Classification or not isinstance(labels, Tensor):
+            return self
+        positions = labels.ndim - (2 if labels.is_floating_point() else 1)
+        return Segmentation(self.guessed) if positions > 1 else self
+
+    def loss(self) -> Loss:
+        return self._loss_of("classes")
+
+    def metrics(self) -> dict[str, Metric]:
+        return {
+            "accuracy": Mean(is_right),
+            "f1": MacroF1(),
+            "loss": Mean(cross_entropy, higher_is_better=False),
+        }
+
+    def chance(self) -> Metric | None:
+        return Chance()
+
+    def scored(self, predictions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Without what has no label."""
+        labels, axis = batch[LABELS], feature_axis(predictions)
+        if labels.shape == predictions.shape:
+            labels = labels.argmax(axis)
+        logits = predictions.movedim(axis, -1)
+        if labels.numel() != logits.shape[:-1].numel():
+            raise ShapeMismatch(
+                f"Labels of the shape {list(labels.shape)} do not fit the model's output, "
+                f"{list(predictions.shape)}. It needs one class for each of its positions."
+            )
+        labels = labels.reshape(logits.shape[:-1]).long()
+        is_labelled = labels != IGNORED
+        logits, labels, width = logits[is_labelled], labels[is_labelled], logits.shape[-1]
+        if len(unknown := labels[(labels < 0) | (labels >= width)]):
+            raise DataError(
+                f"The data has the label {int(unknown.max())}, but the model has {width} classes."
+            )
+        return logits, labels
+
+    def agreement_metrics(self) -> dict[str, Metric]:
+        return {"agreement": Mean(lambda student, teacher: is_right(student, teacher.argmax(-1)))}
+
+
+class Segmentation(Classification):
+    """One class for each pixel."""
+
+    name = "segmentation"
+
+    def metrics(self) -> dict[str, Metric]:
+        by_pixel = super().metrics()
+        del by_pixel["f1"]
+        return {"miou": MeanIoU(), **by_pixel}
+
+
+def _binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
+
+
+class BinaryClassification(RowsTask):
+    """A yes or no for each output: several labels a sample, or a single one."""
+
+    name = "binary"
+    label_kind = "numbers"
+    predicts_logits = True
+
+    def loss(self) -> Loss:
+        return self._loss_of("binary")
+
+    def metrics(self) -> dict[str, Metric]:
+        return {
+            "accuracy": Mean(lambda logits, labels: (logits > 0) == (labels > 0.5)),
+            "loss": Mean(_binary_cross_entropy, higher_is_better=False),
+        }
+
+    def agreement_metrics(self) -> dict[str, Metric]:
+        return {"agreement": Mean(lambda student, teacher: (student > 0) == (teacher > 0))}
