@@ -1,6 +1,9 @@
 """What each model makes of a batch's raw input: its own resolution, normalisation or tokens."""
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,3 +70,31 @@ class Tokens:
             flat = torch.tensor([x for row in encoded[key] for x in row], dtype=torch.long)
             found[key] = torch.full(mask.shape, padding).masked_scatter_(mask, flat)
         return {"input_ids": found.pop("input_ids"), **found}
+
+
+def describe(preprocess: Preprocess | None) -> dict[str, Any] | None:
+    """A preprocessing's settings as JSON values, equal for equal preprocessing in any process.
+
+    `source` only says where a tokeniser came from, so leave it out of a comparison.
+    """
+    if preprocess is None:
+        return None
+    if isinstance(preprocess, Images):
+        mean, std = (
+            [float(str(x)) for x in values.flatten().numpy()]
+            for values in (preprocess.mean, preprocess.std)
+        )
+        size = preprocess.size and list(preprocess.size)
+        return {"kind": "images", "size": size, "mean": mean, "std": std}
+    if isinstance(preprocess, Tokens):
+        vocabulary = json.dumps(preprocess.tokenizer.get_vocab(), sort_keys=True)
+        return {
+            "kind": "tokens",
+            "max_length": preprocess.max_length,
+            "vocabulary_sha256": hashlib.sha256(vocabulary.encode()).hexdigest(),
+            "source": preprocess.tokenizer.name_or_path,
+        }
+    while isinstance(preprocess, partial):
+        preprocess = preprocess.func
+    named = preprocess if hasattr(preprocess, "__qualname__") else type(preprocess)
+    return {"kind": "callable", "name": f"{getattr(named, '__module__', '')}.{named.__qualname__}"}

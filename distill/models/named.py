@@ -27,7 +27,9 @@ def torchvision(name: str, pretrained: bool = False, **options: Any) -> nn.Modul
     models = require("torchvision.models")
     model: nn.Module = models.get_model(name, weights="DEFAULT" if pretrained else None, **options)
     if pretrained:
-        vars(model)["pretrained_transforms"] = [models.get_model_weights(name).DEFAULT.transforms()]
+        weights = models.get_model_weights(name).DEFAULT
+        vars(model)["pretrained_transforms"] = [weights.transforms()]
+        vars(model)["pretrained_classes"] = weights.meta.get("categories")
     return model
 
 
@@ -80,6 +82,24 @@ def huggingface(
 def untrained_keys(model: nn.Module) -> list[str]:
     """What the weights of a pretrained model did not cover."""
     return list(vars(model).get("untrained_keys", ()))
+
+
+def class_names(model: nn.Module) -> list[str] | None:
+    """The classes of a model's head in order, if its library tells them and the head is trained."""
+    if untrained_keys(model):
+        return None
+    names = vars(model).get("pretrained_classes")
+    if timm_config := getattr(model, "pretrained_cfg", None):
+        names = timm_config.get("label_names", names)
+        if len(names or ()) != getattr(model, "num_classes", None):
+            return None
+    names = getattr(getattr(model, "config", None), "id2label", names)
+    if isinstance(names, Mapping):
+        by_index = {int(index): name for index, name in names.items()}
+        names = [by_index.get(index, f"LABEL_{index}") for index in range(len(by_index))]
+    if not names or all(name == f"LABEL_{index}" for index, name in enumerate(names)):
+        return None
+    return list(map(str, names))
 
 
 def expected_input(model: nn.Module) -> dict[str, Any] | None:
