@@ -7,6 +7,7 @@ from typing import Literal
 
 from torch import nn
 
+from distill.blocks import CONTAINERS, has_weights, is_block, series_of
 from distill.graph import (
     RNN_KERNELS,
     Model,
@@ -21,7 +22,6 @@ from distill.matching.flow import Dataflow, data_of, depth_of, is_weighted
 
 Family = Literal["image", "sequence", "vector"]
 Kind = Literal["stage", "layer", "state", "memory"]
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _MOST_STAGES = 4
 
 
@@ -57,10 +57,6 @@ def _module(variable: Variable) -> nn.Module | None:
 
 def _inside(variable: Variable, keys: Iterable[str]) -> bool:
     return _key(variable).startswith(tuple(key + mark for key in keys for mark in "./"))
-
-
-def _has_weights(module: nn.Module | None) -> bool:
-    return module is not None and next(module.parameters(), None) is not None
 
 
 def _grouped(
@@ -103,16 +99,16 @@ class Survey:
     def _with_skipped_layers(self, group: Group) -> Group:
         """A run of repeated layers, with those that the example skipped and a batch may reach."""
         names, first = self.model.names, group.variables[0]
-        parent = _key(first).rstrip("0123456789")
-        is_run = all(_key(x).removeprefix(parent).isdigit() for x in group.variables)
-        if group.kind != "layer" or not is_run:
+        series = series_of(_key(first))
+        is_run = all(series_of(_key(x)) == series for x in group.variables)
+        if group.kind != "layer" or series is None or not is_run:
             return group
         by_name = {x.name: x for x in group.variables}
         in_example = {call.key for call in names.program.calls}
         skipped = [
             name
             for name in same_name_in_siblings(first.name, names)
-            if name.startswith(parent) and names.key_of(name) not in in_example
+            if name.startswith(series) and names.key_of(name) not in in_example
         ]
         if not skipped or not may_skip_layers(names):
             return group
@@ -132,26 +128,22 @@ class Survey:
         return [group[0] for group in _grouped(own, _key)]
 
     def blocks(self, wanted: Family) -> list[Variable]:
-        """The outputs of the numbered modules that are made of other modules, at any level."""
+        """The outputs of the numbered blocks, at any level."""
         return [
             variable
             for variable in self._firsts(wanted)
-            if (module := _module(variable)) is not None
-            and module._modules
-            and _has_weights(module)
-            if _key(variable)[-1].isdigit() and not Dataflow.is_stacked(variable)
+            if is_block(_module(variable)) and series_of(_key(variable)) is not None
+            if not Dataflow.is_stacked(variable)
         ]
 
     def _repeated(self, wanted: Family) -> list[list[Variable]]:
         """Runs of like blocks under one parent; the outermost, where they are nested."""
-        groups = _grouped(
-            self.blocks(wanted), lambda x: (_key(x).rstrip("0123456789"), type(_module(x)))
-        )
+        groups = _grouped(self.blocks(wanted), lambda x: (series_of(_key(x)), type(_module(x))))
         names = self.model.names
 
         def repeats(group: list[Variable]) -> bool:
             parent = names.modules.get(_key(group[0]).rpartition(".")[0])
-            if len(group) > 1 or not isinstance(parent, _CONTAINERS):
+            if len(group) > 1 or not isinstance(parent, CONTAINERS):
                 return len(group) > 1
             # The only member; or, of a list of one kind, the only one that the example reached.
             members = list(parent.children())
@@ -174,7 +166,7 @@ class Survey:
         flow, ends = self._flow, []
         # A block's output stands for all that goes on inside it, unless that is further blocks.
         blocks = [x for each in ("image", "sequence") for x in self.blocks(each)]
-        keys = [_key(x) for x in blocks if not isinstance(_module(x), _CONTAINERS)]
+        keys = [_key(x) for x in blocks if not isinstance(_module(x), CONTAINERS)]
         closed = [key for key in keys if not any(x.startswith(key + ".") for x in keys)]
         own = [
             x
@@ -224,7 +216,7 @@ class Survey:
                 stock[stock.index(layers[-1])] = self._flow.joined(whole)
         if not stock and any(op.name in RNN_KERNELS for op in self._flow.ops):
             stock = self._flow.rejoined_states()
-        looped = [x for x in known if Dataflow.is_stacked(x) and _has_weights(_module(x))]
+        looped = [x for x in known if Dataflow.is_stacked(x) and has_weights(_module(x))]
         cells = [x for x in looped if isinstance(_module(x), nn.RNNCellBase | nn.RNNBase)]
         outermost = [x for x in looped if not _inside(x, map(_key, looped))]
         if not cells and not any(module and module._modules for module in map(_module, outermost)):
@@ -236,9 +228,7 @@ class Survey:
 
     def _sequences(self) -> list[Group]:
         runs = self._repeated("sequence")
-        groups = [
-            Group(_key(run[0]).rstrip("0123456789"), "sequence", "layer", run) for run in runs
-        ]
+        groups = [Group(series_of(_key(run[0])) or "", "sequence", "layer", run) for run in runs]
         states = [
             x for x in self._states() if not _inside(x, (_key(y) for run in runs for y in run))
         ]
@@ -268,6 +258,6 @@ class Survey:
         """Every block that could stand in for one of `group`, in order of depth."""
         if group.kind != "stage":
             return group.variables
-        blocks = [x for x in self.blocks(group.family) if not isinstance(_module(x), _CONTAINERS)]
+        blocks = [x for x in self.blocks(group.family) if not isinstance(_module(x), CONTAINERS)]
         by_value = {x.value: x for x in blocks + group.variables}
         return sorted(by_value.values(), key=self._flow.time)

@@ -11,6 +11,7 @@ from torch import nn
 
 from distill import trees
 from distill.arguments import Arguments
+from distill.blocks import LAYER_LISTS
 from distill.errors import InputError, Unsupported
 from distill.graph import (
     OUTPUT,
@@ -156,7 +157,7 @@ class Analysis:
             owner = key.rpartition(".")[0]
             if owner not in skipped:
                 optional.add(self.modules[key])
-                if isinstance(stack := self.modules.get(owner), nn.ModuleList | nn.Sequential):
+                if isinstance(stack := self.modules.get(owner), LAYER_LISTS):
                     optional.update(stack)
         tracking = Tracking(self.found, self._own, set())
         for call in (x for run in self.runs for x in run.program.calls):

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 from torch import nn
 
-from distill.graph import ModuleCall, Program, values_in
+from distill.blocks import LAYER_LISTS, is_block, likeness
+from distill.graph import ModuleCall, Program, Value, values_in
 
 
 @dataclass
@@ -24,38 +24,41 @@ class Stack:
         return [self.layers[position] for position in self.optional]
 
 
-def _stack(layers: list[nn.Module], calls: Mapping[Any, list[ModuleCall]]) -> Stack | None:
-    ends = [
-        [
-            next(iter(values_in(side)), None)
-            for side in (layer_calls[0].input, layer_calls[0].output)
-        ]
-        if len(layer_calls := calls[layer]) == 1 and layer._modules
-        else [None, None]
-        for layer in layers
-    ]
-    builds = [(type(x), tuple(name for name, _ in x.named_parameters())) for x in layers]
+def _ends(calls: list[ModuleCall]) -> tuple[Value | None, Value | None]:
+    """The first tensors that a layer took and returned, if it ran just once."""
+    if len(calls) != 1:
+        return None, None
+    inputs, outputs = values_in(calls[0].input), values_in(calls[0].output)
+    return next(iter(inputs), None), next(iter(outputs), None)
+
+
+def _stack(layers: list[nn.Module], calls: Mapping[nn.Module, list[ModuleCall]]) -> Stack | None:
+    ends = [_ends(calls[layer] if layer._modules else []) for layer in layers]
     chained = any(a[1] and b[0] and a[1].storage == b[0].storage for a, b in pairwise(ends))
-    fitting = [
-        i for i, (x, y) in enumerate(ends) if x and y and x.shape == y.shape and builds[i][1]
-    ]
+    fitting = {
+        position: likeness(layers[position], shapes=False)
+        for position, (taken, returned) in enumerate(ends)
+        if taken and returned and taken.shape == returned.shape and is_block(layers[position])
+    }
     if not (chained and fitting):
         return None
-    usual = Counter(builds[i] for i in reversed(fitting)).most_common(1)[0][0]
-    if sum(build[0] is usual[0] for build in builds) < 2:
+    usual = Counter(reversed(fitting.values())).most_common(1)[0][0]
+    optional = [position for position, kind in fitting.items() if kind == usual]
+    if sum(type(layer) is type(layers[optional[0]]) for layer in layers) < 2:
         return None
-    return Stack(layers, [i for i in fitting if builds[i] == usual])
+    return Stack(layers, optional)
 
 
 def find_stacks(model: nn.Module, program: Program) -> dict[str, Stack]:
     """Each stack by its name in the model."""
-    calls: dict[Any, list[ModuleCall]] = defaultdict(list)
+    calls: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
     for call in program.calls:
-        calls[call.module].append(call)
+        if call.module is not None:
+            calls[call.module].append(call)
     stacks = {
         name: stack
         for name, module in model.named_modules()
-        if isinstance(module, nn.Sequential | nn.ModuleList)
+        if isinstance(module, LAYER_LISTS)
         if (stack := _stack(list(module._modules.values()), calls))
     }
 

@@ -1,11 +1,11 @@
 """A model as a tree of modules, ops and blocks, folded to fit a printout or a diagram."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
-from typing import Any
 
+from distill import blocks
 from distill.graph import Block, ModuleCall, Variable, described, sized, values_in
 from distill.merged.members import Member
 
@@ -39,10 +39,13 @@ class Node:
         return 0 if module is None else sum(x.numel() for x in module.parameters())
 
     @cached_property
-    def likeness(self) -> Any:
-        shapes = [x.shape for call in self.calls[:1] for x in values_in(call.output)]
-        kind = self.name.rpartition("/")[2].partition("@")[0] if self.kind == "op" else self.kind
-        return self.block or (kind, shapes, self.parameters)
+    def likeness(self) -> Hashable:
+        """What it shares with the nodes that it may be folded with."""
+        if not self.calls:
+            return self.block
+        module, op = self.calls[0].module, self.name.rpartition("/")[2].partition("@")[0]
+        shapes = tuple(value.shape for value in values_in(self.calls[0].output))
+        return op if module is None else blocks.likeness(module), shapes
 
     @property
     def trips(self) -> int:
@@ -90,7 +93,7 @@ def tree_of(member: Member) -> Node:
         [calls[-1]],
         variables=variables.get(calls[-1], []),
     )
-    nodes, places = {calls[-1]: root}, dict[Any, Node]()
+    nodes, places = {calls[-1]: root}, dict[Hashable, Node]()
     for call in sorted(calls[:-1], key=lambda call: call.start):
         assert call.parent is not None
         parent = nodes[call.parent]
