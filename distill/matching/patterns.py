@@ -1,54 +1,39 @@
-"""Names with `*`, which stands for any run of characters within one part of a name."""
+"""Find the variables of a model that a pattern of names stands for."""
 
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
 
+from distill.blocks import has_weights
 from distill.errors import ALL_VARIABLES, UnknownVariable, nearest
 from distill.graph import OUTPUT, Names, in_order_of_modules, may_skip_layers, same_name_in_siblings
+from distill.patterns import is_pattern, matches_by_part
 
 Item = TypeVar("Item")
-_SEPARATORS = r"./:@\[\]"
-
-
-def is_pattern(name: str) -> bool:
-    return "*" in name
-
-
-def _fits(pattern: str, name: str) -> bool:
-    """Part by part, since one expression with many stars could take exponential time."""
-    wanted, parts = (re.split(f"([{_SEPARATORS}])", text) for text in (pattern, name))
-    return len(wanted) == len(parts) and all(map(fnmatchcase, parts, map(_plain, wanted)))
-
-
-def _plain(part: str) -> str:
-    return re.sub(r"([?\[])", r"[\1]", part)
 
 
 def matches(pattern: str, names: Names) -> list[str]:
-    """In the order that they are made. Layers that return tuples are known by their first part."""
-    known = names.variables()
+    """The names that fit, in the order that they are made. A tuple is known by its first part."""
+    known = list(names.variables().values())
     if not pattern.startswith(OUTPUT):  # `*` is for the layers, and the output would repeat one
-        known = {name: x for name, x in known.items() if x.call is None or x.call.key != OUTPUT}
-    kinds = ("module", "op", "input"), ("parameter",)
-    for wanted, kind in ((pattern, kinds[0]), (pattern + "[0]", kinds[0]), (pattern, kinds[1])):
-        if fitting := [name for name, x in known.items() if x.kind in kind and _fits(wanted, name)]:
-            return fitting if kind == kinds[1] else _with_skipped(wanted, fitting, names)
-    return []
+        known = [x for x in known if x.call is None or x.call.key != OUTPUT]
+    computed = [x.name for x in known if x.kind != "parameter"]
+    for wanted in (pattern, pattern + "[0]"):
+        if fitting := [name for name in computed if matches_by_part(wanted, name)]:
+            return _with_skipped(wanted, fitting, names)
+    return [x.name for x in known if x.kind == "parameter" and matches_by_part(pattern, x.name)]
 
 
 def misses_layers(pattern: str, names: Names) -> bool:
-    """Whether it is about a module with weights that no run so far has reached."""
+    """Whether the pattern is about a module with weights that no run so far has reached."""
     stem = re.split(r"[/:@\[]", pattern)[0]
-    for key, module in names.modules.items():
-        if not names.has_run(key) and _fits(stem, key):
-            has_weights = next(module.parameters(), None) is not None
-            if has_weights and not isinstance(module, nn.ModuleList | nn.ModuleDict):
-                return True
-    return False
+    return any(
+        has_weights(module) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        for key, module in names.modules.items()
+        if not names.has_run(key) and matches_by_part(stem, key)
+    )
 
 
 def _with_skipped(pattern: str, fitting: list[str], names: Names) -> list[str]:
@@ -56,7 +41,9 @@ def _with_skipped(pattern: str, fitting: list[str], names: Names) -> list[str]:
     skipped = []
     if misses_layers(pattern, names) and may_skip_layers(names):
         alike = {x for name in fitting for x in same_name_in_siblings(name, names)}
-        skipped = [x for x in sorted(alike - set(fitting)) if _fits(pattern, x) and names.has(x)]
+        skipped = [
+            x for x in sorted(alike - set(fitting)) if matches_by_part(pattern, x) and names.has(x)
+        ]
     in_example = {call.key for call in names.program.calls}
     if not skipped and in_example.issuperset(map(names.key_of, fitting)):
         return fitting

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from distill.errors import InputError, nearest
+from distill.patterns import matches_or_inside
 from distill.pruning.analysis import Analysis
 from distill.pruning.groups import KINDS, Group, Grouping
 from distill.schedules import is_number
@@ -39,11 +39,7 @@ def parts_for(group: Group, ratio: float, multiple: int | None) -> int:
 
 
 def _is_meant(group: Group, key: str) -> bool:
-    pattern = key.replace("[", "[[]")
-    names = (group.name, *group.layers)
-    return key in group.kinds or any(
-        fnmatchcase(x, pattern) or fnmatchcase(x, pattern + ".*") for x in names
-    )
+    return key in group.kinds or any(matches_or_inside(key, x) for x in (group.name, *group.layers))
 
 
 def by_key(groups: Sequence[Group], ratios: Mapping[str, float]) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -14,6 +13,7 @@ from distill.merged.terms.links import Link
 from distill.merged.terms.term import Term
 from distill.merged.views import outline
 from distill.merged.views.outline import Node, View
+from distill.patterns import matches
 
 # The lines of the default printout, and the least that each model gets of them.
 _SCREEN, _LEAST_ROOM = 60, 16
@@ -111,7 +111,7 @@ def _member(
     model, root = member.model, outline.tree_of(member)
     is_whole = depth == EVERYTHING or pattern is not None
     if pattern is not None:
-        root = _matching(root, member.prefix, pattern.replace("[", "[[]")) or Node("", "")
+        root = _matching(root, member.prefix, pattern) or Node("", "")
     if isinstance(depth, int):
         root = outline.viewed(root, View(depth, False), ())
     elif not is_whole:
@@ -133,7 +133,7 @@ def _member(
 
 def _matching(node: Node, prefix: str, pattern: str) -> Node | None:
     """What matches, with all inside it and the way to it."""
-    if fnmatchcase(prefix + node.name, pattern) or fnmatchcase(node.name, pattern):
+    if matches(pattern, prefix + node.name) or matches(pattern, node.name):
         return node
     children = [x for child in node.children if (x := _matching(child, prefix, pattern))]
     return replace(node, children=children) if children else None
