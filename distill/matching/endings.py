@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from distill.graph import Op, Value, Variable
+from distill.batch import MAIN_OUTPUTS
+from distill.graph import OUTPUT, Op, Value, Variable
 from distill.matching.flow import CARRIES, Dataflow, data_of, is_recurrent, is_weighted
 
-_MAIN = ("output", "output[logits]", "output[out]", "output[last_hidden_state]")
+_MAIN = (OUTPUT, *(f"{OUTPUT}[{key}]" for key in MAIN_OUTPUTS))
 _MASKING = frozenset({"masked_fill", "where"})
 # What may stand between a head and its logits: biases, scales, masks, pooling and upsampling.
 _KEEPS_LOGITS = (CARRIES | _MASKING).union(

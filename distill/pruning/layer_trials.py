@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from distill import trees
 from distill.arguments import Arguments
+from distill.batch import main_output
 from distill.errors import InputError
 from distill.graph import (
     Interception,
@@ -58,11 +59,14 @@ def run_without(model: nn.Module, layers: Iterable[nn.Module], arguments: Argume
 
 
 def _logits_in(output: Any) -> Tensor | None:
-    logits = getattr(output, "logits", output)
-    if not isinstance(logits, Tensor) or not logits.is_floating_point():
+    """The main output if it has classes: it is named `logits`, or is a matrix returned bare."""
+    try:
+        main = main_output(trees.parts_of(output) or output)
+    except InputError:
         return None
-    has_classes = logits.ndim == 2 or (logits.ndim == 3 and logits is not output)
-    return logits if has_classes and logits.shape[-1] > 1 else None
+    is_named = main is trees.pick(output, ["logits"])
+    has_classes = main.ndim in (2, 3) if is_named else main is output and main.ndim == 2
+    return main if has_classes and main.shape[-1] > 1 else None
 
 
 def _compared(output: Any) -> list[Tensor]:
