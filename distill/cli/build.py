@@ -65,7 +65,11 @@ def build_trainer(config: Config) -> Trainer:
         scheduler=partial(_scheduler, config.scheduler) if config.scheduler else None,
         stages=stages,
         baseline=config.baseline,
-        metrics={name: build_callable(x, f"metrics.{name}") for name, x in config.metrics.items()},
+        metrics={
+            name: build_callable(section, f"metrics.{name}")
+            for name, section in config.metrics.items()
+            if section is not None
+        },
         seed=config.seed,
         **vars(config.trainer),
     )

@@ -1,38 +1,79 @@
 """Build the object that a section's `_target_` names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from inspect import Parameter, signature
 from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from distill.cli.schema import unknown_setting
 from distill.errors import ConfigError, DistillError
 
 Built = TypeVar("Built")
 
+_HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+# The keys of a section that the command reads itself, beside the arguments of its `_target_`.
+_COMMAND_KEYS = {
+    "teacher": ("weights", "weights_prefix", "preprocess", "pretrain", "allow_untrained"),
+    "student": ("weights", "weights_prefix", "preprocess"),
+    "data": ("augment", "void", "task"),
+}
+_BUILD_ERRORS = (InstantiationException, TypeError, ValueError, RuntimeError, OSError, KeyError)
+
+
+def parameters_of(target: object) -> Mapping[str, Parameter] | None:
+    """The parameters of the class or function with this dotted name; None if they are unknown."""
+    try:
+        return signature(instantiate({"_target_": target}, _partial_=True).func).parameters
+    except _BUILD_ERRORS:
+        return None
+
+
+def section_keys(target: object, where: str) -> list[str]:
+    """The keys that the section `where` is known to take, with this `_target_`."""
+    parameters = (parameters_of(target) if target else None) or {}
+    named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    arguments = [name for name, parameter in parameters.items() if parameter.kind in named]
+    return [*arguments, *_COMMAND_KEYS.get(where, ()), *_HYDRA_KEYS]
+
+
+def _check_arguments(section: dict[str, Any], where: str) -> None:
+    parameters = parameters_of(section["_target_"])
+    if parameters is None or any(x.kind is Parameter.VAR_KEYWORD for x in parameters.values()):
+        return
+    if unknown := section.keys() - {*parameters, *_HYDRA_KEYS}:
+        key, known = min(map(str, unknown)), section_keys(section["_target_"], where)
+        raise unknown_setting(f"{where}.{key}", set(known) - {key, *_HYDRA_KEYS})
+
+
+def _typo_hint(section: dict[str, Any], where: str, message: str) -> str:
+    """For a key that went into `**kwargs` and that `message` complains of, what it resembles."""
+    known = section_keys(section["_target_"], where)
+    for key in section.keys() - set(known):
+        if f"'{key}'" in message and (alike := get_close_matches(str(key), known, 1, 0.7)):
+            return f" Nearest: {where}.{alike[0]}."
+    return ""
+
 
 def build(section: dict[str, Any], where: str, kind: type[Built], *args: Any) -> Built:
-    if "_target_" not in section:
-        raise ConfigError(f"{where} needs a _target_: the class or function that builds it.")
+    """Call the section's `_target_` with `args` and its other keys. `where` is its dotted key."""
+    if not isinstance(section, dict) or "_target_" not in section:
+        raise ConfigError(f"{where} needs {where}._target_=NAME: a class or a function.")
+    _check_arguments(section, where)
     try:
         # By `partial`, or Hydra would turn the parameter groups into configs.
         maker = instantiate(section, _convert_="all", _partial_=True)
         built = maker if section.get("_partial_") else maker(*args)
     except DistillError as error:
-        raise type(error)(f"In {where}: {error}") from None
-    except (
-        InstantiationException,
-        TypeError,
-        ValueError,
-        RuntimeError,
-        OSError,
-        KeyError,
-    ) as error:
-        cause = str(
-            error.__cause__ or error if isinstance(error, InstantiationException) else error
-        )
+        raise type(error)(f"In {where}: {error}{_typo_hint(section, where, str(error))}") from None
+    except _BUILD_ERRORS as error:
+        cause = (error.__cause__ or error) if isinstance(error, InstantiationException) else error
+        reason = str(cause).partition("\n")[0]
         raise ConfigError(
-            f"Cannot build {where} from {section['_target_']}: {cause.splitlines()[0]}"
+            f"Cannot build {where} from {section['_target_']}: {reason}"
+            + _typo_hint(section, where, reason)
         ) from error
     if not isinstance(built, kind):
         raise ConfigError(f"{where} must build a {kind.__name__}, not a {type(built).__name__}.")
@@ -42,6 +83,6 @@ def build(section: dict[str, Any], where: str, kind: type[Built], *args: Any) ->
 def build_callable(
     section: dict[str, Any], where: str, kind: type[Any] = object
 ) -> Callable[..., Any]:
-    """With `_partial_: true`, the `_target_` is itself the function."""
+    """Build a function or a callable object. With `_partial_: true`, that is the `_target_`."""
     built: Callable[..., Any] = build(section, where, kind)
     return built

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import cast
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from distill.cli import schema
+from distill.cli import overrides, schema, typos
+from distill.cli.defaults import with_defaults
 from distill.cli.launch import launch
 from distill.cli.resume import resumed
 from distill.errors import ALL_VARIABLES, DistillError, Interrupted
@@ -26,25 +29,48 @@ _FULL_ERROR = "HYDRA_FULL_ERROR"
 
 @hydra.main(config_path="pkg://distill.conf", config_name="config", version_base="1.3")
 def _app(composed: DictConfig) -> float:
-    hydra_config = HydraConfig.get()
-    made = Path(hydra_config.runtime.output_dir)
+    job = HydraConfig.get()
     try:
-        if composed.get("resume") is not None:
-            return _run(resumed(composed, hydra_config.overrides.task))
-        schema.drop_digits_tuning(
-            composed, hydra_config.runtime.choices, hydra_config.overrides.task
-        )
-        config = schema.with_defaults(composed)
-        config.overrides = [text for text in hydra_config.overrides.task if "${" not in text]
-        if OmegaConf.get_type(composed) is schema.Config:
-            config.output_dir = str(made)
-        else:  # a file that stands alone, such as a run's own config, has not told Hydra the folder
-            number = hydra_config.job.num if hydra_config.mode is RunMode.MULTIRUN else ""
-            config.output_dir = str(Path(config.output_dir, str(number)))
+        typos.check_closed_sections(composed)
+        typed = overrides.parse(_unresolved(job.overrides.task))
+        if composed.get("resume") is None:
+            config, base = _new_run(composed, typed)
+        else:
+            config, base = resumed(composed, typed)
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # so that `_target_` finds the user's own files
+        typos.check_open_sections(config, base, typed)
         return _run(config)
     finally:
         with suppress(OSError):
-            made.rmdir()  # Hydra made it; a run that was refused leaves nothing behind
+            # Hydra made it; a run that was refused leaves nothing behind.
+            Path(job.runtime.output_dir).rmdir()
+
+
+def _new_run(composed: DictConfig, typed: list[Override]) -> tuple[DictConfig, DictConfig]:
+    job, from_files = HydraConfig.get(), composed
+    open_sections = (*schema.BUILT_SECTIONS, *schema.NAMED_SECTIONS)
+    kept = [
+        str(override.input_line)
+        for override in typed
+        if overrides.section_of(override) not in open_sections
+        or not overrides.is_inside_section(override)
+    ]
+    if len(kept) < len(typed):
+        from_files = hydra.compose(job.job.config_name, [*_unresolved(job.overrides.hydra), *kept])
+    config, base = with_defaults(composed, from_files, job.runtime.choices, typed)
+    config.overrides = [text for text in _unresolved(job.overrides.task) if "${" not in text]
+    if OmegaConf.get_type(composed) is schema.Config:
+        config.output_dir = job.runtime.output_dir
+    else:  # a file that stands alone, such as a run's own config, has not told Hydra the folder
+        number = job.job.num if job.mode is RunMode.MULTIRUN else ""
+        config.output_dir = str(Path(config.output_dir, str(number)))
+    return config, base
+
+
+def _unresolved(texts: Sequence[str]) -> list[str]:
+    """Hydra's list of overrides as they were typed. Reading it would resolve any `${...}`."""
+    return cast(list[str], OmegaConf.to_container(texts, resolve=False))
 
 
 def _command(config: schema.Config) -> float:
@@ -54,10 +80,7 @@ def _command(config: schema.Config) -> float:
 
 
 def _run(composed: DictConfig) -> float:
-    schema.check_keys(composed)
     config = cast(schema.Config, OmegaConf.to_object(composed))
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # so that `_target_` finds the user's own files
     if config.command == "export":
         config.trainer.devices, config.trainer.device = 1, "cpu"
     if config.command == "inspect":
@@ -85,6 +108,7 @@ def main() -> None:
     schema.register()
     show_traceback = os.environ.get(_FULL_ERROR) == "1"
     os.environ[_FULL_ERROR] = "1"  # Hydra then raises, and does not print a traceback itself
+    sys.argv[1:] = map(overrides.with_lenient_plus, sys.argv[1:])
     try:
         _app()
     except Interrupted as error:
@@ -93,6 +117,7 @@ def main() -> None:
     except _MISTAKES as error:
         if show_traceback:
             raise
-        sys.exit(f"{type(error).__name__}: {_message(error)}")
+        shown = typos.explained(error)
+        sys.exit(f"{type(shown).__name__}: {_message(shown)}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
 from distill.cli.schema import RUNS, Config
@@ -28,15 +28,15 @@ def _from_here(key: str, value: Any) -> Any:
     return os.path.abspath(path) if is_path or key in ("export.folder", "working_dir") else value
 
 
-def resumed(composed: DictConfig, overrides: Sequence[str]) -> DictConfig:
+def resumed(composed: DictConfig, typed: Sequence[Override]) -> tuple[DictConfig, DictConfig]:
     """Also goes to the folder that the run was started in, where its relative paths lead."""
     path = Path(composed.resume).expanduser().absolute()
     if not (path / "config.yaml").is_file():
         raise ConfigError(f"resume={composed.resume} is no run's folder: it has no config.yaml.")
     config = cast(DictConfig, OmegaConf.merge(Config, OmegaConf.load(path / "config.yaml")))
     # The run's own command may be given again, with resume= added.
-    new = [text for text in overrides if text not in config.overrides]
-    for override in OverridesParser.create().parse_overrides(new):
+    base, first = config.copy(), {text.lstrip("+") for text in config.overrides}
+    for override in (x for x in typed if str(x.input_line).lstrip("+") not in first):
         key, value = override.key_or_group, override.value()
         if key == "resume" or (key == "output_dir" and Path(str(value)).absolute() == path):
             continue
@@ -48,8 +48,8 @@ def resumed(composed: DictConfig, overrides: Sequence[str]) -> DictConfig:
         if isinstance(config.get(key), DictConfig) and isinstance(value, str):  # data=table
             config[key] = composed[key]
         else:
-            OmegaConf.update(config, key, _from_here(key, value), force_add=override.is_add())
+            OmegaConf.update(config, key, _from_here(key, value), force_add=True)
     config.resume = config.output_dir = str(path)
     if config.working_dir is not None and os.path.isdir(config.working_dir):
         os.chdir(config.working_dir)
-    return config
+    return config, base

@@ -1,12 +1,11 @@
 """The types of a run's config, and the checks that need no model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from importlib.resources import files
 from typing import Any, TypeVar, cast
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from distill.errors import ConfigError, nearest
@@ -17,7 +16,10 @@ COMMANDS = ("train", "inspect", "prune", "evaluate", "export")
 RUNS = ("train", "prune")
 AUTO = "auto"
 PRUNED = "distill.Pruning"
-_USUAL_RATE = 1e-3
+# The open sections. Each of these is a `_target_` with its arguments,
+BUILT_SECTIONS = ("optimizer", "scheduler", "data", "teacher", "student")
+# and each of these holds entries under names that the user chooses.
+NAMED_SECTIONS = ("losses", "stages", "metrics")
 Schema = TypeVar("Schema")
 
 
@@ -57,6 +59,8 @@ class AutoConfig:
 
 @dataclass
 class ExportConfig:
+    """`export`: what `command=export` writes, and where."""
+
     format: str = "safetensors"
     # By default, `export` in the run's folder.
     folder: str | None = None
@@ -64,6 +68,8 @@ class ExportConfig:
 
 @dataclass
 class Config:
+    """Every setting of the `distill` command."""
+
     command: str = "train"
     seed: int = 0
     output_dir: str = MISSING
@@ -78,13 +84,11 @@ class Config:
     # Also train the student alone, from the same weights and on the same batches.
     baseline: bool = True
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
-    # Each of these five is a `_target_` with its arguments.
     optimizer: dict[str, Any] = field(default_factory=dict)
     scheduler: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     teacher: dict[str, Any] = field(default_factory=dict)
     student: dict[str, Any] = field(default_factory=dict)
-    # Each of these is keyed by name.
     losses: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
@@ -92,6 +96,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.command not in COMMANDS:
             raise ConfigError(f"command is one of {', '.join(COMMANDS)}, not '{self.command}'.")
+        if self.command == "prune" and self.student.get("_target_") != PRUNED:
+            raise ConfigError("command=prune needs student=pruned, which holds its settings.")
         has_student = self.resume is not None or self.student.get("weights") is not None
         if self.command in ("evaluate", "export") and not has_student:
             raise ConfigError(f"command={self.command} needs resume=RUN_DIR, or student.weights.")
@@ -102,66 +108,30 @@ class Config:
 
 
 def register() -> None:
-    ConfigStore.instance().store(name="schema", node=Config)
+    """Give Hydra the schema. Its open sections take new keys without a `+`."""
+    node = OmegaConf.structured(Config)
+    for section in (*BUILT_SECTIONS, *NAMED_SECTIONS):
+        OmegaConf.set_struct(node[section], False)
+    ConfigStore.instance().store(name="schema", node=node)
 
 
-def check_keys(config: DictConfig) -> None:
-    """Refuse a key that `+` slipped past the schema. Nothing would read it."""
-    for prefix, section, schema in (
-        ("", config, Config),
-        ("trainer.", config.trainer, TrainerSettings),
-        ("export.", config.export, ExportConfig),
-    ):
-        known = [item.name for item in fields(schema)]
-        for key in set(map(str, section)).difference(known):
-            near = ", ".join(nearest(key, known))
-            raise ConfigError(f"There is no setting '{prefix}{key}'. Nearest: {near}.")
+def unknown_setting(key: str, known: Iterable[str]) -> ConfigError:
+    """The error for a dotted key whose last part is none of `known`."""
+    names = ", ".join(nearest(key.rpartition(".")[2], dict.fromkeys(known)))
+    hint = f" Nearest: {names}." if names else ""
+    return ConfigError(f"There is no setting '{key}'.{hint}")
 
 
-def drop_digits_tuning(
-    config: DictConfig, choices: Mapping[str, Any], given: Sequence[str]
-) -> None:
-    """With other models from the shell, the digits experiment's losses and rate do not apply."""
-    keys = {override.lstrip("+~").partition("=")[0] for override in given}
-    if (
-        choices.get("experiment") != "digits"
-        or choices["teacher"] == choices["student"] == "digits"
-    ):
-        return
-    if "losses" not in keys:
-        own = {key.split(".")[1] for key in keys if key.startswith("losses.")}
-        config.losses = {name: x for name, x in config.losses.items() if name in own} or {AUTO: {}}
-    if choices["optimizer"] == "adamw" and "optimizer.lr" not in keys:
-        config.optimizer.lr = _USUAL_RATE
-
-
-def with_defaults(config: DictConfig) -> DictConfig:
-    """Lay each section that builds nothing of its own over the default experiment's.
-
-    Hydra's own merging would hand the default model's arguments to a user's class, and keep
-    the default losses beside a user's own.
-    """
-    config = cast(DictConfig, OmegaConf.merge(Config, config))
-    if config.command == "prune" and config.student.get("_target_") != PRUNED:
-        raise ConfigError("command=prune needs student=pruned, which holds its settings.")
-    if not config.losses and any("_target_" in config[x] for x in ("teacher", "student")):
-        config.losses = {AUTO: {}}  # the default losses name the default models' layers
-    for section in ("data", "teacher", "student", "losses"):
-        given = config[section]
-        terms = (term for term in given.values() if isinstance(term, DictConfig))
-        stands_alone = "_target_" in given
-        if section == "losses":
-            stands_alone = AUTO in given or any("loss" in term for term in terms)
-        if not stands_alone:
-            text = files("distill.conf").joinpath(section, "digits.yaml").read_text("utf-8")
-            config[section] = OmegaConf.merge(OmegaConf.create(text), given)
-    return config
+def field_names(schema: type) -> list[str]:
+    return [item.name for item in fields(schema)]
 
 
 def checked(schema: type[Schema], values: Any, where: str) -> Schema:
     """`values` as an instance of `schema`."""
     if not isinstance(values, dict):
         raise ConfigError(f"{where} must be a mapping, not {values!r}.")
+    if unknown := values.keys() - field_names(schema):
+        raise unknown_setting(f"{where}.{min(map(str, unknown))}", field_names(schema))
     try:
         return cast(Schema, OmegaConf.to_object(OmegaConf.merge(schema, values)))
     except OmegaConfBaseException as error:

@@ -1,4 +1,6 @@
+import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -18,6 +20,22 @@ def distill(tmp_path, monkeypatch):
         GlobalHydra.instance().clear()
         monkeypatch.setenv("HYDRA_FULL_ERROR", "")
         monkeypatch.setattr(sys, "argv", ["distill", *arguments])
-        main()
+        with mock.patch.dict(os.environ):
+            main()
+
+    return run
+
+
+@pytest.fixture
+def configs(distill, monkeypatch):
+    """Runs the command up to the start of its work, and returns the config of each job."""
+    from distill.cli import main
+
+    def run(*arguments):
+        jobs = []
+        with monkeypatch.context() as patched:
+            patched.setattr(main, "_command", lambda config: jobs.append(config) or 0.0)
+            distill(*arguments)
+        return jobs
 
     return run

@@ -185,7 +185,7 @@ def test_patterns_schedules_and_lists_beside_the_automatic_recipe(distill, tmp_p
 
 MISTAKES = {
     "experiment=fashion_vit data.folder=nowhere": "Cannot read nowhere/train-images",
-    "losses=auto losses.auto.task=ranking": "In losses.auto: A task is auto",
+    "losses=auto losses.auto.task=ranking": "In losses.auto: task is one of auto",
     "losses=auto losses.auto.batches=-1": "batches is 0 or more",
     "losses=auto losses.auto.mask=padding": "needs 'padding'",
     "+losses.state.axes=bxc": "In losses.state: The axes",
@@ -211,7 +211,7 @@ MISTAKES = {
     "losses.labels.target=label": "needs 'label'",
     "losses.labels=3": "must be a mapping",
     "student.hidden=8": "list of positive widths",
-    "+student.depth=2": "unexpected keyword argument 'depth'",
+    "+student.depth=2": "no setting 'student.depth'",
     "+student.columns=7": "the student fails on the example",
     "+student.classes=4": "same positions and classes",
     "teacher.pretrain=null": "teacher.weights=",

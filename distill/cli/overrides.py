@@ -1,0 +1,53 @@
+"""Read the overrides that were typed in the shell, and apply them to a config."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+# One `+` before a dotted key, which cannot be a config group.
+_ONE_PLUS = re.compile(r"\+(?!hydra\.)\w+\.[^=/@]+=")
+
+
+def parse(texts: Iterable[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(list(texts))
+
+
+def with_lenient_plus(argument: str) -> str:
+    """`+a.b=c` as `++a.b=c`, since Hydra refuses one plus before a key that has a value."""
+    return "+" + argument if _ONE_PLUS.match(argument) else argument
+
+
+def section_of(override: Override) -> str:
+    return override.key_or_group.partition(".")[0]
+
+
+def is_inside_section(override: Override) -> bool:
+    """Whether it sets keys of a section, and not a group's choice or a top-level value."""
+    return "." in override.key_or_group or isinstance(override.value(), dict)
+
+
+def apply(config: DictConfig, override: Override) -> None:
+    """Set or delete the override's key. An unknown key is for `typos` to refuse."""
+    if override.is_delete():
+        parent_key, _, name = override.key_or_group.rpartition(".")
+        parent = OmegaConf.select(config, parent_key)
+        if isinstance(parent, DictConfig):
+            with open_dict(parent):
+                parent.pop(name, None)
+        elif parent is not None:
+            del parent[int(name)]
+    else:
+        OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """The plain values in nested dicts and lists, with their dotted keys."""
+    if isinstance(value, dict | list):
+        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(child, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
