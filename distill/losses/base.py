@@ -146,7 +146,7 @@ class Loss(nn.Module):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-class Sized(Loss):
+class LazyLoss(Loss):
     """A loss with weights of its own, made once the widths are known.
 
     `add_loss` makes them at once. Used alone, the loss makes them at its first call.

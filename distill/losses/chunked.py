@@ -23,7 +23,7 @@ _CACHED = 2**18
 
 
 @dataclass(frozen=True)
-class Job:
+class ChunkedLoss:
     """One loss on one student's logits."""
 
     student: Logits
@@ -52,8 +52,8 @@ def _raw(source: Head | Tensor, rows: Tensor) -> Tensor:
     )
 
 
-class _Pass:
-    def __init__(self, jobs: Sequence[Job]) -> None:
+class _ChunkedPass:
+    def __init__(self, jobs: Sequence[ChunkedLoss]) -> None:
         self._jobs, self.head = jobs, jobs[0].student.head
         self._rows = torch.stack([job.keep for job in jobs]).any(0).nonzero().squeeze(1)
         self._teachers = {id(x): x for job in jobs if (x := _source(job.teacher)) is not None}
@@ -144,7 +144,9 @@ def _unit(factors: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: _Pass, factors: Tensor | None, measures: bool, *given: Any) -> Any:
+    def forward(
+        ctx: Any, own: _ChunkedPass, factors: Tensor | None, measures: bool, *given: Any
+    ) -> Any:
         ctx.own, ctx.factors = own, None if factors is None else _unit(factors)[0]
         ctx.save_for_backward(*given)
         sums, ctx.gradients = own.run(ctx.factors, ctx.needs_input_grad[3:], measures)
@@ -166,9 +168,9 @@ class _Fused(torch.autograd.Function):
         return None, None, None, *(x if x is None else x.mul_(scale).to(y.dtype) for x, y in pairs)
 
 
-def fused(jobs: Sequence[Job]) -> list[tuple[Tensor, Any]]:
+def fused(jobs: Sequence[ChunkedLoss]) -> list[tuple[Tensor, Any]]:
     """Each job's sum and measure. All the jobs have the same student's head."""
-    own, head = _Pass(jobs), jobs[0].student.head
+    own, head = _ChunkedPass(jobs), jobs[0].student.head
     trains = torch.is_grad_enabled() and jobs[0].student.requires_grad
     measures = trains and any(job.measure is not None for job in jobs)
     factors = None

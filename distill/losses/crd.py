@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from distill.errors import InputError, ShapeMismatch
 from distill.losses import masks
-from distill.losses.base import Sized, Tally, by_channel, full_precision, through, unit, widened
+from distill.losses.base import LazyLoss, Tally, by_channel, full_precision, through, unit, widened
 from distill.schedules import Setting
 
 
-class CRD(Sized):
+class CRD(LazyLoss):
     """Tells each sample's entry in the other model's memory bank from random entries.
 
     The target is each sample's index in the data set, which has `samples` of them. Maps and

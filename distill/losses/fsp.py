@@ -8,7 +8,7 @@ from torch.nn import functional
 from distill.errors import ShapeMismatch
 from distill.losses import masks
 from distill.losses.base import Loss, Tally, by_channel, full_precision
-from distill.losses.several import Level, levels
+from distill.losses.several import FeaturePair, levels
 
 _MAX_POOLS = {
     3: functional.adaptive_max_pool1d,
@@ -17,12 +17,12 @@ _MAX_POOLS = {
 }
 
 
-def _shrunk(level: Level, size: list[int]) -> Level:
+def _shrunk(level: FeaturePair, size: list[int]) -> FeaturePair:
     if list(level.student.shape[2:]) == size:
         return level
     pool = _MAX_POOLS[level.student.ndim]
     keep = None if level.keep is None else pool((~level.keep).float(), size) == 0
-    return Level(pool(level.student, size), pool(level.teacher, size), keep)
+    return FeaturePair(pool(level.student, size), pool(level.teacher, size), keep)
 
 
 class FSP(Loss):

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.losses import masks
-from distill.losses.base import Sized, Tally, through
+from distill.losses.base import LazyLoss, Tally, through
 from distill.losses.convolutions import channels_first, convolution
 
 
-class MGD(Sized):
+class MGD(LazyLoss):
     """Hide a share of the student's positions, and regenerate the teacher's map from the rest.
 
     The squared error is summed over each sample.

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distill.errors import ShapeMismatch
-from distill.losses.base import Sized, Tally, full_precision, through
+from distill.losses.base import LazyLoss, Tally, full_precision, through
 from distill.losses.convolutions import convolution
-from distill.losses.several import Level, levels
+from distill.losses.several import FeaturePair, levels
 
 _POOLED_SIZES = (4, 2, 1)
 _WIDEST = 512
@@ -110,7 +110,7 @@ class _Fusion(nn.Module):
         return self.exit(fused), fused
 
 
-def _unpadded(stages: Sequence[Level]) -> list[list[Level]]:
+def _unpadded(stages: Sequence[FeaturePair]) -> list[list[FeaturePair]]:
     """Each stage as a list of batches that hold no padding. Samples of one extent share a batch."""
     if all(stage.keep is None for stage in stages):
         return [[stage] for stage in stages]
@@ -135,7 +135,7 @@ def _unpadded(stages: Sequence[Level]) -> list[list[Level]]:
 
     return [
         [
-            Level(cropped(ours, own, samples), cropped(theirs, own, samples), None)
+            FeaturePair(cropped(ours, own, samples), cropped(theirs, own, samples), None)
             for samples in groups.values()
         ]
         for (ours, theirs, _), own in zip(stages, lines, strict=True)
@@ -153,7 +153,7 @@ def _kept_lines(keep: Tensor) -> list[Tensor]:
     return lines
 
 
-class ReviewKD(Sized):
+class ReviewKD(LazyLoss):
     """Fuses the student's stages from deep to shallow, and compares each with the teacher's.
 
     Takes a list of stages a side, shallow first. The stages' errors are added up.

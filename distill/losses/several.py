@@ -11,7 +11,7 @@ from distill.losses.base import Loss, cleaned
 from distill.losses.convolutions import channels_first
 
 
-class Level(NamedTuple):
+class FeaturePair(NamedTuple):
     """One variable of each side, channels first, widened, and zero where `keep` is False."""
 
     student: Tensor
@@ -31,7 +31,7 @@ def check_count(loss: Loss, student: Any, teacher: Any) -> None:
         )
 
 
-def levels(loss: Loss, student: Any, teacher: Any, mask: Any, axis: Any) -> list[Level]:
+def levels(loss: Loss, student: Any, teacher: Any, mask: Any, axis: Any) -> list[FeaturePair]:
     """`mask` and `axis` are each one for all the variables, or a list with one for each."""
     check_count(loss, student, teacher)
 
@@ -46,5 +46,5 @@ def levels(loss: Loss, student: Any, teacher: Any, mask: Any, axis: Any) -> list
         loss.check_shapes(ours.shape, theirs.shape, own)
         keep = None if own_mask is None else masks.per_position(own_mask, ours, own)
         ours, theirs = (channels_first(side, own) for side in cleaned(ours, theirs, keep))
-        found.append(Level(ours, theirs, None if keep is None else channels_first(keep, own)))
+        found.append(FeaturePair(ours, theirs, None if keep is None else channels_first(keep, own)))
     return found

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distill.losses import masks
-from distill.losses.base import Sized, Tally
+from distill.losses.base import LazyLoss, Tally
 
 _LEAST_VARIANCE = 1e-5
 
 
-class VID(Sized):
+class VID(LazyLoss):
     """The teacher's negative log-likelihood under a Gaussian around the student's features.
 
     Each channel's variance is learned, from `variance`.

@@ -26,12 +26,12 @@ from distill.merged import steps
 from distill.merged.input_router import InputRouter
 from distill.merged.members import BlockInfo, Members
 from distill.merged.recipe.listing import Pairs
-from distill.merged.recipe.matcher import Recipe
+from distill.merged.recipe.matcher import RecipeBuilder
 from distill.merged.result import Result
 from distill.merged.running import Runner
 from distill.merged.terms import attach, optimizers
 from distill.merged.terms.adapting import AdapterOptions
-from distill.merged.terms.links import ANY, MODIFIERS, Ends
+from distill.merged.terms.links import ANY, MODIFIERS, LinkNames
 from distill.merged.terms.term import Term, Terms
 from distill.merged.to_fx import build_graph
 from distill.merged.views import pictures, show
@@ -52,7 +52,7 @@ class Merged(nn.Module):
     Its parameters and state dict hold the student, adapters and losses, never a teacher.
     """
 
-    def __init__(self, members: Members, intake: InputRouter, check_finite: bool) -> None:
+    def __init__(self, members: Members, router: InputRouter, check_finite: bool) -> None:
         super().__init__()
         self.student = members.student.model.module
         self.terms = Terms(self.student)
@@ -61,7 +61,7 @@ class Merged(nn.Module):
         self.skipped: Counter[str] = Counter()
         self._members, self._runner = members, Runner(members)
         self._fuses = members.student.model.speedups.heads
-        self._intake, self._calls = intake, Counter[str]()
+        self._router, self._calls = router, Counter[str]()
         # Whether a loss that is not finite raises, naming the first variable that was not.
         self.check_finite = check_finite
 
@@ -137,25 +137,25 @@ class Merged(nn.Module):
 
     def allow_keywords(self, *names: str) -> None:
         """Accept these keywords in a call even while no model and no loss takes them."""
-        self._intake.keywords.update(names)
+        self._router.keywords.update(names)
 
     @property
     def step(self) -> int:
         """How often an optimiser has updated the student. Schedules follow it."""
-        return self.terms.clock.step
+        return self.terms.counter.step
 
     @step.setter
     def step(self, step: int) -> None:
-        self.terms.clock.step = _count("step", step, 0)
+        self.terms.counter.step = _count("step", step, 0)
 
     @property
     def total_steps(self) -> int | None:
         """The run's length, for schedules that count in shares of it."""
-        return self.terms.clock.total
+        return self.terms.counter.total
 
     @total_steps.setter
     def total_steps(self, total: int) -> None:
-        self.terms.clock.total = _count("total_steps", total, 1)
+        self.terms.counter.total = _count("total_steps", total, 1)
         self._members.plan_run()
 
     def add_loss(
@@ -224,10 +224,10 @@ class Merged(nn.Module):
         terms = []
         with torch.inference_mode(False):
             for title, (own_names, sources) in zip(names, spelled, strict=True):
-                wishes = AdapterOptions.for_each(len(own_names), adapter, axes, vocabulary)
-                ends = Ends(tuple(own_names), (), target, mask, listed, modifier, by_sample)
+                options = AdapterOptions.for_each(len(own_names), adapter, axes, vocabulary)
+                ends = LinkNames(tuple(own_names), (), target, mask, listed, modifier, by_sample)
                 own_loss = attach.own_copy(loss) if spread else loss
-                links = attach.build_links(self._members, own_loss, ends, sources, wishes)
+                links = attach.build_links(self._members, own_loss, ends, sources, options)
                 terms.append(Term(title, links, weight, balance))
         device = next((x.device for x in self.student.parameters()), None)
         for term in terms:
@@ -265,7 +265,7 @@ class Merged(nn.Module):
                 models' structure suggests.
             mask: The input that marks padding, if it is not `attention_mask`.
         """
-        recipe = Recipe(self._members, self.fetch, mask, batches, student, teacher)
+        recipe = RecipeBuilder(self._members, self.fetch, mask, batches, student, teacher)
         return recipe.pairs(self.total_steps is not None)
 
     def add_default_losses(
@@ -289,7 +289,7 @@ class Merged(nn.Module):
             batches: As for `match`.
             teacher_weights: Each teacher's part, by its key. By default they are equal.
         """
-        recipe = Recipe(self._members, self.fetch, mask, batches)
+        recipe = RecipeBuilder(self._members, self.fetch, mask, batches)
         pairs = recipe.pairs(self.total_steps is not None, target, task, teacher_weights)
         if not pairs:
             raise InputError(
@@ -310,8 +310,8 @@ class Merged(nn.Module):
         return result
 
     def _step(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Result:
-        inputs, terms = self._intake.inputs(args, keywords), self.terms.active()
-        names, given = self._intake.needed(terms, inputs)
+        inputs, terms = self._router.inputs(args, keywords), self.terms.active()
+        names, given = self._router.needed(terms, inputs)
         links = [link for term in terms for link in term.all_links()]
         fusable = {
             x
@@ -320,7 +320,7 @@ class Merged(nn.Module):
             for x in term.all_links()
             if term.is_fusable and x.takes_rows
         }
-        own, draws = self._intake.students(inputs), RandomState() if self.check_finite else None
+        own, draws = self._router.students(inputs), RandomState() if self.check_finite else None
         output, found = self._runner.step(inputs, own, names, links, fusable)
         result: Result = self.terms(found, given, output)
         if draws is not None and result.non_finite():
@@ -339,21 +339,21 @@ class Merged(nn.Module):
         if not isinstance(names, Iterable) or isinstance(names, Tensor):
             raise InputError("fetch takes the names first, then the inputs.")
         names = [names] if isinstance(names, str) else list(names)
-        inputs = self._intake.inputs(args, keywords)
-        found = outside_compiler(self._runner.plainly, inputs, self._intake.students(inputs), names)
+        inputs = self._router.inputs(args, keywords)
+        found = outside_compiler(self._runner.plainly, inputs, self._router.students(inputs), names)
         return {name: found[name] for name in names}
 
     def to_fx(self, /, *args: Any, **keywords: Any) -> fx.GraphModule:
         """The whole program as one graph, for inputs like these. It raises for any other."""
-        inputs, declared = self._intake.inputs(args, keywords), self._intake.declared
-        names, given = self._intake.needed(self.terms.active(), inputs)
+        inputs, declared = self._router.inputs(args, keywords), self._router.declared
+        names, given = self._router.needed(self.terms.active(), inputs)
         return build_graph(self._members, declared, self.terms, inputs, names, given)
 
     def training_graph(
         self, /, *args: Any, optimizer: Any = "sgd", **keywords: Any
     ) -> TrainingGraph:
         """One whole step as ops. `optimizer` is "sgd", "adamw", or your own SGD, Adam or AdamW."""
-        return steps.of_merged(self._members, self._intake, self.terms, (args, keywords), optimizer)
+        return steps.of_merged(self._members, self._router, self.terms, (args, keywords), optimizer)
 
     def describe(self, depth: int | str | None = None, pattern: str | None = None) -> str:
         """What `print` shows: by default as much as fits a screen, with repeats folded.
@@ -373,7 +373,7 @@ class Merged(nn.Module):
 
     def similarity(self, batches: Any, *, mask: str | None = None) -> pictures.Similarity:
         """The CKA of each of the student's layers with each teacher's. `.plot()` draws it."""
-        return Recipe(self._members, self.fetch, mask, None).similarity(batches)
+        return RecipeBuilder(self._members, self.fetch, mask, None).similarity(batches)
 
     def feature_maps(self, /, *args: Any, **keywords: Any) -> "Figure":
         """The maps that each loss compares, for the first samples of these inputs."""

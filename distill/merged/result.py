@@ -13,19 +13,19 @@ from distill.errors import InputError, NonFiniteLoss
 from distill.graph import computed
 
 
-class Waiting(NamedTuple):
+class DeferredOutput(NamedTuple):
     """An output with logits in it that are not computed yet."""
 
     output: Any
 
 
 class _Output:
-    """A field that computes a `Waiting` output when it is first read."""
+    """A field that computes a `DeferredOutput` output when it is first read."""
 
     def __get__(self, result: Any, owner: Any = None) -> Any:
         if result is None:
             raise AttributeError("it has no default")
-        if isinstance(own := vars(result)["output"], Waiting):
+        if isinstance(own := vars(result)["output"], DeferredOutput):
             own = vars(result)["output"] = computed(own.output)
         return own
 

@@ -70,7 +70,7 @@ def _with_heads(model: Model, names: Mapping[str, str]) -> list[str]:
 
 
 @dataclass
-class _Step:
+class _StepPlan:
     # For each model, its own name of each merged one; and the links that read each of those.
     wanted: dict[Member, dict[str, str]]
     readers: dict[str, Any]
@@ -181,8 +181,8 @@ class Runner:
         return self._placed(member, values)  # type: ignore[no-any-return]
 
     def _teach(
-        self, member: Member, inputs: Inputs, step: _Step
-    ) -> tuple[dict[str, Any], list[sharing.Answer]]:
+        self, member: Member, inputs: Inputs, step: _StepPlan
+    ) -> tuple[dict[str, Any], list[sharing.SharedOutput]]:
         """A teacher's variables, and its answers for the modules that the student shares."""
         teacher = member.model
         assert member.feed is not None and isinstance(teacher, Teacher)
@@ -223,8 +223,12 @@ class Runner:
         fusable: set[Link],
     ) -> tuple[Any, dict[str, Any]]:
         """The student's output, and the variables. Only links that are `fusable` get `Logits`."""
-        student, found, answers = self._members.student, dict[str, Any](), list[sharing.Answer]()
-        step = _Step(self._members.wanted(names), defaultdict(list), fusable, ())
+        student, found, answers = (
+            self._members.student,
+            dict[str, Any](),
+            list[sharing.SharedOutput](),
+        )
+        step = _StepPlan(self._members.wanted(names), defaultdict(list), fusable, ())
         for link in links:
             for name in (*link.ends.variables, *link.ends.sources):
                 step.readers[name].append(link)

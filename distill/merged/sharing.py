@@ -115,7 +115,7 @@ class SharedModule:
             return None
         return _Proof(alone, input_spec(taken, strides=False))
 
-    def answer(self, program: Program | None, taken: Any, given: Any) -> "Answer | None":
+    def answer(self, program: Program | None, taken: Any, given: Any) -> "SharedOutput | None":
         """`program` is the recording that the teacher has just followed, if that is known."""
         if program is None or not isinstance(taken, Tensor):
             return None
@@ -123,10 +123,10 @@ class SharedModule:
             self._proved = program, self._prove(program, taken)
         proof = self._proved[1]
         is_proved = proof is not None and proof.alone.holds()
-        return Answer(self.module, proof, taken, given) if proof and is_proved else None
+        return SharedOutput(self.module, proof, taken, given) if proof and is_proved else None
 
 
-class Answer:
+class SharedOutput:
     """The teacher's result for a shared module, which the student gets if all is still the same."""
 
     def __init__(self, module: nn.Module, proof: _Proof, taken: Tensor, given: Any) -> None:

@@ -31,14 +31,14 @@ def _run(model: Model, arguments: Arguments, names: list[str]) -> tuple[Any, dic
 
 
 def of_merged(
-    members: Members, intake: InputRouter, terms: Terms, arguments: Arguments, optimizer: Any
+    members: Members, router: InputRouter, terms: Terms, arguments: Arguments, optimizer: Any
 ) -> TrainingGraph:
     def wanted(*args: Any, **keywords: Any) -> tuple[Any, list[tuple[Member, Arguments, Any]]]:
-        inputs = intake.inputs(args, keywords)
-        names, given = intake.needed(terms.active(), inputs)
+        inputs = router.inputs(args, keywords)
+        names, given = router.needed(terms.active(), inputs)
         each = [(x, own) for x, own in members.wanted(names).items() if own]
         return given, [
-            (x, x.feed(inputs) if x.feed else intake.students(inputs), own) for x, own in each
+            (x, x.feed(inputs) if x.feed else router.students(inputs), own) for x, own in each
         ]
 
     def loss_of(*args: Any, **keywords: Any) -> Tensor:
@@ -57,7 +57,7 @@ def of_merged(
     models = {"student": ("", student), "losses": ("terms.", terms)}
     models |= {x.prefix.rstrip("_."): (x.prefix, x.model.module) for x in members.teachers}
     graph = trace(loss_of, arguments, nn.ModuleList([student, terms]), models, optimizer)
-    graph.after_step = terms.clock.tick
+    graph.after_step = terms.counter.tick
     return graph
 
 

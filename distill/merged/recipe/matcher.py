@@ -20,7 +20,7 @@ from distill.routing import Signature
 from distill.tasks import BaseTask, as_task
 
 
-class Recipe:
+class RecipeBuilder:
     """Matches the models of a merged program, and says what to attach to each pair."""
 
     def __init__(

@@ -15,7 +15,7 @@ from distill.layout import ATTENTION, UNKNOWN, Layout
 from distill.losses import AttentionMap, Loss
 from distill.matching import tokens
 from distill.merged.terms.links import is_built_in
-from distill.merged.terms.pairing import Pairing, Stretch
+from distill.merged.terms.pairing import Pairing, Repadding
 
 # What is as wide as the vocabulary, and wider than this, is logits whatever the loss.
 _WIDEST_FEATURES = 8192
@@ -132,7 +132,7 @@ def _agreeing(sides: list[Described], variables: tuple[Variable, Variable]) -> l
     return [Described(shape, replace(layout, axes=axes)) for shape, layout in sides]
 
 
-def _stretched(sides: list[Described]) -> Stretch | None:
+def _repadding(sides: list[Described]) -> Repadding | None:
     """Where just one side was packed, describe it at its length before that."""
     packed = [side.layout.padded is not None for side in sides]
     if packed[0] == packed[1] or any(len(side.shape) != 3 for side in sides):
@@ -141,13 +141,13 @@ def _stretched(sides: list[Described]) -> Stretch | None:
     shape, layout = list(sides[side].shape), sides[side].layout
     shape[axes[side]] = span = layout.padded or 0
     sides[side] = Described(shape, layout)
-    return Stretch(side, (axes[0], axes[1]), span / sides[1 - side].shape[axes[1 - side]])
+    return Repadding(side, (axes[0], axes[1]), span / sides[1 - side].shape[axes[1 - side]])
 
 
 def _needs(
-    loss: Any, wishes: AdapterOptions, sides: Sequence[Described], ids: tokens.Comparison
+    loss: Any, options: AdapterOptions, sides: Sequence[Described], ids: tokens.Comparison
 ) -> Needs:
-    needs = Needs(classes=wishes.vocabulary, told=any(wishes.axes), linear=wishes.linear)
+    needs = Needs(classes=options.vocabulary, told=any(options.axes), linear=options.linear)
     if isinstance(loss, Loss):
         needs = replace(needs, same_width=loss.same_width, same_positions=loss.same_positions)
     widths = [side.shape[side.layout.features or -1] for side in sides]
@@ -202,16 +202,16 @@ def _automatic(
     loss: Any,
     models: tuple[Model, Model],
     variables: tuple[Variable, Variable],
-    wishes: AdapterOptions,
+    options: AdapterOptions,
 ) -> Pairing:
-    sides = [_described(x, told, loss) for x, told in zip(variables, wishes.axes, strict=True)]
-    sides = sides if any(wishes.axes) else _agreeing(sides, variables)
-    stretch, ids = _stretched(sides), tokens.compare(models, variables)
-    plan = adapters.plan(sides[0], sides[1], _needs(loss, wishes, sides, ids))
+    sides = [_described(x, told, loss) for x, told in zip(variables, options.axes, strict=True)]
+    sides = sides if any(options.axes) else _agreeing(sides, variables)
+    repadding, ids = _repadding(sides), tokens.compare(models, variables)
+    plan = adapters.plan(sides[0], sides[1], _needs(loss, options, sides, ids))
     equal = plan.needs.same_width and plan.needs.same_positions
     if plan.on_attention:
         return Pairing(Heads(plan), equal=equal)
-    if not isinstance(loss, Loss) and wishes.plain_call and sides[0].sizes != sides[1].sizes:
+    if not isinstance(loss, Loss) and options.plain_call and sides[0].sizes != sides[1].sizes:
         like = next(models[0].module.parameters(), None)
         if (pairing := _width_alone(loss, plan, like)) is not None:
             return pairing
@@ -221,23 +221,23 @@ def _automatic(
     plan = _with_strides(plan, variables)
     adapter = Adapter(plan, models[0].names.batch_axis, for_built_in=is_built_in(loss))
     packed = all(side.layout.padded is not None and len(side.shape) == 3 for side in sides)
-    return Pairing(adapter, equal=equal, stretch=stretch, packed=packed)
+    return Pairing(adapter, equal=equal, repadding=repadding, packed=packed)
 
 
 def _plain(
-    loss: Any, ours: Variable | None, theirs: Variable | None, wishes: AdapterOptions
+    loss: Any, ours: Variable | None, theirs: Variable | None, options: AdapterOptions
 ) -> Pairing:
     """A pairing with the user's adapter, or none."""
-    own = wishes.adapter if isinstance(wishes.adapter, nn.Module) else None
-    pairs = list(zip((ours, theirs), wishes.axes, strict=True))
+    own = options.adapter if isinstance(options.adapter, nn.Module) else None
+    pairs = list(zip((ours, theirs), options.axes, strict=True))
     sides = [_described(x, told, loss) for x, told in (pairs[::-1] if own else pairs) if x]
     axis = next((x.layout.features for x in sides if x.layout.features is not None), None)
     return Pairing(own, axis)
 
 
-def _needs_nothing(ours: Variable, theirs: Variable, wishes: AdapterOptions) -> bool:
+def _needs_nothing(ours: Variable, theirs: Variable, options: AdapterOptions) -> bool:
     """Equal shapes, and no word on what their axes mean. A mask may then cover any leading ones."""
-    unsaid = not (wishes.linear or wishes.vocabulary or any(wishes.axes))
+    unsaid = not (options.linear or options.vocabulary or any(options.axes))
     unknown = all(set(x.layout.axes) <= {"b", UNKNOWN} for x in (ours, theirs))
     in_order = not any(x.layout.backwards or x.layout.shuffled for x in (ours, theirs))
     return ours.shape == theirs.shape and (len(ours.shape) < 2 or (unsaid and unknown and in_order))
@@ -248,21 +248,21 @@ def choose(
     models: tuple[Model, Model | None],
     ours: Variable | None,
     theirs: Variable | None,
-    wishes: AdapterOptions,
+    options: AdapterOptions,
 ) -> Pairing:
     """A variable that is None is a target, or one that the example did not reach."""
-    plain, (student, teacher) = _plain(loss, ours, theirs, wishes), models
-    if teacher is None or isinstance(wishes.adapter, nn.Module):
+    plain, (student, teacher) = _plain(loss, ours, theirs, options), models
+    if teacher is None or isinstance(options.adapter, nn.Module):
         return plain
     if ours is not None and theirs is not None:
         ours, theirs = _as_returned(ours, theirs)
-    if ours is None or theirs is None or _needs_nothing(ours, theirs, wishes):
+    if ours is None or theirs is None or _needs_nothing(ours, theirs, options):
         return Pairing(
-            None, plain.axis, equal=not (isinstance(loss, Loss) or wishes.adapter is None)
+            None, plain.axis, equal=not (isinstance(loss, Loss) or options.adapter is None)
         )
     try:
-        if wishes.adapter is not None:
-            return _automatic(loss, (student, teacher), (ours, theirs), wishes)
+        if options.adapter is not None:
+            return _automatic(loss, (student, teacher), (ours, theirs), options)
         if isinstance(loss, Loss) and loss.same_positions and -1 not in ours.shape + theirs.shape:
             axis = loss.feature_axis(torch.empty(ours.shape, device="meta"), plain.axis)
             loss.check_shapes(ours.shape, theirs.shape, axis)
@@ -270,7 +270,7 @@ def choose(
     except ShapeMismatch as error:
         # A user's function may well reduce over the axis that differs. If it does not, it fails
         # by itself, unless the shapes broadcast.
-        certain = isinstance(error, VocabularyMismatch | WouldBroadcast) or any(wishes.axes)
+        certain = isinstance(error, VocabularyMismatch | WouldBroadcast) or any(options.axes)
         if not (certain or isinstance(loss, Loss) or _broadcast(ours.shape, theirs.shape)):
             return plain
         raise type(error)(

@@ -15,14 +15,14 @@ from distill.adapters.mask_axes import FlatRows
 from distill.errors import InputError, ShapeMismatch
 from distill.graph import Variable, batch_axis_of, frozen, unflattened
 from distill.losses import OFD, Loss, MiniLM, ModelLoss
-from distill.losses.base import Sized
+from distill.losses.base import LazyLoss
 from distill.losses.several import check_count
 from distill.matching import patterns
 from distill.merged.inputs import name_inputs
 from distill.merged.members import Member, Members
 from distill.merged.terms.adapting import AdapterOptions, choose
 from distill.merged.terms.direction import with_direction
-from distill.merged.terms.links import Ends, Link
+from distill.merged.terms.links import Link, LinkNames
 from distill.merged.terms.pairing import Pairing
 from distill.routing import Signature
 from distill.schedules import is_number
@@ -33,7 +33,7 @@ _CARRIED = "__closure__", "__defaults__", "__kwdefaults__"
 
 
 @dataclass(frozen=True)
-class Source:
+class TeacherVariables:
     """One teacher's variables in a term, by its own names, and its share of the term."""
 
     member: Member
@@ -75,7 +75,7 @@ def _listed(names: Any) -> list[str]:
     return listed
 
 
-def _sources(members: Members, teacher: Any, as_list: bool) -> list[Source]:
+def _sources(members: Members, teacher: Any, as_list: bool) -> list[TeacherVariables]:
     if teacher is None:
         return []
     if as_list and not isinstance(teacher, Mapping):
@@ -83,7 +83,7 @@ def _sources(members: Members, teacher: Any, as_list: bool) -> list[Source]:
         having = [member for member in found[0] if all(member in each for each in found)]
         if not having:
             raise InputError(f"No one teacher has all of {teacher}.")
-        return [Source(x, [each[x] for each in found], 1 / len(having)) for x in having]
+        return [TeacherVariables(x, [each[x] for each in found], 1 / len(having)) for x in having]
     shares = teacher if isinstance(teacher, Mapping) else dict.fromkeys(_listed(teacher), 1)
     if not all(is_number(x) and x >= 0 for x in shares.values()) or not sum(shares.values()):
         raise InputError(f"Teachers' weights are numbers from 0, not all zero: {dict(shares)}.")
@@ -91,7 +91,7 @@ def _sources(members: Members, teacher: Any, as_list: bool) -> list[Source]:
     for name, share in shares.items():
         owners = members.find_teachers(name)
         part = share / sum(shares.values()) / len(owners)
-        sources += [Source(member, [own], part) for member, own in owners.items()]
+        sources += [TeacherVariables(member, [own], part) for member, own in owners.items()]
     return sources
 
 
@@ -103,7 +103,7 @@ def _logits_of(member: Member, name: str) -> str:
 
 def spell_out(
     members: Members, loss: Any, student: Names, teacher: Any
-) -> tuple[list[tuple[list[str], list[Source]]], bool]:
+) -> tuple[list[tuple[list[str], list[TeacherVariables]]], bool]:
     """The student's names and the teachers' for each term, and whether the loss takes lists.
 
     A pattern gives a term for each pair of layers, or fills the list of a loss that takes one.
@@ -142,7 +142,7 @@ def spell_out(
     return terms, listed
 
 
-def _teacher_norm(loss: Any, source: Source | None) -> dict[str, str]:
+def _teacher_norm(loss: Any, source: TeacherVariables | None) -> dict[str, str]:
     """The scale and shift of the BatchNorm whose output OFD is attached to."""
     if not isinstance(loss, OFD) or source is None:
         return {}
@@ -189,7 +189,7 @@ def _adapted(adapter: nn.Module, variable: Variable, like: Tensor | None) -> Ten
 
 def own_copy(loss: Callable[..., Any]) -> Callable[..., Any]:
     """For one more pair of variables: weights made for one pair suit no other."""
-    return copy.deepcopy(loss) if isinstance(loss, Sized) else loss
+    return copy.deepcopy(loss) if isinstance(loss, LazyLoss) else loss
 
 
 def _flat_rows(student: Member, ours: Variable | None, theirs: Variable | None) -> FlatRows | None:
@@ -216,10 +216,10 @@ def _note_example_mask(student: Member, link: Link, variable: Variable | None) -
 
 
 def _variable(
-    member: Member, name: str, wishes: AdapterOptions, is_paired: bool
+    member: Member, name: str, options: AdapterOptions, is_paired: bool
 ) -> Variable | None:
     variable = member.variable(name)
-    is_lined_up = is_paired and wishes.adapter == "auto"
+    is_lined_up = is_paired and options.adapter == "auto"
     return with_direction(member.model, variable) if variable and is_lined_up else variable
 
 
@@ -229,18 +229,18 @@ def _paired(
     teacher: Member | None,
     ours: Variable | None,
     theirs: Variable | None,
-    wishes: AdapterOptions,
+    options: AdapterOptions,
 ) -> tuple[Pairing, Variable | None, Variable | None]:
     """For a pruned student, the kept channels take the place of a learned map."""
     selection = None
     by_channel = not isinstance(loss, Loss) or (loss.same_width and not isinstance(loss, OFD))
-    automatic = wishes.adapter == "auto" and not wishes.linear
+    automatic = options.adapter == "auto" and not options.linear
     if teacher and teacher.origins and ours and theirs and by_channel and automatic:
         own = replace(theirs, name=theirs.name.removeprefix(teacher.prefix))
         if kept := teacher.origins.between(ours, own):
             selection, theirs = Selection(kept, theirs.shape), replace(theirs, shape=ours.shape)
     pairing = choose(
-        loss, (student.model, teacher.model if teacher else None), ours, theirs, wishes
+        loss, (student.model, teacher.model if teacher else None), ours, theirs, options
     )
     pairing.selection, pairing.flat_rows = selection, _flat_rows(student, ours, theirs)
     return pairing, ours, theirs
@@ -249,11 +249,11 @@ def _paired(
 def build_links(
     members: Members,
     loss: Callable[..., Any],
-    ends: Ends,
-    sources: Sequence[Source],
-    wishes: Sequence[AdapterOptions],
+    ends: LinkNames,
+    sources: Sequence[TeacherVariables],
+    options: Sequence[AdapterOptions],
 ) -> list[Link]:
-    """`ends` holds all but the teachers' names. `wishes` has an entry for each variable."""
+    """`ends` holds all but the teachers' names. `options` has an entry for each variable."""
     student = members.student
     like = next((x for x in student.model.module.parameters() if x.is_floating_point()), None)
     if isinstance(loss, ModelLoss):
@@ -262,32 +262,32 @@ def build_links(
         members.find(ends.student[0])
         return [Link(loss, ends, [], 1.0)]
     ours = [
-        _variable(student, name, wish, bool(sources))
-        for name, wish in zip(ends.student, wishes, strict=True)
+        _variable(student, name, option, bool(sources))
+        for name, option in zip(ends.student, options, strict=True)
     ]
     plain_call = not (ends.listed or ends.sources)
-    wishes = [replace(each, plain_call=plain_call) for each in wishes]
+    options = [replace(each, plain_call=plain_call) for each in options]
     copies = [own_copy(loss) for _ in sources[1:]]
     links = []
-    others: Sequence[Source | None] = sources or (None,)
+    others: Sequence[TeacherVariables | None] = sources or (None,)
     for source, own_loss in zip(others, (loss, *copies), strict=True):
         theirs: list[Variable | None] = [None] * len(ours)
         names: tuple[str, ...] = ()
         if source is not None:
             names = tuple(source.member.prefix + name for name in source.names)
-            for index, (name, wish) in enumerate(zip(source.names, wishes, strict=True)):
-                variable = _variable(source.member, name, wish, is_paired=True)
+            for index, (name, option) in enumerate(zip(source.names, options, strict=True)):
+                variable = _variable(source.member, name, option, is_paired=True)
                 theirs[index] = variable and replace(variable, name=names[index])
         teacher = source.member if source else None
         pairs = [
             _paired(own_loss, student, teacher, *each)
-            for each in zip(ours, theirs, wishes, strict=True)
+            for each in zip(ours, theirs, options, strict=True)
         ]
         for pairing, *_ in pairs:
             for part in (pairing.adapter, pairing.selection):
                 if isinstance(part, Adapter | Selection) and like is not None:
                     part.to(like.device, like.dtype)
-        if isinstance(own_loss, Sized | MiniLM):
+        if isinstance(own_loss, LazyLoss | MiniLM):
             _size(own_loss, pairs, like)
         own_ends = replace(ends, teacher=names, weights=_teacher_norm(loss, source))
         links.append(

@@ -13,7 +13,7 @@ from distill.losses import CrossEntropy, ModelLoss, Tally, Task, chunked, masks
 from distill.merged.terms.links import Link
 
 
-class Request(NamedTuple):
+class FusionCandidate(NamedTuple):
     link: Link
     target: Any
     mask: Any
@@ -33,7 +33,7 @@ def _on_classes(logits: Logits, loss: CrossEntropy, target: Tensor, keep: Any) -
     )
 
 
-def _work(request: Request, variables: Mapping[str, Any]) -> tuple[Any, ...] | None:
+def _work(request: FusionCandidate, variables: Mapping[str, Any]) -> tuple[Any, ...] | None:
     """The first fields of its job. None leaves it to the usual way, which names any mistake."""
     link, target, mask, *_ = request
     loss, ours = link.loss, variables[link.ends.student[0]]
@@ -83,10 +83,12 @@ def _work(request: Request, variables: Mapping[str, Any]) -> tuple[Any, ...] | N
 
 
 def fuse(
-    requests: Sequence[Request], variables: Mapping[str, Any]
+    requests: Sequence[FusionCandidate], variables: Mapping[str, Any]
 ) -> dict[Link, tuple[Tally, Any]]:
     """The tally and the measure of each link that can be computed with its head."""
-    by_head: dict[Any, list[tuple[Request, chunked.Job, Tensor]]] = defaultdict(list)
+    by_head: dict[Any, list[tuple[FusionCandidate, chunked.ChunkedLoss, Tensor]]] = defaultdict(
+        list
+    )
     for request in requests:
         try:
             work = _work(request, variables)
@@ -94,7 +96,9 @@ def fuse(
             continue
         if work is not None:
             size = work[2].sum()
-            job = chunked.Job(*work, request.factor / size.clamp(min=1).double(), request.measure)  # type: ignore[call-arg]
+            job = chunked.ChunkedLoss(
+                *work, request.factor / size.clamp(min=1).double(), request.measure
+            )  # type: ignore[call-arg]
             by_head[job.student.head].append((request, job, size))
     return {
         request.link: (Tally(total, size), measured)

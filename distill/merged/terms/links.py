@@ -15,7 +15,7 @@ from distill.adapters.mask_axes import MaskOrientation
 from distill.errors import InputError
 from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
 from distill.losses.base import widened
-from distill.merged.terms.mates import BatchMates
+from distill.merged.terms.batch_parts import BatchParts
 from distill.merged.terms.pairing import Pairing
 from distill.routing import Signature
 
@@ -31,7 +31,7 @@ _BY_ROW = (KD, JSD, SoftLabel, CrossEntropy, Task)
 
 
 @dataclass(frozen=True)
-class Ends:
+class LinkNames:
     """Where a link's tensors come from, by merged name. `target` and `mask` may be keywords."""
 
     student: tuple[str, ...]
@@ -92,7 +92,7 @@ def _as_tally(value: Any, size: Tensor | int) -> Tally:
 
 class Link(nn.Module):
     def __init__(
-        self, loss: Callable[..., Any], ends: Ends, pairings: Sequence[Pairing], share: float
+        self, loss: Callable[..., Any], ends: LinkNames, pairings: Sequence[Pairing], share: float
     ) -> None:
         """`share` is its part of a term that has several teachers."""
         super().__init__()
@@ -103,7 +103,7 @@ class Link(nn.Module):
         self._takes_mask = "mask" in Signature.of(loss).names
         self._mask_orientation = MaskOrientation(ends.by_sample or 0)
         # While a batch is run in parts: the other parts, if its loss needs them.
-        self.mates: BatchMates | None = None
+        self.batch_parts: BatchParts | None = None
 
     @property
     def depends_on_batch(self) -> bool:
@@ -183,8 +183,8 @@ class Link(nn.Module):
             return self._users_loss(found, more)
         assert isinstance(loss, Loss)
         more |= {keyword: variables[name] for keyword, name in ends.weights.items()}
-        if self.mates is not None:
-            return self.mates.tally(loss, found[0][0], **more)
+        if self.batch_parts is not None:
+            return self.batch_parts.tally(loss, found[0][0], **more)
         columns: Any = zip(*(each for each, _ in found), strict=True)
         aligned: Any = map(list, columns) if ends.listed else found[0][0]
         student, other, keep, axis = aligned

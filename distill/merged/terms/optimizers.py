@@ -17,12 +17,12 @@ from distill.errors import StaleOptimizer
 
 # Each term whose parameters no optimiser step has yet been seen to cover, with its student.
 _unconfirmed: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
-# The clocks whose programs have run for training since the student was last updated.
-_waiting: weakref.WeakSet["Clock"] = weakref.WeakSet()
+# The counters whose programs have run for training since the student was last updated.
+_waiting: weakref.WeakSet["StepCounter"] = weakref.WeakSet()
 _WARN_AFTER_CALLS = 2000
 
 
-class Clock:
+class StepCounter:
     """Counts the updates of a student, so that schedules do not depend on accumulation."""
 
     def __init__(self, student: nn.Module) -> None:
@@ -53,9 +53,9 @@ def _trains(optimizer: Optimizer, student: nn.Module) -> bool:
 
 
 def _tick(optimizer: Optimizer, *_: Any) -> None:
-    for clock in [clock for clock in _waiting if _trains(optimizer, clock.student)]:
-        clock.tick()
-        _waiting.discard(clock)
+    for counter in [counter for counter in _waiting if _trains(optimizer, counter.student)]:
+        counter.tick()
+        _waiting.discard(counter)
 
 
 def _check(optimizer: Optimizer, *_: Any) -> None:

@@ -12,7 +12,7 @@ from distill.errors import ShapeMismatch
 from distill.losses import masks
 
 
-class Stretch(NamedTuple):
+class Repadding(NamedTuple):
     """How to pad a side that was packed, and so ends early, back to the other side's span."""
 
     # 0 for the student and 1 for the teacher, and each one's axis of steps.
@@ -43,7 +43,7 @@ class Pairing(nn.Module):
         axis: int | None = None,
         *,
         equal: bool = False,
-        stretch: Stretch | None = None,
+        repadding: Repadding | None = None,
         packed: bool = False,
         two_sided: bool = True,
     ) -> None:
@@ -61,17 +61,17 @@ class Pairing(nn.Module):
         # If the variables have their batch and tokens flattened into one axis.
         self.flat_rows: FlatRows | None = None
         self._aligns = two_sided and isinstance(adapter, Adapter | Heads)
-        self._equal, self._stretch, self._packed = equal, stretch, packed
+        self._equal, self._repadding, self._packed = equal, repadding, packed
 
     @property
     def pads(self) -> bool:
-        return self._packed or self._stretch is not None
+        return self._packed or self._repadding is not None
 
     def _padded(self, student: Any, other: Any, mask: Any) -> tuple[Any, Any, Any]:
         both = unpacked(student), unpacked(other)
         sides, lengths = [side for side, _ in both], [own for _, own in both]
-        if self._stretch is not None:
-            side, axes, ratio = self._stretch
+        if self._repadding is not None:
+            side, axes, ratio = self._repadding
             span = round(sides[1 - side].shape[axes[1 - side]] * ratio)
             sides[side] = _lengthened(sides[side], axes[side], span)
         elif self._packed and mask is not None and mask.ndim == 2 and len(mask) == len(sides[0]):
@@ -82,7 +82,7 @@ class Pairing(nn.Module):
         if known:
             steps, own = max(known, key=lambda pair: pair[0])
             keep = torch.arange(steps, device=own.device) < own.unsqueeze(1)
-            if mask is not None and self._stretch is None and mask.ndim == 2:
+            if mask is not None and self._repadding is None and mask.ndim == 2:
                 mask = mask[:, :steps]
             # A mask at another rate says no more than the lengths do.
             if mask is not None and mask.shape in (keep.shape, keep.shape[:1]):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from distill.errors import Unsupported
-from distill.losses.base import Sized
+from distill.losses.base import LazyLoss
 from distill.merged.result import Result
-from distill.merged.terms.mates import BatchMates
+from distill.merged.terms.batch_parts import BatchParts
 from distill.merged.terms.rehearsing import rehearsal
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ AllReduce = Callable[[Tensor], Any]
 def check_splittable(terms: Sequence["Term"]) -> None:
     """Refuse a loss whose weights or state would see a batch once for each of its parts."""
     for term in terms:
-        if isinstance(term.loss, Sized) and term.depends_on_batch:
+        if isinstance(term.loss, LazyLoss) and term.depends_on_batch:
             raise Unsupported(
                 f"The loss '{term.name}' keeps statistics of its batch, so a batch that is run in "
                 "parts would give another update. Use accumulate=1 and a smaller batch_size."
@@ -64,7 +64,7 @@ class SplitBatch:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._terms.split = None
         for link in self._coupled:
-            link.mates = None
+            link.batch_parts = None
         ran = [balance.has_run for balance in self._balances.values()]
         if ran and error is None:
             ran = self._on_any_rank(ran)
@@ -96,8 +96,8 @@ class SplitBatch:
     def next_part(self) -> None:
         """Called at the start of each call's terms."""
         for link in self._coupled:
-            if link.mates is not None:
-                link.mates.current = self._calls
+            if link.batch_parts is not None:
+                link.batch_parts.current = self._calls
         self._calls += 1
 
     def prepare(
@@ -112,9 +112,9 @@ class SplitBatch:
         counts: list[dict[str, Tensor]] = []
         if self._coupled and len(parts) > 1:
             check_splittable(self._terms.active())
-            every = [BatchMates() for _ in self._coupled]
+            every = [BatchParts() for _ in self._coupled]
             for link, mates in zip(self._coupled, every, strict=True):
-                link.mates = mates
+                link.batch_parts = mates
 
             def collect(is_real: bool) -> None:
                 for mates in every:
@@ -152,7 +152,7 @@ class SplitBatch:
         """Each part's counts. `listen` is told before each part whether it is a real one."""
         counts = []
         self.is_rehearsing = True
-        with rehearsal(self._terms.clock.student, self._terms), torch.set_grad_enabled(gradients):
+        with rehearsal(self._terms.counter.student, self._terms), torch.set_grad_enabled(gradients):
             for index, run in enumerate(parts):
                 listen(index not in fillers)
                 counts.append(run().counts)

@@ -14,11 +14,11 @@ from distill import trees
 from distill.errors import DistillError, InputError, NameClash
 from distill.graph import Logits, computed
 from distill.losses import Loss, Tally
-from distill.merged.result import Result, Waiting
+from distill.merged.result import DeferredOutput, Result
 from distill.merged.terms.balance import Balance, squares
-from distill.merged.terms.fusing import Request, fuse
+from distill.merged.terms.fusing import FusionCandidate, fuse
 from distill.merged.terms.links import Link
-from distill.merged.terms.optimizers import Clock
+from distill.merged.terms.optimizers import StepCounter
 from distill.merged.terms.splitting import AllReduce, SplitBatch
 from distill.schedules import Setting, value_at
 
@@ -61,11 +61,15 @@ class Term(nn.Module):
         return callable(self.weight) or bool(isinstance(self.loss, Loss) and self.loss.schedules)
 
     def forward(
-        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock, fused: Fused
+        self,
+        variables: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        counter: StepCounter,
+        fused: Fused,
     ) -> tuple[Tally, float | Tensor] | None:
         """Its tally and its factor; None if a variable did not run."""
         try:
-            return self._compute(variables, inputs, clock, fused)
+            return self._compute(variables, inputs, counter, fused)
         except DistillError as error:
             raise type(error)(f"In the loss '{self.name}': {error}") from None
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
@@ -76,13 +80,15 @@ class Term(nn.Module):
             shapes = [list(x.shape) for x in given if isinstance(x, Tensor)]
             raise InputError(f"The loss '{self.name}' fails on shapes {shapes}: {error}") from error
 
-    def _weight(self, clock: Clock) -> float:
+    def _weight(self, counter: StepCounter) -> float:
         return (
-            value_at(self.weight, clock.step, clock.total) if callable(self.weight) else self.weight
+            value_at(self.weight, counter.step, counter.total)
+            if callable(self.weight)
+            else self.weight
         )
 
     def _ready(
-        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], counter: StepCounter
     ) -> tuple[list[Link], Any, Any]:
         """The links whose variables ran, with their schedules set; the target; and the mask."""
         ends = self._links[0].ends
@@ -98,7 +104,7 @@ class Term(nn.Module):
         ]
         for link in links:
             if isinstance(link.loss, Loss) and link.loss.schedules:
-                link.loss.follow_schedules(clock.step, clock.total)
+                link.loss.follow_schedules(counter.step, counter.total)
         return links, target, ends.mask_from(mask)
 
     @property
@@ -107,22 +113,26 @@ class Term(nn.Module):
         return self.balance is None or len(self._links) == 1
 
     def requests(
-        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock
-    ) -> list[Request]:
+        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], counter: StepCounter
+    ) -> list[FusionCandidate]:
         try:
-            links, target, mask = self._ready(variables, inputs, clock)
-            weight = self._weight(clock)
+            links, target, mask = self._ready(variables, inputs, counter)
+            weight = self._weight(counter)
         except DistillError:
             return []  # `forward` says so, with the term's name
         balance, total = self.balance, sum(link.share for link in links)
         factor = weight * (1 if balance is None else balance.factor)
         measure = squares if balance is not None and balance.is_due else None
-        return [Request(x, target, mask, factor * x.share / total, measure) for x in links]
+        return [FusionCandidate(x, target, mask, factor * x.share / total, measure) for x in links]
 
     def _compute(
-        self, variables: Mapping[str, Any], inputs: Mapping[str, Any], clock: Clock, fused: Fused
+        self,
+        variables: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        counter: StepCounter,
+        fused: Fused,
     ) -> tuple[Tally, float | Tensor] | None:
-        links, target, mask = self._ready(variables, inputs, clock)
+        links, target, mask = self._ready(variables, inputs, counter)
         if not links:
             return None
         tallies = [fused[x][0] if x in fused else x(variables, target, mask) for x in links]
@@ -131,7 +141,7 @@ class Term(nn.Module):
             mean: Any = sum(x.share * each.mean for x, each in zip(links, tallies, strict=True))
             tally = Tally(mean * tally.size / sum(link.share for link in links), tally.size)
         if self.balance is None:
-            return tally, self._weight(clock)
+            return tally, self._weight(counter)
         tensors = [
             [x for x in trees.tensors_in([variables[name]]) if x.requires_grad]
             for name in links[0].ends.student
@@ -140,7 +150,7 @@ class Term(nn.Module):
             factor = self.balance(tally, tensors, fused[links[0]][1])
         else:
             factor = self.balance(tally, computed(tensors))
-        return tally, factor * self._weight(clock)
+        return tally, factor * self._weight(counter)
 
 
 def _key(term: Term) -> str:
@@ -153,7 +163,7 @@ class Terms(nn.Module):
 
     def __init__(self, student: nn.Module) -> None:
         super().__init__()
-        self.clock = Clock(student)
+        self.counter = StepCounter(student)
         self._reported: set[str] = set()
         self._unshareable = frozenset[str]()
         # The batch that the calls are parts of, if they are.
@@ -243,10 +253,11 @@ class Terms(nn.Module):
         if waiting := any(isinstance(value, Logits) for value in variables.values()):
             own = (x for x in self.active() if x.is_fusable)
             fused = fuse(
-                [x for term in own for x in term.requests(variables, inputs, self.clock)], variables
+                [x for term in own for x in term.requests(variables, inputs, self.counter)],
+                variables,
             )
         for term in self.active():
-            name, outcome = term.name, term(variables, inputs, self.clock, fused)
+            name, outcome = term.name, term(variables, inputs, self.counter, fused)
             if outcome is None:
                 skipped.append(name)
                 continue
@@ -259,12 +270,12 @@ class Terms(nn.Module):
             total = value if total is None else total + value
         if total is None:
             total = torch.zeros((), requires_grad=bool(skipped) and torch.is_grad_enabled())
-        output = Waiting(output) if waiting else output
+        output = DeferredOutput(output) if waiting else output
         return Result(total, values, output, tuple(skipped), sums, counts, weights)
 
     def _watch(self, result: Result) -> None:
         if self.training and result.loss.requires_grad:
-            self.clock.note_call(not self.clock.step and self._scheduled())
+            self.counter.note_call(not self.counter.step and self._scheduled())
         # Elsewhere, looking would make every step wait for the device.
         if result.loss.is_cpu and not math.isfinite(result.loss.item()):
             for name, value in result.non_finite().items():
@@ -274,9 +285,9 @@ class Terms(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._scheduled():
-            destination[prefix + "step"] = torch.tensor(self.clock.step)
+            destination[prefix + "step"] = torch.tensor(self.counter.step)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *more: Any) -> None:
         if prefix + "step" in state_dict:
-            self.clock.step = int(state_dict.pop(prefix + "step"))
+            self.counter.step = int(state_dict.pop(prefix + "step"))
         super()._load_from_state_dict(state_dict, prefix, *more)

@@ -32,7 +32,7 @@ def _with_full_mask(loss: Loss, part: Aligned) -> Aligned:
     return part._replace(keep=masks.per_position(keep, student, axis))
 
 
-class BatchMates:
+class BatchParts:
     """What each part of a batch gives one loss, kept from a rehearsal, without gradients."""
 
     def __init__(self) -> None:
