@@ -18,6 +18,7 @@ class CallArgs(NamedTuple):
 
 
 def as_arguments(example: Any) -> Arguments:
+    """Example inputs as `(args, keywords)`. Anything but a tuple or a dict is one argument."""
     if isinstance(example, CallArgs):
         return example.args, dict(example.keywords)
     if isinstance(example, Mapping):
@@ -30,7 +31,7 @@ def as_arguments(example: Any) -> Arguments:
 
 
 def like_example(batch: Any, example: Arguments) -> Arguments:
-    """A data loader's batch as arguments. What it has beyond the example's is left out."""
+    """A data loader's batch, cut to the inputs that the example has. Its labels are left out."""
     if isinstance(batch, CallArgs):
         return as_arguments(batch)
     if isinstance(batch, list) and not (example[0] and isinstance(example[0][0], list)):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.batch import IGNORED
 from distill.errors import InputError, ShapeMismatch
 from distill.losses import masks
 from distill.losses.base import Loss, Tally, widened
@@ -25,7 +26,7 @@ class CrossEntropy(Loss):
     def __init__(
         self,
         label_smoothing: float = 0.0,
-        ignore_index: int = -100,
+        ignore_index: int = IGNORED,
         axis: int | None = None,
         shift: int = 0,
     ) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distill.batch import IGNORED
 from distill.errors import InputError, ShapeMismatch
 from distill.losses import masks
 from distill.losses.base import Loss, Tally
@@ -35,7 +36,7 @@ class DKD(Loss):
         beta: float = 8.0,
         temperature: Setting = 4.0,
         axis: int | None = None,
-        ignore_index: int = -100,
+        ignore_index: int = IGNORED,
     ) -> None:
         super().__init__(axis)
         self.alpha, self.beta = self._within("alpha", alpha), self._within("beta", beta)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.batch import IGNORED
 from distill.errors import InputError
 from distill.losses import masks
 from distill.losses.base import Loss, Tally, widened
@@ -114,7 +115,7 @@ class ModelLoss(Loss):
     sequence.
     """
 
-    def __init__(self, ignore_index: int = -100, shift: int = 0) -> None:
+    def __init__(self, ignore_index: int = IGNORED, shift: int = 0) -> None:
         super().__init__()
         self.ignore_index = ignore_index
         self.shift = int(self._within("shift", shift))

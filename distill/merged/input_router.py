@@ -5,10 +5,10 @@ from typing import Any
 
 from distill.arguments import Arguments
 from distill.errors import InputError, nearest
-from distill.merged.inputs import Inputs, name_inputs, student_arguments, teachers_own
+from distill.merged.inputs import name_inputs, student_arguments, teachers_own
 from distill.merged.members import Members
 from distill.merged.terms.term import Term
-from distill.routing import Signature
+from distill.routing import Inputs, Signature
 
 
 class InputRouter:

@@ -11,17 +11,15 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.arguments import Arguments
+from distill.batch import MASKS, padding_mask
 from distill.errors import NonFiniteLoss
 from distill.graph import Logits, Model, Teacher, first_non_finite, forked_stream, user_hook
 from distill.merged import sharing
-from distill.merged.inputs import Inputs
 from distill.merged.members import Member, Members
 from distill.merged.result import Result
 from distill.merged.terms.links import NEXT, Link, is_built_in
+from distill.routing import Inputs
 from distill.store import Form, SqliteStore, Store, Use
-
-# The inputs that may mark padding, though no loss names them.
-_PADDING = "attention_mask", "mask"
 
 
 def _brought(values: Any, student: nn.Module) -> Any:
@@ -34,7 +32,7 @@ def _brought(values: Any, student: nn.Module) -> Any:
 
 def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
     """An input outside which its loss reads nothing. Built-in losses never see under their mask."""
-    ends, padding = link.ends, inputs.values.get(_PADDING[0])
+    ends, padding = link.ends, inputs.values.get(MASKS[0])
     given = inputs.values.get(ends.mask or "")
     if not is_built_in(link.loss) or not isinstance(given, Tensor):
         return None
@@ -174,8 +172,7 @@ class Runner:
             uses = {name: _use(links[name], inputs) for name in taps}
             # What no loss reads is for the student to use as its own, and so must be whole.
             uses |= {x: Use(None, False) for n, x in wanted.items() if x in uses and not readers[n]}
-            padding = next((inputs.values[x] for x in _PADDING if x in inputs.values), None)
-            values = store.run(arguments, uses, deferred, padding)
+            values = store.run(arguments, uses, deferred, padding_mask(inputs.values))
             if rest := [name for name in links if name not in uses]:
                 values = values | model.run(arguments, rest)[1]
         return self._placed(member, values)  # type: ignore[no-any-return]

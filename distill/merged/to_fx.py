@@ -19,10 +19,10 @@ from distill.graph import (
     invoke,
     preserved_random_state,
 )
-from distill.merged.inputs import Inputs, student_arguments
+from distill.merged.inputs import student_arguments
 from distill.merged.members import Members
 from distill.merged.terms.term import Terms
-from distill.routing import Signature
+from distill.routing import Inputs, Signature
 
 
 def _route(feed: Any, like: Inputs, values: dict[str, Any]) -> Arguments:

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from distill import trees
-from distill.arguments import CallArgs
+from distill.arguments import CallArgs, as_arguments, like_example
 from distill.graph import frozen, preserved_random_state
 from distill.matching.survey import Survey
 from distill.merged.inputs import name_inputs
@@ -33,35 +32,25 @@ class RecipeBuilder:
         teacher: str | None = None,
     ) -> None:
         model = members.student.model
-        self._members, self._fetch, self._declared = members, fetch, Signature.of(model.module)
-        self._example = name_inputs(self._declared, *model.example, ())
+        self._members, self._fetch, self._signature = members, fetch, Signature.of(model.module)
+        example = name_inputs(self._signature, *model.example, ()).values
+        asked_for = (member.feed.asks_for for member in members.teachers if member.feed)
+        self._input_names = set(example).union(self._signature.names, *asked_for)
         self._survey = Survey(model)
-        self._masks = Masks(self._survey, self._example.values, mask)
+        self._masks = Masks(self._survey, example, mask)
         self._matches = propose(members, self._survey, self._run, batches, student, teacher)
 
     def _run(self, names: list[str], batch: Any) -> tuple[dict[str, Any], Tensor | None]:
-        """What a data loader adds to the inputs, such as labels, is left out."""
-        model, count = self._members.student.model, len(self._example.values)
+        """The named variables on a batch, and its mask. What no model takes is left out."""
+        model = self._members.student.model
         like = next(model.module.parameters(), None)
         batch = trees.map_tensors(
             lambda x: x if like is None or x.ndim < 2 else x.to(like.device), batch
         )
-        args, batch = batch if isinstance(batch, CallArgs) else ((), batch)
-        if isinstance(batch, Mapping):
-            mask = batch.get(self._masks.name)
-            feeds = (member.feed.asks_for for member in self._members.teachers if member.feed)
-            taken = set(self._example.values).union(self._declared.names, *feeds)
-            keywords = {name: batch[name] for name in batch if name in taken}
-        else:
-            is_one = not isinstance(batch, list | tuple) or isinstance(batch, PackedSequence)
-            parts = dict(
-                zip(self._example.values, [batch] if is_one else batch[:count], strict=False)
-            )
-            mask, args = (
-                parts.get(self._masks.name or ""),
-                tuple(parts.values())[: self._example.count],
-            )
-            keywords = dict(list(parts.items())[self._example.count :])
+        is_named = isinstance(batch, Mapping | CallArgs)
+        args, keywords = as_arguments(batch) if is_named else like_example(batch, model.example)
+        mask = name_inputs(self._signature, args, keywords, ()).values.get(self._masks.name or "")
+        keywords = {name: keywords[name] for name in keywords if name in self._input_names}
         with frozen(model.module), preserved_random_state():
             return self._fetch(names, *args, **keywords), mask
 

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from distill.adapters import Adapter, Aligned, Heads
 from distill.adapters.mask_axes import MaskOrientation
+from distill.batch import IGNORED
 from distill.errors import InputError
 from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
 from distill.losses.base import widened
@@ -26,7 +27,6 @@ NEXT = ":next"
 # After the name of a decoder's labels: a position counts if it has one.
 KNOWN = ":known"
 MODIFIERS = ANY, NEXT, KNOWN
-_NO_LABEL = -100
 _BY_ROW = (KD, JSD, SoftLabel, CrossEntropy, Task)
 
 
@@ -55,7 +55,7 @@ class LinkNames:
             return given
         if not isinstance(given, Tensor) or given.ndim != 2 or given.is_floating_point():
             raise InputError(f"'{self.mask}{self.modifier}' needs labels of shape [batch, tokens].")
-        counts = given if given.dtype is torch.bool else given != _NO_LABEL
+        counts = given if given.dtype is torch.bool else given != IGNORED
         return functional.pad(counts[:, 1:], (0, 1)) if self.modifier == NEXT else counts
 
     @property
