@@ -9,6 +9,7 @@ from distill.losses.dkd import DKD
 from distill.losses.fsp import FSP
 from distill.losses.logits import JSD, KD, SoftLabel
 from distill.losses.mgd import MGD
+from distill.losses.model_loss import ModelLoss
 from distill.losses.ofd import OFD
 from distill.losses.pkd import PKD
 from distill.losses.pointwise import L1, MSE, Cosine, SmoothL1
@@ -16,7 +17,7 @@ from distill.losses.relational import PKT, SP
 from distill.losses.review import ReviewKD
 from distill.losses.rkd import RKD
 from distill.losses.spatial import AT, CWD, NST
-from distill.losses.task import BinaryCrossEntropy, ModelLoss, Task
+from distill.losses.task import BinaryCrossEntropy, Task
 from distill.losses.vid import VID
 
 __all__ = [

@@ -1,6 +1,7 @@
 """Losses on attention: its maps, and the relations within queries, keys and values."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ class AttentionMap(Loss):
     KL(teacher ‖ student) for each query, as in Sun et al., "MobileBERT" (2020). A mask
     `[batch, tokens]` covers the queries and the keys, or whichever of them have that length.
     """
+
+    on_attention = True
+    count_unit = "pairs"
+    ignores_masked = True
 
     def __init__(self, kind: str = "mse") -> None:
         super().__init__(axis=1)
@@ -77,7 +82,9 @@ class MiniLM(Loss):
     """
 
     same_width, least_positions = False, 1
-    takes_list = 1, math.inf
+    takes_list, lists_layers = (1, math.inf), False
+    needs_widths = ignores_masked = True
+    count_unit = "positions"
 
     def __init__(self, heads: int | None = None, axis: int | None = None) -> None:
         super().__init__(axis)
@@ -85,7 +92,12 @@ class MiniLM(Loss):
             raise InputError(f"MiniLM's heads is a positive whole number, not {heads!r}.")
         self.heads = heads
 
-    def relation_heads(self, widths: list[int]) -> int:
+    def size_for(
+        self, student: Sequence[int], teacher: Sequence[int], positions: int, like: Tensor | None
+    ) -> None:
+        self._relation_heads([*student, *teacher])
+
+    def _relation_heads(self, widths: list[int]) -> int:
         common = math.gcd(*widths)
         if self.heads is None:
             return next(count for count in range(48, 0, -1) if common % count == 0)
@@ -105,7 +117,7 @@ class MiniLM(Loss):
         self, student: Any, teacher: Any, mask: Any = None, *, axis: Any = None, **_: Any
     ) -> Tally:
         found = levels(self, student, teacher, mask, axis)
-        heads = self.relation_heads([side.shape[1] for level in found for side in level[:2]])
+        heads = self._relation_heads([side.shape[1] for level in found for side in level[:2]])
         tallies = []
         for ours, theirs, keep in found:
             padding = None

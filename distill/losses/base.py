@@ -1,9 +1,9 @@
-"""What every loss shares: its call, its precision, its settings and its checks."""
+"""What every loss shares: its call, what it declares, its precision, settings and checks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from inspect import signature
-from typing import Any, ClassVar, NamedTuple
+from inspect import getmembers, isfunction, signature
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,16 @@ from distill.losses import masks
 from distill.schedules import Setting, is_number, value_at
 
 _NO_CONTEXT = nullcontext()
+# Each promise that a loss makes about its computation, with the methods whose overriding could
+# break it. None stands for any method but those in `_HARMLESS`.
+_PROMISES = {
+    "forward_is_tally": {"forward", "__call__"},
+    "ignores_masked": {"forward", "__call__", "tally", "_keep"},
+    "count_unit": None,
+    "sums_positions": None,
+    "is_cross_entropy": None,
+}
+_HARMLESS = {"__init__", "__repr__", "extra_repr"}
 
 
 class Tally(NamedTuple):
@@ -36,6 +46,15 @@ class Tally(NamedTuple):
         return unscaled if scale == size else unscaled * (scale / (size or 1))
 
 
+class CrossEntropyInputs(NamedTuple):
+    """The arguments of a cross-entropy on class indices, with one label for each position."""
+
+    logits: Tensor
+    labels: Tensor
+    ignore_index: int
+    label_smoothing: float
+
+
 class Loss(nn.Module):
     """Called as `loss(student, teacher, mask=None)`; returns a mean over what the mask keeps.
 
@@ -43,6 +62,9 @@ class Loss(nn.Module):
     compute in float32 or wider, whatever the autocast. The features or classes are on `axis`.
     Where that is None, a merged program supplies it; else it is 1 for features with four or
     more axes, and otherwise the last.
+
+    The class attributes declare what a loss needs, and what it promises about its computation.
+    A subclass that overrides the computation loses each promise that it does not make again.
     """
 
     # Whether the two sides need equal widths, and equal positions. Adapters see to both.
@@ -56,6 +78,41 @@ class Loss(nn.Module):
     least_positions: ClassVar[int] = 0
     # How many variables a side it takes, as a list, at least and at most. None for one alone.
     takes_list: ClassVar[tuple[int, float] | None] = None
+    # Whether that list holds layers, which one pattern may name, and not the parts of a layer.
+    lists_layers: ClassVar[bool] = True
+    # Whether it compares attention maps, `[batch, heads, queries, keys]`.
+    on_attention: ClassVar[bool] = False
+    # Whether it takes all that the student returns, as it is, and no teacher.
+    on_whole_output: ClassVar[bool] = False
+    # Whether it must have `size_for` called. Each pair of variables then gets a copy of it.
+    needs_widths: ClassVar[bool] = False
+    # Whether these attributes and `check_shapes` tell the shapes it takes. A function's do not.
+    declares_shapes: ClassVar[bool] = True
+
+    # The promises. Calling it gives `tally(...).mean`, so a merged program may call `tally`.
+    forward_is_tally: ClassVar[bool] = True
+    # It reads nothing under its mask, so the teacher's store need not keep that.
+    ignores_masked: ClassVar[bool] = True
+    # What its tally counts. Accumulation then gets the counts from the batch, with no rehearsal.
+    count_unit: ClassVar[Literal["positions", "samples", "pairs", "labels"] | None] = None
+    # Its sum adds up one value for each position, from the two sides' logits there alone. It can
+    # then be computed with the heads, a few positions at a time.
+    sums_positions: ClassVar[bool] = False
+    # Against class indices, it is what `as_cross_entropy` says. That too is computed with the head.
+    is_cross_entropy: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for promise, methods in _PROMISES.items():
+            maker = next(base for base in cls.__mro__ if promise in vars(base))
+            if maker is cls or not getattr(cls, promise):
+                continue
+            inherited = getmembers(maker, isfunction)
+            overridden = {name for name, method in inherited if getattr(cls, name) is not method}
+            if overridden & methods if methods else overridden - _HARMLESS:
+                setattr(cls, promise, None if promise == "count_unit" else False)
+        if not cls.forward_is_tally:  # fused heads would bypass its `forward`
+            cls.sums_positions = cls.is_cross_entropy = False
 
     def __init__(self, axis: int | None = None) -> None:
         super().__init__()
@@ -88,7 +145,43 @@ class Loss(nn.Module):
         """The loss on checked, widened tensors that are zero wherever `keep` is False."""
         raise NotImplementedError
 
+    def size_for(
+        self, student: Sequence[int], teacher: Sequence[int], positions: int, like: Tensor | None
+    ) -> None:
+        """Prepare for variables of these widths, with this many axes of positions.
+
+        Any weights take the device and the dtype of `like`.
+        """
+
+    def teacher_parameters(self, layer: nn.Module) -> dict[str, str]:
+        """Keyword of `tally` -> the name of a parameter of the teacher's layer that it reads."""
+        return {}
+
+    def compares_samples(self, keywords: Collection[str]) -> bool:
+        """`depends_on_batch`, when `tally` gets these of the `teacher_parameters`."""
+        return self.depends_on_batch
+
+    @property
+    def takes_kept_channels(self) -> bool:
+        """Whether a pruned student is compared with just the teacher's channels that it kept."""
+        return self.same_width
+
+    def suits_labels(self, rows: Tensor) -> bool:
+        """Whether labels with an entry for each output, on their last axis, look like its own."""
+        return True
+
+    def count_labels(self, labels: Tensor | None, mask: Tensor | None) -> Tensor | int | None:
+        """A number in proportion to its count on these labels; None if they do not tell it."""
+        return labels.numel() if labels is not None and mask is None else None
+
+    def as_cross_entropy(
+        self, student: Any, labels: Any, keep: Tensor | None
+    ) -> CrossEntropyInputs | None:
+        """The cross-entropy that it comes down to here, if any. `keep` has the labels' shape."""
+        return None
+
     def feature_axis(self, tensor: Any, told: int | None = None) -> int:
+        """The axis of features or classes. `told` is what a merged program knows of it."""
         if not isinstance(tensor, Tensor):
             raise InputError(f"{type(self).__name__} takes tensors, not a {type(tensor).__name__}.")
         rank, axis = tensor.ndim, told if self.axis is None else self.axis
@@ -146,18 +239,32 @@ class Loss(nn.Module):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+class _Function(Loss):
+    """The declarations of a plain callable, which promises nothing."""
+
+    declares_shapes = forward_is_tally = ignores_masked = False
+
+
+_FUNCTION = _Function()
+
+
+def declarations(loss: Callable[..., Any]) -> Loss:
+    """What a loss declares: a `Loss` itself, or the defaults for any other callable."""
+    return loss if isinstance(loss, Loss) else _FUNCTION
+
+
 class LazyLoss(Loss):
     """A loss with weights of its own, made once the widths are known.
 
     `add_loss` makes them at once. Used alone, the loss makes them at its first call.
     """
 
+    needs_widths = True
     _sizes: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
 
     def size_for(
         self, student: Sequence[int], teacher: Sequence[int], positions: int, like: Tensor | None
     ) -> None:
-        """Make the weights for these widths, and this many axes of positions."""
         sizes = tuple(student), tuple(teacher), positions
         if self._sizes is None:
             with torch.inference_mode(False):

@@ -34,7 +34,7 @@ class ChunkedLoss:
     # The sum of the loss on some rows, from both sides' logits there and the rows' numbers.
     summed: Callable[[Tensor, Any, Tensor], Tensor]
     # What its sum is expected to be multiplied by.
-    factor: float | Tensor
+    factor: float | Tensor = 1.0
     # Takes the sum's gradient and the logits. What it gives is added up over all the rows.
     measure: Callable[[Tensor, Tensor], Tensor] | None = None
 
@@ -168,7 +168,7 @@ class _Fused(torch.autograd.Function):
         return None, None, None, *(x if x is None else x.mul_(scale).to(y.dtype) for x, y in pairs)
 
 
-def fused(jobs: Sequence[ChunkedLoss]) -> list[tuple[Tensor, Any]]:
+def compute_in_chunks(jobs: Sequence[ChunkedLoss]) -> list[tuple[Tensor, Any]]:
     """Each job's sum and measure. All the jobs have the same student's head."""
     own, head = _ChunkedPass(jobs), jobs[0].student.head
     trains = torch.is_grad_enabled() and jobs[0].student.requires_grad

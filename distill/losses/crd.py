@@ -23,7 +23,7 @@ class CRD(LazyLoss):
     """
 
     same_width = same_positions = False
-    depends_on_batch = True
+    depends_on_batch = forward_is_tally = ignores_masked = True
     banks: Tensor
     # The log of each direction's partition function, which the first batch estimates.
     log_partitions: Tensor

@@ -10,7 +10,7 @@ from torch.nn import functional
 from distill.batch import IGNORED
 from distill.errors import InputError, ShapeMismatch
 from distill.losses import masks
-from distill.losses.base import Loss, Tally, widened
+from distill.losses.base import CrossEntropyInputs, Loss, Tally, widened
 
 
 class CrossEntropy(Loss):
@@ -21,7 +21,8 @@ class CrossEntropy(Loss):
     position of `[batch, tokens, classes]` predicts the next one's target, as in a language model.
     """
 
-    on_logits = True
+    on_logits = forward_is_tally = ignores_masked = is_cross_entropy = True
+    count_unit = "labels"
 
     def __init__(
         self,
@@ -43,7 +44,8 @@ class CrossEntropy(Loss):
         if target.is_floating_point():
             fitting = axes if target.shape == logits.shape else []
         else:
-            axes += [1] * (self.axis is None and told is None and logits.ndim >= 4)
+            if self.axis is None and told is None and logits.ndim >= 4:
+                axes.append(1)
             fitting = [a for a in axes if logits.shape[:a] + logits.shape[a + 1 :] == target.shape]
         if len(fitting) != 1:
             raise ShapeMismatch(
@@ -53,7 +55,7 @@ class CrossEntropy(Loss):
             )
         return fitting[0]
 
-    def by_position(self, target: Tensor, keep: Tensor | None) -> Tensor:
+    def _by_position(self, target: Tensor, keep: Tensor | None) -> Tensor:
         """The class that each position is to predict, or `ignore_index`."""
         wanted = target.long() if keep is None else target.long().where(keep, self.ignore_index)
         if self.shift:
@@ -61,6 +63,28 @@ class CrossEntropy(Loss):
                 wanted[:, self.shift :], (0, self.shift), value=self.ignore_index
             )
         return wanted if keep is None else wanted.where(keep, self.ignore_index)
+
+    def suits_labels(self, rows: Tensor) -> bool:
+        if not rows.is_floating_point() or rows.shape[-1] == 1:
+            return False
+        return bool((rows >= 0).all() & ((rows.float().sum(-1) - 1).abs() < 0.01).all())
+
+    def count_labels(self, labels: Tensor | None, mask: Tensor | None) -> Tensor | int | None:
+        if labels is None or (self.shift and labels.ndim != 2):
+            return None
+        if labels.is_floating_point():
+            return super().count_labels(labels, mask)
+        keep = None if mask is None else masks.per_position(mask, labels[..., None], labels.ndim)
+        wanted = self._by_position(labels, None if keep is None else keep.squeeze(-1))
+        return (wanted != self.ignore_index).sum()
+
+    def as_cross_entropy(
+        self, student: Tensor, labels: Tensor, keep: Tensor | None
+    ) -> CrossEntropyInputs | None:
+        if self.shift and student.ndim != 3:
+            return None
+        wanted = self._by_position(labels, keep)
+        return CrossEntropyInputs(student, wanted, self.ignore_index, self.label_smoothing)
 
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: int | None = None, **_: Any

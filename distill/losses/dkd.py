@@ -28,7 +28,8 @@ class DKD(Loss):
     teacher's own first choice.
     """
 
-    on_logits = True
+    on_logits = forward_is_tally = ignores_masked = True
+    count_unit = "positions"
 
     def __init__(
         self,

@@ -32,6 +32,8 @@ class FSP(Loss):
     """
 
     takes_list = 2, 2
+    ignores_masked = True
+    count_unit = "samples"
 
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: Any = None, **_: Any

@@ -49,7 +49,8 @@ class KD(Loss):
             Standardization in Knowledge Distillation" (2024).
     """
 
-    on_logits = True
+    on_logits = sums_positions = True
+    count_unit = "positions"
 
     def __init__(
         self,
@@ -89,7 +90,8 @@ class SoftLabel(Loss):
     It is PaddleSlim's `soft_label`, and the soft term of Hinton, Vinyals and Dean (2015).
     """
 
-    on_logits = True
+    on_logits = sums_positions = True
+    count_unit = "positions"
 
     def __init__(
         self,
@@ -114,7 +116,8 @@ class JSD(Loss):
     Language Models" (2024).
     """
 
-    on_logits = True
+    on_logits = sums_positions = True
+    count_unit = "positions"
 
     def __init__(
         self, beta: float = 0.5, temperature: Setting = 1.0, axis: int | None = None

@@ -18,6 +18,7 @@ class MGD(LazyLoss):
     """
 
     least_positions = 1
+    count_unit = "samples"
 
     def __init__(self, hidden: float = 0.65, axis: int | None = None) -> None:
         super().__init__(axis)

@@ -1,10 +1,10 @@
 """Heo et al., "A Comprehensive Overhaul of Feature Distillation" (2019)."""
 
 import math
-from typing import Any
+from collections.abc import Collection
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distill.errors import ShapeMismatch
 from distill.losses import masks
@@ -29,6 +29,17 @@ class OFD(Loss):
     """
 
     depends_on_batch = True
+    # The BatchNorm's parameters cover all of the teacher's channels.
+    takes_kept_channels = False
+    count_unit = "samples"
+
+    def teacher_parameters(self, layer: nn.Module) -> dict[str, str]:
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.affine:
+            return {"scale": "weight", "shift": "bias"}
+        return {}
+
+    def compares_samples(self, keywords: Collection[str]) -> bool:
+        return not keywords
 
     def _tally(
         self,
@@ -36,8 +47,8 @@ class OFD(Loss):
         teacher: Tensor,
         keep: Tensor | None,
         axis: int,
-        scale: Any = None,
-        shift: Any = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
     ) -> Tally:
         teacher = teacher.detach()
         others = [index for index in range(teacher.ndim) if index != axis]

@@ -13,6 +13,8 @@ from distill.losses.base import Loss, Tally, unit
 class Elementwise(Loss):
     """A mean over elements. Its mask may cover single features too."""
 
+    ignores_masked = True
+
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: int | None = None, **_: Any
     ) -> Tally:
@@ -36,6 +38,8 @@ class Elementwise(Loss):
 class MSE(Elementwise):
     """Mean squared difference; behind an adapter, the hint of Romero et al., "FitNets" (2015)."""
 
+    count_unit = "positions"
+
     def _summed(self, student: Tensor, teacher: Tensor, keep: Tensor | None) -> Tensor:
         return functional.mse_loss(student, teacher, reduction="sum")
 
@@ -43,12 +47,16 @@ class MSE(Elementwise):
 class L1(Elementwise):
     """The mean absolute difference."""
 
+    count_unit = "positions"
+
     def _summed(self, student: Tensor, teacher: Tensor, keep: Tensor | None) -> Tensor:
         return functional.l1_loss(student, teacher, reduction="sum")
 
 
 class SmoothL1(Elementwise):
     """Squared below a difference of `beta`, absolute above. Girshick, "Fast R-CNN" (2015)."""
+
+    count_unit = "positions"
 
     def __init__(self, beta: float = 1.0, axis: int | None = None) -> None:
         super().__init__(axis)
@@ -60,6 +68,8 @@ class SmoothL1(Elementwise):
 
 class Cosine(Loss):
     """1 - the cosine between the features at each position. Sanh et al., "DistilBERT" (2019)."""
+
+    count_unit = "positions"
 
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
         cosines = torch.linalg.vecdot(unit(student, axis), unit(teacher, axis), dim=axis)

@@ -36,7 +36,7 @@ class Relational(Loss):
     """A mean over pairs or triplets of samples. Its count is the number of samples."""
 
     same_width = same_positions = False
-    depends_on_batch = True
+    depends_on_batch = ignores_masked = True
 
     def __init__(self) -> None:
         super().__init__()

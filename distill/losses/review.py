@@ -160,7 +160,7 @@ class ReviewKD(LazyLoss):
     """
 
     same_width, least_positions = False, 1
-    depends_on_batch = True
+    depends_on_batch = ignores_masked = True
     takes_list = 1, math.inf
 
     def _make_weights(self, student: Sequence[int], teacher: Sequence[int], positions: int) -> None:

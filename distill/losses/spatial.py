@@ -19,6 +19,7 @@ class AT(Loss):
     """
 
     same_width, least_positions = False, 1
+    count_unit = "positions"
 
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
         # A sum over the channels serves for their mean, since the length is divided out.
@@ -34,6 +35,7 @@ class NST(Loss):
     """
 
     same_width, least_positions = False, 1
+    count_unit = "samples"
 
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
         ours, theirs = (unit(by_channel(side, axis), 2) for side in (student, teacher))
@@ -55,6 +57,7 @@ class CWD(Loss):
     """
 
     least_positions = 1
+    count_unit = "samples"
 
     def __init__(self, temperature: Setting = 1.0, axis: int | None = None) -> None:
         super().__init__(axis)

@@ -19,6 +19,8 @@ class VID(LazyLoss):
     Each channel's variance is learned, from `variance`.
     """
 
+    count_unit = "positions"
+
     def __init__(self, variance: float = 5.0, axis: int | None = None) -> None:
         super().__init__(axis)
         self.variance = self._checked("variance", variance)

@@ -17,7 +17,7 @@ from distill.graph import Logits, Model, Teacher, first_non_finite, forked_strea
 from distill.merged import sharing
 from distill.merged.members import Member, Members
 from distill.merged.result import Result
-from distill.merged.terms.links import NEXT, Link, is_built_in
+from distill.merged.terms.links import NEXT, Link
 from distill.routing import Inputs
 from distill.store import Form, SqliteStore, Store, Use
 
@@ -31,10 +31,10 @@ def _brought(values: Any, student: nn.Module) -> Any:
 
 
 def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
-    """An input outside which its loss reads nothing. Built-in losses never see under their mask."""
+    """An input outside which the link's loss reads nothing, if there is one."""
     ends, padding = link.ends, inputs.values.get(MASKS[0])
     given = inputs.values.get(ends.mask or "")
-    if not is_built_in(link.loss) or not isinstance(given, Tensor):
+    if not link.declared.ignores_masked or not isinstance(given, Tensor):
         return None
     if ends.modifier != NEXT:
         return None if ends.modifier else given
@@ -45,7 +45,7 @@ def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
 
 def _use(links: Sequence[Link], inputs: Inputs) -> Use:
     first, *rest = [_mask_of(link, inputs) for link in links] or [None]
-    on_logits = bool(links) and all(getattr(link.loss, "on_logits", False) for link in links)
+    on_logits = bool(links) and all(link.declared.on_logits for link in links)
     return Use(first if all(mask is first for mask in rest) else None, on_logits)
 
 

@@ -12,9 +12,9 @@ from distill.adapters import Adapter, Described, Heads, Needs
 from distill.errors import InputError, ShapeMismatch, VocabularyMismatch, WouldBroadcast
 from distill.graph import OUTPUT, Model, Variable, frozen, preserved_random_state
 from distill.layout import ATTENTION, UNKNOWN, Layout
-from distill.losses import AttentionMap, Loss
+from distill.losses import Loss
+from distill.losses.base import declarations
 from distill.matching import tokens
-from distill.merged.terms.links import is_built_in
 from distill.merged.terms.pairing import Pairing, Repadding
 
 # What is as wide as the vocabulary, and wider than this, is logits whatever the loss.
@@ -64,7 +64,7 @@ class AdapterOptions:
         return cls(adapter, (ours, theirs), vocabulary, linear)
 
 
-def _described(variable: Variable, told: Layout | None, loss: Any) -> Described:
+def _described(variable: Variable, told: Layout | None, loss: Loss) -> Described:
     layout, rank = variable.layout, len(variable.shape)
     if told is not None:
         if len(told.axes) != rank:
@@ -72,9 +72,9 @@ def _described(variable: Variable, told: Layout | None, loss: Any) -> Described:
         # Letters alone leave standing what the ops showed about tokens and direction.
         base = layout if told == Layout(told.axes) else told
         layout = replace(base, axes=told.axes, padded=layout.padded, shuffled=())
-    elif isinstance(loss, AttentionMap) and rank == 4:
+    elif loss.on_attention and rank == 4:
         layout = replace(layout, axes=ATTENTION)
-    elif isinstance(loss, Loss) and rank > 1 and layout.axes != ATTENTION:
+    elif rank > 1 and layout.axes != ATTENTION:
         axis = loss.axis % rank if loss.axis is not None and -rank <= loss.axis < rank else None
         if axis and axis != layout.features:
             layout = Layout("b" + UNKNOWN * (rank - 1)).with_features(axis)
@@ -145,17 +145,20 @@ def _repadding(sides: list[Described]) -> Repadding | None:
 
 
 def _needs(
-    loss: Any, options: AdapterOptions, sides: Sequence[Described], ids: tokens.Comparison
+    loss: Loss, options: AdapterOptions, sides: Sequence[Described], ids: tokens.Comparison
 ) -> Needs:
-    needs = Needs(classes=options.vocabulary, told=any(options.axes), linear=options.linear)
-    if isinstance(loss, Loss):
-        needs = replace(needs, same_width=loss.same_width, same_positions=loss.same_positions)
     widths = [side.shape[side.layout.features or -1] for side in sides]
     over_tokens = ids.predicted and min(widths) > _WIDEST_FEATURES
-    on_logits = getattr(loss, "on_logits", False) or needs.classes is not None or over_tokens
+    on_logits = loss.on_logits or options.vocabulary is not None or over_tokens
     padded = ids.predicted and widths[0] != widths[1] and adapters.is_padding(*widths)
-    classes = needs.classes or (min(widths) if on_logits and padded else None)
-    return replace(needs, on_logits=on_logits, classes=classes)
+    return Needs(
+        same_width=loss.same_width,
+        same_positions=loss.same_positions,
+        on_logits=on_logits,
+        classes=options.vocabulary or (min(widths) if on_logits and padded else None),
+        told=any(options.axes),
+        linear=options.linear,
+    )
 
 
 def _check_tokens(plan: adapters.AdapterPlan, ids: tokens.Comparison) -> None:
@@ -204,28 +207,29 @@ def _automatic(
     variables: tuple[Variable, Variable],
     options: AdapterOptions,
 ) -> Pairing:
-    sides = [_described(x, told, loss) for x, told in zip(variables, options.axes, strict=True)]
+    declared = declarations(loss)
+    sides = [_described(x, told, declared) for x, told in zip(variables, options.axes, strict=True)]
     sides = sides if any(options.axes) else _agreeing(sides, variables)
     repadding, ids = _repadding(sides), tokens.compare(models, variables)
-    plan = adapters.plan(sides[0], sides[1], _needs(loss, options, sides, ids))
+    plan = adapters.plan(sides[0], sides[1], _needs(declared, options, sides, ids))
     equal = plan.needs.same_width and plan.needs.same_positions
     if plan.on_attention:
         return Pairing(Heads(plan), equal=equal)
-    if not isinstance(loss, Loss) and options.plain_call and sides[0].sizes != sides[1].sizes:
+    if not declared.declares_shapes and options.plain_call and sides[0].sizes != sides[1].sizes:
         like = next(models[0].module.parameters(), None)
         if (pairing := _width_alone(loss, plan, like)) is not None:
             return pairing
     _check_tokens(plan, ids)
-    if isinstance(loss, Loss) and len(plan.teacher.sizes) < loss.least_positions:
-        loss.check_shapes(sides[1].shape[:2], sides[1].shape[:2], 1)
+    if len(plan.teacher.sizes) < declared.least_positions:
+        declared.check_shapes(sides[1].shape[:2], sides[1].shape[:2], 1)
     plan = _with_strides(plan, variables)
-    adapter = Adapter(plan, models[0].names.batch_axis, for_built_in=is_built_in(loss))
+    adapter = Adapter(plan, models[0].names.batch_axis, for_built_in=declared.forward_is_tally)
     packed = all(side.layout.padded is not None and len(side.shape) == 3 for side in sides)
     return Pairing(adapter, equal=equal, repadding=repadding, packed=packed)
 
 
 def _plain(
-    loss: Any, ours: Variable | None, theirs: Variable | None, options: AdapterOptions
+    loss: Loss, ours: Variable | None, theirs: Variable | None, options: AdapterOptions
 ) -> Pairing:
     """A pairing with the user's adapter, or none."""
     own = options.adapter if isinstance(options.adapter, nn.Module) else None
@@ -251,27 +255,28 @@ def choose(
     options: AdapterOptions,
 ) -> Pairing:
     """A variable that is None is a target, or one that the example did not reach."""
-    plain, (student, teacher) = _plain(loss, ours, theirs, options), models
+    declared = declarations(loss)
+    plain, (student, teacher) = _plain(declared, ours, theirs, options), models
     if teacher is None or isinstance(options.adapter, nn.Module):
         return plain
     if ours is not None and theirs is not None:
         ours, theirs = _as_returned(ours, theirs)
     if ours is None or theirs is None or _needs_nothing(ours, theirs, options):
-        return Pairing(
-            None, plain.axis, equal=not (isinstance(loss, Loss) or options.adapter is None)
-        )
+        equal = not declared.declares_shapes and options.adapter is not None
+        return Pairing(None, plain.axis, equal=equal)
     try:
         if options.adapter is not None:
             return _automatic(loss, (student, teacher), (ours, theirs), options)
-        if isinstance(loss, Loss) and loss.same_positions and -1 not in ours.shape + theirs.shape:
-            axis = loss.feature_axis(torch.empty(ours.shape, device="meta"), plain.axis)
-            loss.check_shapes(ours.shape, theirs.shape, axis)
+        is_fixed = -1 not in ours.shape + theirs.shape
+        if declared.declares_shapes and declared.same_positions and is_fixed:
+            axis = declared.feature_axis(torch.empty(ours.shape, device="meta"), plain.axis)
+            declared.check_shapes(ours.shape, theirs.shape, axis)
         return plain
     except ShapeMismatch as error:
         # A user's function may well reduce over the axis that differs. If it does not, it fails
         # by itself, unless the shapes broadcast.
         certain = isinstance(error, VocabularyMismatch | WouldBroadcast) or any(options.axes)
-        if not (certain or isinstance(loss, Loss) or _broadcast(ours.shape, theirs.shape)):
+        if not (certain or declared.declares_shapes or _broadcast(ours.shape, theirs.shape)):
             return plain
         raise type(error)(
             f"The student's '{ours.name}' is {list(ours.shape)}, but '{theirs.name}' is "

@@ -14,8 +14,8 @@ from distill.adapters import Adapter, Selection
 from distill.adapters.mask_axes import FlatRows
 from distill.errors import InputError, ShapeMismatch
 from distill.graph import Variable, batch_axis_of, frozen, unflattened
-from distill.losses import OFD, Loss, MiniLM, ModelLoss
-from distill.losses.base import LazyLoss
+from distill.losses import Loss
+from distill.losses.base import declarations
 from distill.losses.several import check_count
 from distill.matching import patterns
 from distill.merged.inputs import name_inputs
@@ -46,9 +46,12 @@ def check_loss(loss: Any, teacher: Any, target: str | None) -> None:
         raise InputError(
             f"A loss is a function or an instance, such as losses.MSE(), not {loss!r}."
         )
+    if declarations(loss).on_whole_output:
+        if teacher is not None:
+            kind = type(loss).__name__
+            raise InputError(f"{kind} is the student's own loss, and takes no teacher=.")
+        return
     declared = Signature.of(loss)
-    if isinstance(loss, ModelLoss) and teacher is not None:
-        raise InputError("ModelLoss is the student's own loss, and takes no teacher=.")
     if teacher is None and target is None and len(declared.required - {"mask"}) != 1:
         raise InputError("add_loss needs teacher= or target=, to compare the student with.")
     takes_both = "target" in declared.names[2:]
@@ -60,7 +63,7 @@ def check_loss(loss: Any, teacher: Any, target: str | None) -> None:
 
 def likeness(loss: Any) -> Any:
     """Equal for two losses that a notebook's cell makes when it is run twice."""
-    if isinstance(loss, Loss) and type(loss).__module__.startswith("distill."):
+    if type(loss).__module__.startswith("distill.losses."):  # whose settings are all that it holds
         return type(loss), loss.settings()
     if not isinstance(loss, FunctionType) or any(getattr(loss, x) for x in _CARRIED):
         return id(loss)
@@ -108,15 +111,16 @@ def spell_out(
 
     A pattern gives a term for each pair of layers, or fills the list of a loss that takes one.
     """
-    takes_list = loss.takes_list if isinstance(loss, Loss) else None
+    declared = declarations(loss)
+    takes_list = declared.takes_list
     listed = takes_list is not None or isinstance(student, list | tuple)
-    if listed and isinstance(loss, Loss) and takes_list is None:
+    if listed and declared.declares_shapes and takes_list is None:
         raise InputError(
             f"{type(loss).__name__} takes one variable a side. Call add_loss for each pair, or "
             "name them by a pattern such as 'encoder.layer.*'."
         )
     given, sources = _listed(student), _sources(members, teacher, listed)
-    if isinstance(loss, Loss) and loss.on_logits:
+    if declared.on_logits:
         given = [_logits_of(members.student, name) for name in given]
         sources = [replace(x, names=[_logits_of(x.member, n) for n in x.names]) for x in sources]
     ours = [members.student.expand(name) for name in given]
@@ -131,29 +135,28 @@ def spell_out(
         raise InputError(f"Use patterns on both sides or on neither, not {named}.")
     chosen = [[patterns.by_depth(names, count) for names in side] for side in sides]
     layers = [[[names[layer] for names in side] for side in chosen] for layer in range(count)]
-    if takes_list is not None and len(given) == 1 and not isinstance(loss, MiniLM):
+    if takes_list is not None and len(given) == 1 and declared.lists_layers:
         layers = [[side[0] for side in chosen]]
     terms = [
         (own, [replace(x, names=names) for x, names in zip(sources, rest, strict=True)])
         for own, *rest in layers
     ]
     if takes_list is not None:
-        check_count(loss, terms[0][0], terms[0][1][0].names if sources else None)
+        check_count(declared, terms[0][0], terms[0][1][0].names if sources else None)
     return terms, listed
 
 
-def _teacher_norm(loss: Any, source: TeacherVariables | None) -> dict[str, str]:
-    """The scale and shift of the BatchNorm whose output OFD is attached to."""
-    if not isinstance(loss, OFD) or source is None:
+def _teacher_parameters(loss: Loss, source: TeacherVariables | None) -> dict[str, str]:
+    """The merged names of the parameters that the loss asks of the layer whose output it reads."""
+    if source is None or not loss.forward_is_tally:
         return {}
-    tap = source.member.model.names.tap(source.names[0])
-    if tap is None or tap.side != "output":
-        return {}
-    norm = source.member.model.names.modules.get(tap.key)
-    if not isinstance(norm, nn.modules.batchnorm._BatchNorm) or not norm.affine:
+    names = source.member.model.names
+    tap = names.tap(source.names[0])
+    if tap is None or tap.side != "output" or tap.key not in names.modules:
         return {}
     stem = source.member.prefix + tap.key.removeprefix("self.")
-    return {"scale": f"{stem}.weight", "shift": f"{stem}.bias"}
+    wanted = loss.teacher_parameters(names.modules[tap.key])
+    return {keyword: f"{stem}.{name}" for keyword, name in wanted.items()}
 
 
 def _size(loss: Any, pairs: Sequence[tuple[Pairing, Any, Any]], like: Tensor | None) -> None:
@@ -174,10 +177,7 @@ def _size(loss: Any, pairs: Sequence[tuple[Pairing, Any, Any]], like: Tensor | N
             positions = len(theirs.shape) - 2
         widths[0].append(own[1] if loss.same_width else own[0])
         widths[1].append(own[1])
-    if isinstance(loss, MiniLM):
-        loss.relation_heads([*widths[0], *widths[1]])
-    else:
-        loss.size_for(*widths, positions if loss.least_positions else 0, like)
+    loss.size_for(*widths, positions if loss.least_positions else 0, like)
 
 
 def _adapted(adapter: nn.Module, variable: Variable, like: Tensor | None) -> Tensor:
@@ -189,7 +189,7 @@ def _adapted(adapter: nn.Module, variable: Variable, like: Tensor | None) -> Ten
 
 def own_copy(loss: Callable[..., Any]) -> Callable[..., Any]:
     """For one more pair of variables: weights made for one pair suit no other."""
-    return copy.deepcopy(loss) if isinstance(loss, LazyLoss) else loss
+    return copy.deepcopy(loss) if declarations(loss).needs_widths else loss
 
 
 def _flat_rows(student: Member, ours: Variable | None, theirs: Variable | None) -> FlatRows | None:
@@ -233,7 +233,7 @@ def _paired(
 ) -> tuple[Pairing, Variable | None, Variable | None]:
     """For a pruned student, the kept channels take the place of a learned map."""
     selection = None
-    by_channel = not isinstance(loss, Loss) or (loss.same_width and not isinstance(loss, OFD))
+    by_channel = declarations(loss).takes_kept_channels
     automatic = options.adapter == "auto" and not options.linear
     if teacher and teacher.origins and ours and theirs and by_channel and automatic:
         own = replace(theirs, name=theirs.name.removeprefix(teacher.prefix))
@@ -256,7 +256,7 @@ def build_links(
     """`ends` holds all but the teachers' names. `options` has an entry for each variable."""
     student = members.student
     like = next((x for x in student.model.module.parameters() if x.is_floating_point()), None)
-    if isinstance(loss, ModelLoss):
+    if declarations(loss).on_whole_output:
         # An example without labels has no such part, and the loss finds it in the whole output.
         ends = replace(ends, student=(ends.student[0].removesuffix("[loss]"),))
         members.find(ends.student[0])
@@ -287,9 +287,10 @@ def build_links(
             for part in (pairing.adapter, pairing.selection):
                 if isinstance(part, Adapter | Selection) and like is not None:
                     part.to(like.device, like.dtype)
-        if isinstance(own_loss, LazyLoss | MiniLM):
-            _size(own_loss, pairs, like)
-        own_ends = replace(ends, teacher=names, weights=_teacher_norm(loss, source))
+        declared = declarations(own_loss)
+        if declared.needs_widths:
+            _size(declared, pairs, like)
+        own_ends = replace(ends, teacher=names, weights=_teacher_parameters(declared, source))
         links.append(
             Link(own_loss, own_ends, [x for x, *_ in pairs], source.share if source else 1.0)
         )

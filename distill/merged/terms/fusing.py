@@ -1,19 +1,27 @@
-"""Each loss that is computed together with its head, as a job on rows of logits."""
+"""Choose the losses that are computed together with their heads, a few rows of logits at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distill.errors import DistillError
-from distill.graph import Logits, OwnLoss
-from distill.losses import CrossEntropy, ModelLoss, Tally, Task, chunked, masks
+from distill.graph import Head, Logits
+from distill.losses import CrossEntropy, Tally, masks
+from distill.losses.base import CrossEntropyInputs
+from distill.losses.chunked import ChunkedLoss, compute_in_chunks
 from distill.merged.terms.links import Link
+
+# The tally of each link that was computed with its head, and what its `measure` added up to.
+Fused = Mapping[Link, tuple[Tally, Any]]
 
 
 class FusionCandidate(NamedTuple):
+    """A link that may be computed with its head, and what it gets on this call."""
+
     link: Link
     target: Any
     mask: Any
@@ -22,88 +30,73 @@ class FusionCandidate(NamedTuple):
     measure: Callable[[Tensor, Tensor], Tensor] | None
 
 
-def _on_classes(logits: Logits, loss: CrossEntropy, target: Tensor, keep: Any) -> tuple[Any, ...]:
-    wanted = loss.by_position(target, keep).flatten()
-    alone = CrossEntropy(loss.label_smoothing, loss.ignore_index, -1)
-    return (
-        logits,
-        None,
-        wanted != loss.ignore_index,
-        lambda x, _, rows: alone.tally(x, wanted[rows]).sum,
-    )
+def _against_labels(inputs: CrossEntropyInputs | None) -> ChunkedLoss | None:
+    if inputs is None or not isinstance(inputs.logits, Logits):
+        return None
+    labels = inputs.labels.flatten()
+    loss = CrossEntropy(inputs.label_smoothing, inputs.ignore_index, axis=-1)
+
+    def summed(logits: Tensor, _: None, rows: Tensor) -> Tensor:
+        return loss.tally(logits, labels[rows]).sum
+
+    return ChunkedLoss(inputs.logits, None, labels != inputs.ignore_index, summed)
 
 
-def _work(request: FusionCandidate, variables: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    """The first fields of its job. None leaves it to the usual way, which names any mistake."""
-    link, target, mask, *_ = request
-    loss, ours = link.loss, variables[link.ends.student[0]]
-    if isinstance(loss, ModelLoss):
-        own = loss.own_number(ours) if request.measure is None else None
-        if not (isinstance(own, OwnLoss) and own.is_pending and own.logits.is_pending):
+def _against_teacher(
+    link: Link, student: Logits, teacher: object, keep: Tensor | None
+) -> ChunkedLoss | None:
+    if isinstance(teacher, Logits) and not teacher.is_pending:  # it may have been changed since
+        teacher = teacher.computed()
+    if not isinstance(teacher, Tensor) or teacher.shape[:-1] != student.shape[:-1]:
+        return None
+    loss, classes, hidden = link.declared, link.classes, student.head.hidden
+    if classes is None and teacher.shape != student.shape:
+        return None
+    counted = hidden.new_ones(len(hidden), dtype=torch.bool) if keep is None else keep.flatten()
+
+    def summed(ours: Tensor, theirs: Tensor, rows: Tensor) -> Tensor:
+        # Another loss may need rows that do not count here. Masking them all would take a pass.
+        mask = None if keep is None or (ours.is_cpu and counted[rows].all()) else counted[rows]
+        return loss.tally(ours[:, :classes], theirs[:, :classes], mask, axis=1).sum
+
+    return ChunkedLoss(student, teacher, counted, summed)
+
+
+def _chunked(candidate: FusionCandidate, variables: Mapping[str, Any]) -> ChunkedLoss | None:
+    """Its loss as a function of rows. None leaves it to the usual way, which names any mistake."""
+    link, target, mask, *_ = candidate
+    loss, student = link.declared, variables[link.ends.student[0]]
+    if loss.on_whole_output:
+        if not loss.is_cross_entropy or candidate.measure is not None:
             return None
-        return _on_classes(
-            own.logits, CrossEntropy(own.label_smoothing, own.ignore_index), own.target, None
-        )
-    if not (isinstance(ours, Logits) and ours.is_pending and link.takes_rows):
+        return _against_labels(loss.as_cross_entropy(student, target, None))
+    if not (isinstance(student, Logits) and student.is_pending and link.takes_rows):
         return None
-    keep = None if mask is None else masks.per_position(mask, ours, ours.ndim - 1).squeeze(-1)
-    if not link.ends.teacher:
-        if (
-            not isinstance(target, Tensor)
-            or target.is_floating_point()
-            or target.shape != ours.shape[:-1]
-        ):
-            return None
-        loss = loss.chosen(ours, target, None, ours.ndim - 1) if isinstance(loss, Task) else loss
-        fits = isinstance(loss, CrossEntropy) and (not loss.shift or ours.ndim == 3)
-        return _on_classes(ours, loss, target, keep) if fits else None  # type: ignore[arg-type]
-    theirs, classes = variables[link.ends.teacher[0]], link.classes
-    if isinstance(theirs, Logits) and not theirs.is_pending:  # it may have been changed since
-        theirs = theirs.computed()
-    if (
-        not isinstance(theirs, Tensor)
-        or theirs.shape[:-1] != ours.shape[:-1]
-        or isinstance(loss, CrossEntropy | Task)
-    ):
+    keep = None if mask is None else masks.per_position(mask, student, student.ndim - 1).squeeze(-1)
+    if link.ends.teacher:
+        return _against_teacher(link, student, variables[link.ends.teacher[0]], keep)
+    are_indices = isinstance(target, Tensor) and not target.is_floating_point()
+    if not are_indices or target.shape != student.shape[:-1]:
         return None
-    if classes is None and theirs.shape != ours.shape:
-        return None
-    counted = (
-        ours.head.hidden.new_ones(len(ours.head.hidden), dtype=torch.bool)
-        if keep is None
-        else keep.flatten()
-    )
-
-    def summed(x: Tensor, y: Tensor, rows: Tensor) -> Tensor:
-        # Another job may need rows that do not count here. Masking them all would take a pass.
-        own = None if keep is None or (x.is_cpu and counted[rows].all()) else counted[rows]
-        return loss.tally(x[:, :classes], y[:, :classes], own, axis=1).sum  # type: ignore[attr-defined,no-any-return]
-
-    return ours, theirs, counted, summed
+    return _against_labels(loss.as_cross_entropy(student, target, keep))
 
 
-def fuse(
-    requests: Sequence[FusionCandidate], variables: Mapping[str, Any]
-) -> dict[Link, tuple[Tally, Any]]:
-    """The tally and the measure of each link that can be computed with its head."""
-    by_head: dict[Any, list[tuple[FusionCandidate, chunked.ChunkedLoss, Tensor]]] = defaultdict(
-        list
-    )
-    for request in requests:
+def fuse(candidates: Sequence[FusionCandidate], variables: Mapping[str, Any]) -> Fused:
+    """Compute those of the candidates that can be computed with their heads."""
+    by_head: dict[Head, list[tuple[Link, ChunkedLoss, Tensor]]] = defaultdict(list)
+    for candidate in candidates:
         try:
-            work = _work(request, variables)
+            loss = _chunked(candidate, variables)
         except DistillError:
             continue
-        if work is not None:
-            size = work[2].sum()
-            job = chunked.ChunkedLoss(
-                *work, request.factor / size.clamp(min=1).double(), request.measure
-            )  # type: ignore[call-arg]
-            by_head[job.student.head].append((request, job, size))
-    return {
-        request.link: (Tally(total, size), measured)
-        for own in by_head.values()
-        for (request, _, size), (total, measured) in zip(
-            own, chunked.fused([x[1] for x in own]), strict=True
-        )
-    }
+        if loss is not None:
+            size = loss.keep.sum()
+            factor = candidate.factor / size.clamp(min=1).double()
+            loss = replace(loss, factor=factor, measure=candidate.measure)
+            by_head[loss.student.head].append((candidate.link, loss, size))
+    fused = {}
+    for group in by_head.values():
+        results = compute_in_chunks([loss for _, loss, _ in group])
+        for (link, _, size), (total, measured) in zip(group, results, strict=True):
+            fused[link] = Tally(total, size), measured
+    return fused

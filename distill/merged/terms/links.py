@@ -14,8 +14,8 @@ from distill.adapters import Adapter, Aligned, Heads
 from distill.adapters.mask_axes import MaskOrientation
 from distill.batch import IGNORED
 from distill.errors import InputError
-from distill.losses import JSD, KD, CrossEntropy, Loss, ModelLoss, SoftLabel, Tally, Task, masks
-from distill.losses.base import widened
+from distill.losses import Loss, Tally, masks
+from distill.losses.base import declarations, widened
 from distill.merged.terms.batch_parts import BatchParts
 from distill.merged.terms.pairing import Pairing
 from distill.routing import Signature
@@ -27,7 +27,6 @@ NEXT = ":next"
 # After the name of a decoder's labels: a position counts if it has one.
 KNOWN = ":known"
 MODIFIERS = ANY, NEXT, KNOWN
-_BY_ROW = (KD, JSD, SoftLabel, CrossEntropy, Task)
 
 
 @dataclass(frozen=True)
@@ -63,11 +62,6 @@ class LinkNames:
         return [name for name in (self.target, self.mask) if name is not None]
 
 
-def is_built_in(loss: Any) -> bool:
-    """Whether `tally` is what calling `loss` computes. A subclass may have its own `forward`."""
-    return isinstance(loss, Loss) and type(loss).forward.__module__.startswith("distill.losses.")
-
-
 def _kept(tensor: Any, mask: Tensor, features: int | None) -> Any:
     """The positions that count, as `[positions, ...]`."""
     if tensor is None:
@@ -99,17 +93,20 @@ class Link(nn.Module):
         self.loss, self.ends, self.share = loss, ends, share
         self.pairings = nn.ModuleList(pairings)
         self._pairings = list(pairings)
-        self._built_in = is_built_in(loss)
         self._takes_mask = "mask" in Signature.of(loss).names
         self._mask_orientation = MaskOrientation(ends.by_sample or 0)
         # While a batch is run in parts: the other parts, if its loss needs them.
         self.batch_parts: BatchParts | None = None
 
+    @cached_property
+    def declared(self) -> Loss:
+        """What its loss needs and promises."""
+        return declarations(self.loss)
+
     @property
     def depends_on_batch(self) -> bool:
-        """Whether its loss on a sample depends on the others. OFD's does not, given a BatchNorm."""
-        is_coupled = isinstance(self.loss, Loss) and self.loss.depends_on_batch
-        return is_coupled and self._built_in and not self.ends.weights
+        """Whether its loss on a sample depends on the other samples."""
+        return self.declared.compares_samples(self.ends.weights)
 
     @property
     def classes(self) -> int | None:
@@ -120,8 +117,12 @@ class Link(nn.Module):
     @cached_property
     def takes_rows(self) -> bool:
         """Whether its loss is a sum over positions, of logits that no adapter moves."""
-        loss = self.loss
-        if type(loss) not in _BY_ROW or getattr(loss, "axis", None) not in (None, -1):
+        loss, ends = self.declared, self.ends
+        if ends.teacher:
+            by_row = loss.sums_positions and not (ends.target or ends.weights)
+        else:
+            by_row = loss.is_cross_entropy and not loss.on_whole_output
+        if not by_row or ends.listed or loss.axis not in (None, -1):
             return False
         pairing, adapter = self._pairings[0], self._pairings[0].adapter
         only_cuts = isinstance(adapter, Adapter) and len(adapter.notes()) == bool(self.classes)
@@ -159,14 +160,15 @@ class Link(nn.Module):
         return keep.reshape(len(keep), -1).any(1)
 
     def forward(self, variables: Mapping[str, Any], target: Any, mask: Any) -> Tally:
-        ends, loss = self.ends, self.loss
-        if isinstance(loss, ModelLoss):
-            return loss.tally(variables[ends.student[0]], target)
-        names = (
-            *ends.student,
-            *ends.teacher,
-            *([ends.target] if self._built_in and ends.target else []),
-        )
+        ends, loss = self.ends, self.declared
+        if loss.on_whole_output:
+            output = variables[ends.student[0]]
+            if loss.forward_is_tally:
+                return loss.tally(output, target)
+            return _as_tally(loss(output, target) if ends.target else loss(output), 1)
+        names = [*ends.student, *ends.teacher]
+        if loss.forward_is_tally and ends.target:
+            names.append(ends.target)
         for name in names:
             value = target if name == ends.target else variables[name]
             if not isinstance(value, Tensor | PackedSequence):
@@ -179,9 +181,8 @@ class Link(nn.Module):
             for pairing, name, other in zip(self._pairings, ends.student, others, strict=True)
         ]
         more = {"target": target} if ends.teacher and ends.target is not None else {}
-        if not self._built_in:
+        if not loss.forward_is_tally:
             return self._users_loss(found, more)
-        assert isinstance(loss, Loss)
         more |= {keyword: variables[name] for keyword, name in ends.weights.items()}
         if self.batch_parts is not None:
             return self.batch_parts.tally(loss, found[0][0], **more)

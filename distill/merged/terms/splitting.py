@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from distill.errors import Unsupported
-from distill.losses.base import LazyLoss
 from distill.merged.result import Result
 from distill.merged.terms.batch_parts import BatchParts
 from distill.merged.terms.rehearsing import rehearsal
@@ -23,13 +22,25 @@ AllReduce = Callable[[Tensor], Any]
 
 
 def check_splittable(terms: Sequence["Term"]) -> None:
-    """Refuse a loss whose weights or state would see a batch once for each of its parts."""
+    """Refuse a loss that compares samples, if it cannot be given a whole batch from its parts."""
     for term in terms:
-        if isinstance(term.loss, LazyLoss) and term.depends_on_batch:
-            raise Unsupported(
-                f"The loss '{term.name}' keeps statistics of its batch, so a batch that is run in "
-                "parts would give another update. Use accumulate=1 and a smaller batch_size."
-            )
+        if not term.depends_on_batch:
+            continue
+        link = term.all_links()[0]
+        loss = link.declared
+        # Its weights or state would see the batch once for each of the parts.
+        if loss.needs_widths or any(weight.requires_grad for weight in loss.parameters()):
+            reason = "keeps statistics of its batch"
+        elif not loss.forward_is_tally:
+            reason = "compares samples in a forward of its own, not in tally"
+        elif link.ends.listed or (link.ends.teacher and link.ends.target):
+            reason = "compares samples across more than one pair of tensors"
+        else:
+            continue
+        raise Unsupported(
+            f"The loss '{term.name}' {reason}, so a batch that is run in parts would give another "
+            "update. Use accumulate=1 and a smaller batch_size."
+        )
 
 
 class SplitBatch:

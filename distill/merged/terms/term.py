@@ -13,17 +13,14 @@ from torch import Tensor, nn
 from distill import trees
 from distill.errors import DistillError, InputError, NameClash
 from distill.graph import Logits, computed
-from distill.losses import Loss, Tally
+from distill.losses import Tally
 from distill.merged.result import DeferredOutput, Result
 from distill.merged.terms.balance import Balance, squares
-from distill.merged.terms.fusing import FusionCandidate, fuse
+from distill.merged.terms.fusing import Fused, FusionCandidate, fuse
 from distill.merged.terms.links import Link
 from distill.merged.terms.optimizers import StepCounter
 from distill.merged.terms.splitting import AllReduce, SplitBatch
 from distill.schedules import Setting, value_at
-
-# The tally and the measure of each link that was computed with its head.
-Fused = Mapping[Link, tuple[Tally, Any]]
 
 
 class Term(nn.Module):
@@ -58,7 +55,7 @@ class Term(nn.Module):
 
     @property
     def scheduled(self) -> bool:
-        return callable(self.weight) or bool(isinstance(self.loss, Loss) and self.loss.schedules)
+        return callable(self.weight) or bool(self._links[0].declared.schedules)
 
     def forward(
         self,
@@ -103,8 +100,7 @@ class Term(nn.Module):
             if x.share and all(variables[n] is not None for n in x.ends.variables)
         ]
         for link in links:
-            if isinstance(link.loss, Loss) and link.loss.schedules:
-                link.loss.follow_schedules(counter.step, counter.total)
+            link.declared.follow_schedules(counter.step, counter.total)
         return links, target, ends.mask_from(mask)
 
     @property
@@ -239,8 +235,7 @@ class Terms(nn.Module):
         elif self.split.is_rehearsing:
             result.skipped = ()  # the real run reports them
             return result
-        if not torch.compiler.is_compiling():
-            self._watch(result)
+        self._watch(result)
         return result
 
     def weighted(
