@@ -1,7 +1,8 @@
 """A pruning plan: all that is needed to make the student from a model of the teacher's class."""
 
-import json
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,8 @@ from distill.graph import (
 )
 from distill.pruning.analysis import check_model
 from distill.pruning.indices import Kept, selected
+from distill.pruning.json_files import JsonFormat
 from distill.pruning.parametrizations import keep_weights
-
-_FORMAT, VERSION = "distill.plan", 1
-
-
-def _are_indices(value: Any) -> bool:
-    if not isinstance(value, list) or not value or any(type(x) is not int for x in value):
-        return False
-    return value[0] >= 0 and value == sorted(set(value))
 
 
 @dataclass(repr=False)
@@ -87,7 +81,9 @@ class Plan:
             if path in self.sizes and (value is None or is_count(value)):
                 value = self.sizes[path]
             elif path in self.lists and isinstance(value, list | tuple):
-                value = type(value)(x for i, x in enumerate(value) if i in self.lists[path])
+                if self.lists[path][-1] >= len(value):
+                    raise InputError(f"The plan does not fit: '{path}' has {len(value)} entries.")
+                value = type(value)(value[position] for position in self.lists[path])
             else:
                 return value
             waiting.discard(path)
@@ -122,47 +118,64 @@ class Plan:
         return self._resized(student)
 
     def to_json(self) -> str:
-        entries = {"format": _FORMAT, "version": VERSION, **vars(self)}
-        return json.dumps(entries, separators=(",", ":"))
+        return _FORMAT.dumps(vars(self))
 
     def save(self, path: str | Path) -> None:
         write_text(path, self.to_json())
 
     @classmethod
     def load(cls, path: str | Path) -> "Plan":
-        entries = read_versioned(Path(path).expanduser(), _FORMAT, VERSION, "pruning plan")
-        try:
-            plan = cls(**entries)
-            for cuts in (plan.kept, plan.unsaved):
-                cuts |= {x: {int(axis): own for axis, own in cuts[x].items()} for x in cuts}
-            fault = plan._fault()
-        except (TypeError, ValueError, AttributeError, KeyError, IndexError) as error:
-            fault = f"{type(error).__name__}: {error}"
-        if fault:
-            raise InputError(f"The pruning plan '{path}' is damaged: {fault}.")
+        """Read a saved plan. A damaged one is an `InputError`."""
+        path = Path(path).expanduser()
+        entries = _FORMAT.read(path)
+        if fault := next(_faults(entries), None):
+            raise _FORMAT.damaged(path, fault)
+        plan = cls(**entries)
+        for cuts in (plan.kept, plan.unsaved):
+            for name, kept in cuts.items():
+                cuts[name] = {int(axis): indices for axis, indices in kept.items()}
         return plan
 
-    def _fault(self) -> str | None:
-        for name, kept in (self.kept | self.unsaved).items():
-            for axis, own in kept.items():
-                if axis < 0 or not _are_indices(own) or own[-1] >= self.shapes[name][axis]:
-                    return f"'{name}' keeps indices that it does not have"
-        wrong = [x for x, own in (self.layers | self.lists).items() if not _are_indices(own)]
-        wrong = wrong or [x for x, own in self.layers.items() if own[-1] >= self.depths[x]]
-        wrong += [x for x, size in self.sizes.items() if type(size) is not int or size < 0]
-        return f"'{wrong[0]}' has a value that it cannot have" if wrong else None
+
+_FORMAT = JsonFormat(
+    name="distill.plan",
+    version=1,
+    keys=[entry.name for entry in fields(Plan)],
+    title="pruning plan",
+    remedy="Restore it from a copy, or prune the teacher again.",
+)
 
 
-def read_versioned(path: Path, format: str, version: int, title: str) -> dict[str, Any]:
-    """The entries of a JSON file of ours, less its format and version."""
-    try:
-        entries = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read the {title} '{path}': {error}") from error
-    if not isinstance(entries, dict) or entries.pop("format", None) != format:
-        raise InputError(f"'{path}' is no {title}.")
-    if (found := entries.pop("version", None)) != version:
-        raise InputError(
-            f"'{path}' has format version {found!r}, but this distill reads {version}. Upgrade it."
-        )
-    return entries
+def _are_counts(value: object) -> bool:
+    return isinstance(value, list) and all(type(x) is int and x >= 0 for x in value)
+
+
+def _are_indices(value: Any, size: float) -> bool:
+    """Whether `value` is some rising indices below `size`."""
+    return bool(value) and _are_counts(value) and value == sorted(set(value)) and value[-1] < size
+
+
+def _faults(entries: Mapping[str, Any]) -> Iterator[str]:
+    """What is wrong with a file's entries. Read only the first, on which the later ones build."""
+    yield from (f"'{key}' is no mapping" for key, x in entries.items() if not isinstance(x, dict))
+    plan = Plan(**entries)
+    counts = [(name, [count]) for name, count in (*plan.sizes.items(), *plan.depths.items())]
+    for name, numbers in (*counts, *plan.shapes.items()):
+        if not _are_counts(numbers):
+            yield f"'{name}' has a size that is no whole number from 0"
+    for name, kept in (*plan.kept.items(), *plan.unsaved.items()):
+        if name not in plan.shapes or not isinstance(kept, dict):
+            yield f"'{name}' needs a shape, and a mapping of axes to indices"
+        sizes = {str(axis): size for axis, size in enumerate(plan.shapes[name])}
+        for axis, indices in kept.items():
+            if not _are_indices(indices, sizes.get(str(axis), 0)):
+                yield (
+                    f"'{name}' of shape {plan.shapes[name]} keeps indices on axis {axis} that are "
+                    "out of range, repeated or not rising whole numbers"
+                )
+    for name, positions in plan.layers.items():
+        if not _are_indices(positions, plan.depths.get(name, 0)):
+            yield f"'{name}' keeps the layers {positions}, not rising positions within its depth"
+    for name, positions in plan.lists.items():
+        if not _are_indices(positions, math.inf):
+            yield f"'{name}' keeps the entries {positions}, not rising positions from 0"

@@ -1,6 +1,5 @@
 """What pruning each group alone costs in the user's own score, and the ratios that follow."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -20,14 +19,20 @@ from distill.graph import input_tensors, preserved_random_state
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget
 from distill.pruning.groups import Group
+from distill.pruning.json_files import JsonFormat
 from distill.pruning.listing import Pruned, table
-from distill.pruning.plan import read_versioned
 from distill.pruning.pruner import Amounts, Method, Pruner
 
 if TYPE_CHECKING:
     from distill.figures import Figure
 
-_FORMAT, VERSION = "distill.sensitivity", 1
+_FORMAT = JsonFormat(
+    name="distill.sensitivity",
+    version=1,
+    keys=("model", "batches", "baseline", "scores"),
+    title="sensitivity file",
+    remedy="Restore it from a copy, or delete it to measure again.",
+)
 RATIOS = (0.25, 0.5, 0.75)
 # Of the worst harm: what a group's ratio squared adds, so that harmless groups shrink evenly.
 _EVENNESS = 1e-3
@@ -172,48 +177,62 @@ def _fingerprints(pruner: Pruner) -> dict[str, str]:
     }
 
 
-class _Ledger:
-    """The scores so far, in a file if there is one."""
+def _is_score(value: object) -> bool:
+    return type(value) in (int, float) or value in ("nan", "inf", "-inf")
 
-    def __init__(self, path: Path | None, fingerprints: Mapping[str, str], baseline: float) -> None:
-        self._path = path
-        self._head: dict[str, Any] = {**fingerprints, "baseline": baseline}
+
+class _ScoreFile:
+    """The scores so far, kept in a file if there is one."""
+
+    def __init__(self, path: Path | None, pruner: Pruner, baseline: float) -> None:
+        self._path, self._baseline = path, baseline
+        self._fingerprints = {} if path is None else _fingerprints(pruner)
         # Group -> how many of its parts went -> the score.
         self.scores: dict[str, dict[str, float]] = {}
         if path is not None and path.exists():
-            self._read(path, read_versioned(path, _FORMAT, VERSION, "sensitivity file"))
+            saved = _FORMAT.read(path)
+            self._check_same_analysis(path, saved)
+            self._take_scores(path, saved["scores"], pruner.grouping.groups)
         self.save()
 
-    def _read(self, path: Path, saved: dict[str, Any]) -> None:
-        try:
-            before = float(saved["baseline"])
-            self.scores = {x: {n: float(own[n]) for n in own} for x, own in saved["scores"].items()}
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"The sensitivity file '{path}' is damaged: {error!r}.") from error
-        if saved.get("model") != self._head["model"]:
+    def _check_same_analysis(self, path: Path, saved: Mapping[str, Any]) -> None:
+        for key, kinds in {"model": (str,), "baseline": (int, float), "scores": (dict,)}.items():
+            if type(saved.get(key)) not in kinds:
+                raise _FORMAT.damaged(path, f"'{key}' is missing, or of the wrong type")
+        if saved["model"] != self._fingerprints["model"]:
             raise InputError(f"'{path}' is of other weights or settings. Name a new file.")
         # The first files of this version do not name their batches.
-        if saved.get("batches", self._head["batches"]) != self._head["batches"]:
+        if "batches" in saved and saved["batches"] != self._fingerprints["batches"]:
             raise InputError(
                 f"'{path}' was measured with other batches or another loss. Give the same, "
                 "unshuffled, or name a new file."
             )
-        if not math.isclose(before, now := self._head["baseline"], rel_tol=1e-3):
+        if not math.isclose(saved["baseline"], self._baseline, rel_tol=1e-3):
             raise InputError(
-                f"The whole model scored {before:.6g} for '{path}', and {now:.6g} now. Evaluate as "
-                "then, or name a new file."
+                f"The whole model scored {saved['baseline']:.6g} for '{path}', and "
+                f"{self._baseline:.6g} now. Evaluate as then, or name a new file."
             )
+
+    def _take_scores(self, path: Path, scores: Mapping[str, Any], groups: Sequence[Group]) -> None:
+        parts = {group.name: group.parts for group in groups}
+        for name, curve in scores.items():
+            if name not in parts:
+                raise _FORMAT.damaged(path, f"the model has no group '{name}'")
+            if not isinstance(curve, dict) or not all(map(_is_score, curve.values())):
+                raise _FORMAT.damaged(path, f"the scores of '{name}' are not all numbers")
+            if wrong := curve.keys() - map(str, range(1, parts[name])):
+                fault = f"'{name}' cannot lose {min(wrong)} of its {parts[name]} parts"
+                raise _FORMAT.damaged(path, fault)
+            self.scores[name] = {lost: float(score) for lost, score in curve.items()}
 
     def save(self) -> None:
         if self._path is not None:
             scores = {
-                x: {n: repr(each) if not math.isfinite(each) else each for n, each in own.items()}
-                for x, own in self.scores.items()
+                name: {lost: x if math.isfinite(x) else repr(x) for lost, x in curve.items()}
+                for name, curve in self.scores.items()
             }
-            text = json.dumps(
-                {"format": _FORMAT, "version": VERSION, **self._head, "scores": scores}
-            )
-            write_text(self._path, text)
+            entries = {**self._fingerprints, "baseline": self._baseline, "scores": scores}
+            write_text(self._path, _FORMAT.dumps(entries))
 
 
 def _scored(evaluate: Callable[[Any], Any], model: nn.Module) -> float:
@@ -256,13 +275,13 @@ def measure(
     baseline = _scored(evaluate, pruner.unchecked({}))
     if not math.isfinite(baseline):
         raise InputError(f"evaluate gives {baseline} for the whole model.")
-    ledger, scores = _Ledger(file, _fingerprints(pruner) if file else {}, baseline), Curves()
+    saved, scores = _ScoreFile(file, pruner, baseline), Curves()
     for group, lost in tqdm(trials, "sensitivity", disable=None if progress else True, leave=False):
-        own = ledger.scores.setdefault(group.name, {})
-        if str(lost) not in own:
-            own[str(lost)] = _scored(evaluate, pruner.unchecked({group.name: lost}))
-            ledger.save()
-        scores.setdefault(group.name, {})[lost / group.parts] = own[str(lost)]
+        curve = saved.scores.setdefault(group.name, {})
+        if str(lost) not in curve:
+            curve[str(lost)] = _scored(evaluate, pruner.unchecked({group.name: lost}))
+            saved.save()
+        scores.setdefault(group.name, {})[lost / group.parts] = curve[str(lost)]
     return Sensitivity(pruner, baseline, scores, -1 if lower_is_better else 1)
 
 

@@ -1,12 +1,17 @@
-"""Plans in files, and sensitivity. Pitfall 27."""
+"""Plans in files, and sensitivity."""
 
 import json
+import re
 import subprocess
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import distill
@@ -64,26 +69,93 @@ def test_version_1_opens_however_an_editor_saved_it(tmp_path, encoding):
     ("old", "new", "message"),
     [
         ('"version":1', '"version":2', "format version 2"),
+        ('"version":1', '"version":true', "damaged: its version is True"),
         ("distill.plan", "other", "is no pruning plan"),
-        ('"lists":{}}', "", "Cannot read"),
-        ('"lists"', '"more"', "damaged"),
-        ("[1,3]", "[1,4]", "keeps indices that it does not have"),
-        ("[1,3]", "[3,1]", "keeps indices that it does not have"),
-        ('{"1":', '{"2":', "damaged"),
-        ('"2.in_features":2', '"2.in_features":"2"', "a value that it cannot have"),
+        ('"lists":{}}', "", "damaged: it is cut short"),
+        ('"lists":{}}', "\0" * 11, "damaged: it is cut short"),
+        ('"lists"', '"more"', "damaged: it has an unknown entry 'more'"),
+        ('"unsaved":{}', '"unsaved":[]', "damaged: 'unsaved' is no mapping"),
+        *(
+            ("[1,3]", indices, "damaged: '0.weight' of shape .4, 2. keeps indices on axis 0")
+            for indices in '[1,4] [3,1] [1,1] [-1,3] [1.0,3] [true,3] [] [[1]] "13" null'.split()
+        ),
+        ('{"1":', '{"2":', "damaged: '2.weight' .* on axis 2"),
+        ('{"1":', '{"-1":', "damaged: '2.weight' .* on axis -1"),
+        ('{"1":[1,3]}', "[1,3]", "damaged: '2.weight' needs a shape, and a mapping"),
+        ('"0.bias":[4],', "", "damaged: '0.bias' needs a shape"),
+        ("[4,2]", '[4,"2"]', "damaged: '0.weight' has a size that is no whole number"),
+        ('"2.in_features":2', '"2.in_features":"2"', "damaged: '2.in_features' has a size"),
+        ('"2.in_features":2', '"2.in_features":-2', "damaged: '2.in_features' has a size"),
         ("2.in_features", "2.forward", "no size '2.forward'"),
         ("[4,2]", "[4,5]", r"'0.weight' is \[4, 2\], not \[4, 5\]"),
-        (
-            '"layers":{},"depths":{}',
-            '"layers":{"b":[0]},"depths":{"b":2}',
-            "'b' should have 2 layers",
-        ),
+        ('"layers":{}', '"layers":{"b":[0]}', "damaged: 'b' keeps the layers"),
+        ('{},"depths":{}', '{"b":[2]},"depths":{"b":2}', "damaged: 'b' keeps the layers"),
+        ('{},"depths":{}', '{"b":[0]},"depths":{"b":2}', "'b' should have 2 layers"),
+        ('"lists":{}', '"lists":{"kinds":[0,0]}', "damaged: 'kinds' keeps the entries"),
+        ('"lists":{}', '"lists":{"kinds":[0,2]}', "does not fit: 'kinds' has 2 entries"),
     ],
 )
 def test_a_damaged_or_foreign_plan_is_refused(tmp_path, old, new, message):
     (tmp_path / "plan").write_text(VERSION_1.replace(old, new))
+    model = mlp(2, 4, 3)
+    model.kinds = ["full", "sliding"]
     with pytest.raises(InputError, match=message):
-        Plan.load(tmp_path / "plan").apply(mlp(2, 4, 3))
+        Plan.load(tmp_path / "plan").apply(model)
+
+
+def test_a_saved_plan_is_version_1_with_a_checksum_that_an_edit_must_delete(tmp_path):
+    path = tmp_path / "plan"
+    path.write_text(VERSION_1)
+    plan = Plan.load(path)
+    entries = json.loads(plan.to_json())
+    assert entries == json.loads(VERSION_1) | {"checksum": "729e8ecff46da34b"}
+    path.write_text(json.dumps(entries, indent=2, sort_keys=True), "utf-16", newline="\r\n")
+    assert Plan.load(path) == plan
+    entries = json.loads(plan.to_json().replace("[1,3]", "[1,2]"))
+    path.write_text(json.dumps(entries))
+    with pytest.raises(InputError, match='damaged: it does not match its "checksum"'):
+        Plan.load(path)
+    del entries["checksum"]
+    path.write_text(json.dumps(entries))
+    assert Plan.load(path).kept["0.bias"] == {0: [1, 2]}
+
+
+@st.composite
+def corrupted(draw, content):
+    """The bytes cut short, with a zeroed stretch, or with some replaced, dropped or added."""
+    start = draw(st.integers(0, len(content) - 1))
+    end = draw(st.sampled_from([start, start + 1, start + 1, start + 8, len(content)]))
+    text = st.text('0123456789-.e",:[]{} ', max_size=2).map(str.encode)
+    patch = draw(st.just(bytes(end - start)) | st.binary(max_size=2) | text)
+    return content[:start] + patch + content[end:]
+
+
+def seeded_cases(count):
+    return settings(max_examples=count, derandomize=True, deadline=None, database=None)
+
+
+def test_a_corrupted_plan_is_refused_or_still_the_same_plan(tmp_path):
+    path = tmp_path / "plan"
+    path.write_text(VERSION_1)
+    plan = replace(Plan.load(path), layers={"a": [0, 2]}, depths={"a": 4}, lists={"b": [0, 2]})
+
+    @seeded_cases(300)
+    @given(corrupted(plan.to_json().encode()))
+    def check(content):
+        path.write_bytes(content)
+        with suppress(InputError):
+            assert Plan.load(path) == plan
+
+    check()
+
+
+def test_no_changed_digit_of_a_saved_plan_goes_unnoticed(tmp_path):
+    text = distill.prune(mlp(2, 16, 3), torch.randn(1, 2)).plan.to_json()
+    for digit in re.finditer(r"\d", text):
+        changed = str((int(digit[0]) + 1) % 10)
+        (tmp_path / "plan").write_text(text[: digit.start()] + changed + text[digit.end() :])
+        with pytest.raises(InputError):
+            Plan.load(tmp_path / "plan")
 
 
 def test_a_plan_is_not_applied_twice():
@@ -190,8 +262,53 @@ def test_scores_from_other_batches_are_refused_but_a_file_that_names_none_opens(
     with pytest.raises(InputError, match="other batches"):
         problem.measured(file=file, batches=[problem.x[8:16]])
     saved = json.loads(file.read_text())
-    del saved["batches"]
+    del saved["batches"], saved["checksum"]
     file.write_text(json.dumps(saved))
     problem.calls = 0
     assert problem.measured(file=file, batches=[problem.x[:8]]).scores == scores
     assert problem.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"baseline": "1"}, "'baseline' is missing, or of the wrong type"),
+        ({"scores": []}, "'scores' is missing, or of the wrong type"),
+        ({"model": None}, "'model' is missing, or of the wrong type"),
+        ({"scores": {"paths.c.0": {}}}, "the model has no group 'paths.c.0'"),
+        ({"scores": {"paths.a.0": [1.5]}}, "the scores of 'paths.a.0' are not all numbers"),
+        ({"scores": {"paths.a.0": {"8": True}}}, "the scores of 'paths.a.0' are not all numbers"),
+        ({"scores": {"paths.a.0": {"32": 1.5}}}, "'paths.a.0' cannot lose 32 of its 32 parts"),
+        ({"scores": {"paths.a.0": {"-8": 1.5}}}, "'paths.a.0' cannot lose -8 of its 32 parts"),
+        ({"checksun": "0"}, "it has an unknown entry 'checksun'"),
+    ],
+)
+def test_a_damaged_sensitivity_file_is_refused_without_a_checksum_too(tmp_path, entries, message):
+    problem, file = Problem(), tmp_path / "scores.json"
+    problem.measured(file=file, ratios=[0.5])
+    saved = json.loads(file.read_text())
+    del saved["checksum"]
+    file.write_text(json.dumps(saved | entries))
+    with pytest.raises(InputError, match=f"scores.json' is damaged: {message}"):
+        problem.measured(file=file, ratios=[0.5])
+
+
+def test_a_corrupted_sensitivity_file_is_refused_and_kept_or_gives_the_same_scores(tmp_path):
+    problem, file = Problem(), tmp_path / "scores.json"
+    scores, whole = problem.measured(file=file).scores, file.read_bytes()
+    file.write_bytes(whole.replace(b'"baseline":1.0', b'"baseline": 1'))
+    assert file.read_bytes() != whole and problem.measured(file=file).scores == scores
+    file.write_bytes(whole.replace(b'"8":1.', b'"8":2.'))
+    with pytest.raises(InputError, match="checksum"):
+        problem.measured(file=file)
+
+    @seeded_cases(50)
+    @given(corrupted(whole))
+    def check(content):
+        file.write_bytes(content)
+        try:
+            assert problem.measured(file=file).scores == scores
+        except InputError:
+            assert file.read_bytes() == content
+
+    check()
