@@ -9,7 +9,7 @@ from distill.graph import Variable
 from distill.matching import tokens
 from distill.matching.endings import Ending
 from distill.matching.patterns import by_depth
-from distill.matching.survey import Group, Survey, resolution
+from distill.matching.survey import Survey, VariableGroup, resolution
 
 Role = Literal["hint", "memory", "features", "output"]
 # Whether two variables can be lined up.
@@ -77,11 +77,11 @@ def by_order(ours: Sequence[Variable], theirs: Sequence[Variable], *words: str) 
     ]
 
 
-def _partners(surveys: tuple[Survey, Survey]) -> list[tuple[Group, Group]]:
+def _partners(surveys: tuple[Survey, Survey]) -> list[tuple[VariableGroup, VariableGroup]]:
     """Each of the student's groups with the teacher's that is most like it, deepest first."""
-    found: list[tuple[Group, Group]] = []
+    found: list[tuple[VariableGroup, VariableGroup]] = []
 
-    def traits(survey: Survey, group: Group) -> tuple[object, ...]:
+    def traits(survey: Survey, group: VariableGroup) -> tuple[object, ...]:
         last = group.variables[-1]
         source = tokens.source_of(survey.model, last)
         origin = last.origin
@@ -94,7 +94,7 @@ def _partners(surveys: tuple[Survey, Survey]) -> list[tuple[Group, Group]]:
         if ours.family == theirs.family and (ours.kind == "memory") == (theirs.kind == "memory")
     ]
 
-    def likeness(pair: tuple[Group, Group]) -> list[bool]:
+    def likeness(pair: tuple[VariableGroup, VariableGroup]) -> list[bool]:
         same = [a == b for a, b in zip(*map(traits, surveys, pair), strict=True)]
         return same[1:] + same[:1]
 

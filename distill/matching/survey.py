@@ -26,7 +26,7 @@ _MOST_STAGES = 4
 
 
 @dataclass(frozen=True)
-class Group:
+class VariableGroup:
     """Variables that follow each other in depth."""
 
     name: str
@@ -96,7 +96,7 @@ class Survey:
         groups = self._images() + self._sequences() or self._vectors()
         self.groups = list(map(self._with_skipped_layers, groups))
 
-    def _with_skipped_layers(self, group: Group) -> Group:
+    def _with_skipped_layers(self, group: VariableGroup) -> VariableGroup:
         """A run of repeated layers, with those that the example skipped and a batch may reach."""
         names, first = self.model.names, group.variables[0]
         series = series_of(_key(first))
@@ -191,7 +191,7 @@ class Survey:
         found = {x.name: x for x in taken if x is not None and UNKNOWN not in x.layout.axes}
         return [x for x in found.values() if len(x.shape) > 1 and family(x) == wanted]
 
-    def _images(self) -> list[Group]:
+    def _images(self) -> list[VariableGroup]:
         inputs = self.model.names.program.body.inputs
         if not any(x.dtype.is_floating_point or len(x.shape) > 3 for x in inputs):
             return []  # attention in a language model has four axes too
@@ -199,11 +199,11 @@ class Survey:
         runs = [x for x in self._repeated("image") if len(set(map(resolution, x))) == 1]
         of_tokens = [run for run in runs if run[0].layout.grid]
         if len(of_tokens) == 1 or (len(stages) == 1 and runs):
-            return [Group("", "image", "layer", max(of_tokens or runs, key=len))]
+            return [VariableGroup("", "image", "layer", max(of_tokens or runs, key=len))]
         if self.ending is None:  # a feature pyramid: all that the outermost modules return
             stages = [x for x in stages if depth_of(x) == min(map(depth_of, stages[1:] or stages))]
         kept = stages[-_MOST_STAGES:] if self.ending else stages
-        return [Group("", "image", "stage", kept)] if kept else []
+        return [VariableGroup("", "image", "stage", kept)] if kept else []
 
     def _states(self) -> list[Variable]:
         """Each step's state in the stock RNNs and in the cells of loops."""
@@ -226,9 +226,11 @@ class Survey:
         cells = cells or outermost
         return sorted({x.name: x for x in stock + cells}.values(), key=self._flow.time)
 
-    def _sequences(self) -> list[Group]:
+    def _sequences(self) -> list[VariableGroup]:
         runs = self._repeated("sequence")
-        groups = [Group(series_of(_key(run[0])) or "", "sequence", "layer", run) for run in runs]
+        groups = [
+            VariableGroup(series_of(_key(run[0])) or "", "sequence", "layer", run) for run in runs
+        ]
         states = [
             x for x in self._states() if not _inside(x, (_key(y) for run in runs for y in run))
         ]
@@ -242,19 +244,23 @@ class Survey:
             memories = [
                 x[1] for x in cells if len(x) > 1 and isinstance(_module(x[0]), nn.LSTMCell)
             ]
-            groups.append(Group(_key(own[0]), "sequence", "state", [parts[0] for parts in cells]))
-            groups += [Group(_key(own[0]), "sequence", "memory", memories)] if memories else []
+            groups.append(
+                VariableGroup(_key(own[0]), "sequence", "state", [parts[0] for parts in cells])
+            )
+            groups += (
+                [VariableGroup(_key(own[0]), "sequence", "memory", memories)] if memories else []
+            )
         if groups:
             return sorted(groups, key=lambda group: self._flow.time(group.variables[-1]))
         stages = self._stage_ends("sequence")
         found = stages[-_MOST_STAGES:] if len(stages) > 1 else self._hidden("sequence") or stages
-        return [Group("", "sequence", "layer", found)] if found else []
+        return [VariableGroup("", "sequence", "layer", found)] if found else []
 
-    def _vectors(self) -> list[Group]:
+    def _vectors(self) -> list[VariableGroup]:
         runs: Sequence[list[Variable]] = self._repeated("vector") or [self._hidden("vector")]
-        return [Group("", "vector", "layer", run) for run in runs if run]
+        return [VariableGroup("", "vector", "layer", run) for run in runs if run]
 
-    def candidates(self, group: Group) -> list[Variable]:
+    def candidates(self, group: VariableGroup) -> list[Variable]:
         """Every block that could stand in for one of `group`, in order of depth."""
         if group.kind != "stage":
             return group.variables

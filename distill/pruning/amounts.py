@@ -88,11 +88,11 @@ class Budget:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-class Costs:
+class CostModel:
     """A model's FLOPs on its example and its parameters, for any amounts, without building it."""
 
     def __init__(self, analysis: Analysis, grouping: Grouping) -> None:
-        found, self._grouping, width = analysis.found, grouping, grouping.cells.width
+        found, self._grouping, width = analysis.facts, grouping, grouping.cells.width
         products = (term for op in analysis.runs[0].ops for term in found.costs.get(op, ()))
         shapes = (
             found.stored.get(id(x)) or [found.channels.fixed(x.numel())]
@@ -114,7 +114,7 @@ class Costs:
 def within(
     budget: Budget,
     whole: Mapping[str, float],
-    costs: Costs,
+    costs: CostModel,
     amounts: Callable[[float], dict[str, int]],
 ) -> dict[str, int]:
     """The least of `amounts` that meets the budget. They grow with their argument, from 0 to 1."""

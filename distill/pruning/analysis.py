@@ -36,8 +36,8 @@ from distill.graph import (
 )
 from distill.pruning import parametrizations, rules, stock
 from distill.pruning.channels import Axis
-from distill.pruning.runs import Run, RunRecorder, written_by
-from distill.pruning.tracking import Equation, Findings, Tracking
+from distill.pruning.runs import RecordedRun, RunRecorder, written_by
+from distill.pruning.tracking import ChannelFacts, Equation, Tracker
 
 RETURNED = "the model returns them"
 
@@ -89,7 +89,7 @@ class Analysis:
     """The model itself is only read."""
 
     def __init__(self, model: nn.Module, examples: Sequence[Arguments]) -> None:
-        self.model, self.found = model, Findings()
+        self.model, self.facts = model, ChannelFacts()
         self.tensors = tensors_of(model)
         self.modules = {key: x for x, key in first_keys(module_keys(model)).items()}
         self.modules[""] = model
@@ -104,11 +104,11 @@ class Analysis:
         for run in self.runs:
             self._follow(run)
         self._tie_skipped(recorder.skipped)
-        self.found.equations += map(_equation, self._of_these_runs(tracer.conditions))
+        self.facts.equations += map(_equation, self._of_these_runs(tracer.conditions))
         self._know_dimensions()
         self._mind_what_did_not_run()
-        self.found.equations[:0] = stock.equations(model, self.found.stored, self.sizes)
-        self.found.channels.settle()
+        self.facts.equations[:0] = stock.equations(model, self.facts.stored, self.sizes)
+        self.facts.channels.settle()
 
     def _with_traced_sizes(self, tracer: SizeTracer) -> nn.Module:
         twin = sharing_copy(self.model)
@@ -122,21 +122,21 @@ class Analysis:
         rewrite_attributes(twin, traced)
         return twin
 
-    def _follow(self, run: Run) -> None:
+    def _follow(self, run: RecordedRun) -> None:
         program = run.program
         results = [x for x in results_in(program.calls[-1].output) if isinstance(x, Value)]
-        tracking = Tracking(self.found, self._own, rules.used_values(program.body, results))
-        rules.follow(tracking, program.body)
+        tracker = Tracker(self.facts, self._own, rules.used_values(program.body, results))
+        rules.follow(tracker, program.body)
         # The check holds a computed weight to the teacher's own, whatever goes into computing it.
-        for op in parametrizations.ops_on_weights(self.model, run.ops, self.found.constant):
-            self.found.masked.pop(op, None)
-            self.found.narrowed.discard(op)
-        self.found.unchecked |= {x for op in run.ops for x in op.results} - tracking.used
-        for axis in (axis for value in results for axis in tracking.axes(value)):
-            self.found.channels.freeze(axis, RETURNED)
-        self._tie_single_trips(run, tracking)
+        for op in parametrizations.ops_on_weights(self.model, run.ops, self.facts.constant):
+            self.facts.masked.pop(op, None)
+            self.facts.narrowed.discard(op)
+        self.facts.unchecked |= {x for op in run.ops for x in op.results} - tracker.used
+        for axis in (axis for value in results for axis in tracker.axes(value)):
+            self.facts.channels.freeze(axis, RETURNED)
+        self._tie_single_trips(run, tracker)
 
-    def _tie_single_trips(self, run: Run, tracking: Tracking) -> None:
+    def _tie_single_trips(self, run: RecordedRun, tracker: Tracker) -> None:
         """A loop that ran once does not show what it carries. It may be anything of one shape."""
         loops: dict[Any, list[Op]] = defaultdict(list)
         for op in run.ops:
@@ -148,7 +148,7 @@ class Analysis:
                 taken = {x for op in ops for x in op.reads if x.stored is None}.difference(made)
                 for before in taken:
                     for after in (x for x in made if x.shape == before.shape):
-                        tracking.broadcast(tracking.axes(before), tracking.axes(after))
+                        tracker.broadcast(tracker.axes(before), tracker.axes(after))
 
     def _tie_skipped(self, skipped: set[str]) -> None:
         """A layer that chance may skip hands on its input, and so may any other in its stack."""
@@ -159,12 +159,12 @@ class Analysis:
                 optional.add(self.modules[key])
                 if isinstance(stack := self.modules.get(owner), LAYER_LISTS):
                     optional.update(stack)
-        tracking = Tracking(self.found, self._own, set())
+        tracker = Tracker(self.facts, self._own, set())
         for call in (x for run in self.runs for x in run.program.calls):
             if self.modules.get(call.key) in optional:
                 ends = values_in(call.input)[:1] + values_in(call.output)[:1]
                 if len(ends) == 2 and ends[0].shape == ends[1].shape:
-                    tracking.broadcast(*map(tracking.axes, ends))
+                    tracker.broadcast(*map(tracker.axes, ends))
 
     def _of_these_runs(self, conditions: list[Condition]) -> Iterator[Condition]:
         """A run that only filled a cache is dropped, as are a control-flow op's later trips."""
@@ -177,11 +177,11 @@ class Analysis:
 
     def _know_dimensions(self) -> None:
         """Python may read the shape of a tensor that no op takes."""
-        tracking = Tracking(self.found, self._own, set())
-        for equation in self.found.equations:
+        tracker = Tracker(self.facts, self._own, set())
+        for equation in self.facts.equations:
             for leaf in (*leaves_of(equation.left), *leaves_of(equation.right)):
                 if isinstance(leaf, Dimension):
-                    tracking.axes(leaf.value)
+                    tracker.axes(leaf.value)
 
     @cached_property
     def written(self) -> set[str]:
@@ -210,7 +210,7 @@ class Analysis:
     def visible(self, key: str) -> list[Axis]:
         """The axes of all that a module's own Python handles."""
         values = self._seen_in.get(key, ())
-        return list({id(x): x for value in values for x in self.found.axes.get(value, ())}.values())
+        return list({id(x): x for value in values for x in self.facts.axes.get(value, ())}.values())
 
     def caller(self, key: str) -> str:
         """The nearest module around `key` that ran."""
@@ -220,7 +220,7 @@ class Analysis:
 
     def _mind_what_did_not_run(self) -> None:
         """Weights that the examples never used may be used on other inputs."""
-        channels, stored = self.found.channels, self.found.stored
+        channels, stored = self.facts.channels, self.facts.stored
         for key, module in self.modules.items():
             tensors = (*module.parameters(False), *module.buffers(False))
             idle = [x for x in tensors if id(x) not in stored and x.is_floating_point() and x.ndim]

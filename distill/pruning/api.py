@@ -11,8 +11,8 @@ from distill.arguments import as_arguments
 from distill.errors import InputError
 from distill.pruning import amounts
 from distill.pruning.amounts import Budget
-from distill.pruning.depth import Wanted
-from distill.pruning.importance import TaskLoss
+from distill.pruning.depth import LayerAmounts
+from distill.pruning.importance import BatchLoss
 from distill.pruning.listing import Groups, Pruned
 from distill.pruning.pruner import Amounts, Method, Pruner
 from distill.pruning.statistics import measure_norms
@@ -45,10 +45,10 @@ def prune(
     *,
     flops: float | None = None,
     parameters: float | None = None,
-    layers: Wanted | None = None,
+    layers: LayerAmounts | None = None,
     importance: str | None = None,
     batches: Any = None,
-    loss: TaskLoss | None = None,
+    loss: BatchLoss | None = None,
     multiple: int | None = None,
     recalibrate: bool = False,
     more_inputs: Sequence[Any] = (),

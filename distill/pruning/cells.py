@@ -7,7 +7,7 @@ import numpy as np
 
 from distill.graph import leaves_of
 from distill.pruning.channels import Axis
-from distill.pruning.tracking import Count, Findings
+from distill.pruning.tracking import ChannelFacts, KeptCount
 
 
 class Width(NamedTuple):
@@ -20,7 +20,7 @@ class Width(NamedTuple):
         return self.full - sum(share * removed[cell] for cell, share in self.shares)
 
 
-def _all_axes(found: Findings) -> Iterator[Axis]:
+def _all_axes(found: ChannelFacts) -> Iterator[Axis]:
     for axes in (*found.axes.values(), *found.stored.values(), *found.balanced):
         yield from axes
     for terms in found.costs.values():
@@ -29,11 +29,11 @@ def _all_axes(found: Findings) -> Iterator[Axis]:
         yield layer.made
     for equation in found.equations:
         leaves = (*leaves_of(equation.left), *leaves_of(equation.right))
-        yield from (leaf.axis for leaf in leaves if isinstance(leaf, Count))
+        yield from (leaf.axis for leaf in leaves if isinstance(leaf, KeptCount))
 
 
 class Cells:
-    def __init__(self, found: Findings) -> None:
+    def __init__(self, found: ChannelFacts) -> None:
         self._channels = found.channels
         self._axes = list({id(axis): axis for axis in _all_axes(found)}.values())
         self._sort()

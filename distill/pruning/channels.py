@@ -18,7 +18,7 @@ Axis = NDArray[np.int64]
 _FROZEN = 4096
 
 
-class Role(IntFlag):
+class ChannelRole(IntFlag):
     # A layer or a product sums over it.
     READ = auto()
     HEADS = auto()
@@ -114,11 +114,11 @@ class Channels:
         if (free := self.free(axis)).size:
             self._parent[free] = self._atom(reason)
 
-    def mark(self, axis: Axis, role: Role) -> None:
+    def mark(self, axis: Axis, role: ChannelRole) -> None:
         self._roles[self.free(axis)] |= np.uint8(role)
 
-    def role(self, axis: Axis) -> Role:
-        return Role(int(np.bitwise_or.reduce(self._roles[self.free(axis)])))
+    def role(self, axis: Axis) -> ChannelRole:
+        return ChannelRole(int(np.bitwise_or.reduce(self._roles[self.free(axis)])))
 
     def split(self, flat: Axis, sizes: Sequence[int]) -> list[Axis]:
         if not self.free(flat).size:
@@ -147,7 +147,11 @@ class Channels:
 
     def _rank(self, factor: Axis) -> tuple[bool, bool, int]:
         role = self.role(factor)
-        return bool(role & (Role.HEADS | Role.PREFERRED)), Role.CHOSEN in role, len(factor)
+        return (
+            bool(role & (ChannelRole.HEADS | ChannelRole.PREFERRED)),
+            ChannelRole.CHOSEN in role,
+            len(factor),
+        )
 
     def _settle(self, product: _Product, choose: bool) -> bool:
         factors = product.factors
@@ -161,7 +165,7 @@ class Channels:
             best = max(free, key=lambda index: self._rank(factors[index]))
             for index in set(free) - {best}:
                 self.freeze(factors[index])
-            self.mark(factors[best], Role.CHOSEN)
+            self.mark(factors[best], ChannelRole.CHOSEN)
             self.tie(product.flat, _spread(factors, best))
         else:
             return False
@@ -185,7 +189,9 @@ class Channels:
         """Decide which factor of each product shrinks. Grouped heads go first: they lead others."""
         waiting, self._products = self._forced(self._products), []
         others = [
-            x for x in waiting if Role.HEADS not in self.role(x.flat) or not self._settle(x, True)
+            x
+            for x in waiting
+            if ChannelRole.HEADS not in self.role(x.flat) or not self._settle(x, True)
         ]
         for product in self._forced(others):
             self._settle(product, True)

@@ -28,7 +28,7 @@ from distill.graph import (
 from distill.pruning.analysis import results_in
 from distill.pruning.indices import selected, spread
 from distill.pruning.removal import Removal
-from distill.pruning.runs import Run, probing
+from distill.pruning.runs import RecordedRun, probing
 
 # Against the largest entry. Rounding stays far below this, or else the check is made in float64.
 TOLERANCE = 1e-4
@@ -42,7 +42,7 @@ MISFITS = (RuntimeError, ValueError, AssertionError, IndexError, TypeError, KeyE
 Trace = dict[tuple[str, int], list[tuple[torch.Size, Tensor] | None]]
 
 
-class Failure(NamedTuple):
+class Mismatch(NamedTuple):
     # The module in which it showed.
     key: str
     what: str
@@ -60,10 +60,10 @@ def paired(recorded: Any, live: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 class _Masking:
     def __init__(self, removal: Removal) -> None:
-        self._removal, self._found = removal, removal.analysis.found
+        self._removal, self._facts = removal, removal.analysis.facts
 
     def __call__(self, op: Op, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        removal, summed = self._removal, self._found.masked.get(op, [])
+        removal, summed = self._removal, self._facts.masked.get(op, [])
 
         def masked(value: Any, live: Any) -> Any:
             for axis in {axis for each, axis in summed if each is value}:
@@ -77,7 +77,7 @@ class _Masking:
                 return removal.number(value.formula)
             return selected(live, removal.kept_in(value)) if isinstance(value, Value) else live
 
-        narrows = op in self._found.narrowed
+        narrows = op in self._facts.narrowed
         args, kwargs = paired((op.args, op.kwargs), (args, kwargs), narrowed if narrows else masked)
         result, values = function(*args, **kwargs), iter(op.results)
         if not narrows:
@@ -101,27 +101,27 @@ def trace_of(output: Any) -> Trace:
 
 def first_difference(
     expected: Trace, found: Trace, tolerance: float, floor: float
-) -> Failure | None:
+) -> Mismatch | None:
     for (key, turn), ours in expected.items():
         theirs = found.get((key, turn), [])
         if len(ours) != len(theirs):
-            return Failure(key, "it does not give the same tensors")
+            return Mismatch(key, "it does not give the same tensors")
         for one, other in zip(ours, theirs, strict=True):
             if one is None or other is None:
                 continue
             if one[0] != other[0]:
-                return Failure(key, f"it gives {list(other[0])} in place of {list(one[0])}")
+                return Mismatch(key, f"it gives {list(other[0])} in place of {list(one[0])}")
             # Masks are written as the most negative number, and are no measure of scale.
             sizes = one[1].abs().nan_to_num(0, 0)
             scale = max((sizes * (sizes < 1e30)).tolist(), default=0)
             if not torch.allclose(other[1], one[1], tolerance, tolerance * scale + floor, True):
-                return Failure(key, "it gives other values")
+                return Mismatch(key, "it gives other values")
     return None
 
 
 def _first_failure(
     traces: list[tuple[Trace, Trace]], tolerance: float, floor: float
-) -> Failure | None:
+) -> Mismatch | None:
     return next(filter(None, (first_difference(*pair, tolerance, floor) for pair in traces)), None)
 
 
@@ -135,20 +135,20 @@ def _default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-class Check:
+class StudentCheck:
     """Of the runs of one analysis, leaving out a train mode that adds nothing."""
 
     def __init__(self, removal: Removal, student: nn.Module) -> None:
         self._removal, self._student = removal, student
         analysis = removal.analysis
-        runs, self._found = analysis.runs, analysis.found
+        runs, self._facts = analysis.runs, analysis.facts
         seen = set().union(*(run.places for run in runs if not run.training))
         self._runs = [run for run in runs if not (run.training and run.places <= seen)]
 
     def _trace(
         self,
         model: nn.Module,
-        run: Run,
+        run: RecordedRun,
         arguments: Arguments,
         interception: Interception,
         masks: bool,
@@ -165,7 +165,7 @@ class Check:
             trace[key, turns[key]] = [
                 sample(selected(tensor, self._removal.kept_in(value)) if masks else tensor)
                 for value, tensor in zip(values, tensors, strict=False)
-                if value in self._found.axes and value not in self._found.unchecked
+                if value in self._facts.axes and value not in self._facts.unchecked
             ]
             turns[key] += 1
 
@@ -173,8 +173,8 @@ class Check:
             output = interception.run(model, arguments, observe)
         return trace | trace_of(output)
 
-    def _traces(self, dtype: torch.dtype | None) -> list[tuple[Trace, Trace]] | Failure:
-        found, traces = self._found, []
+    def _traces(self, dtype: torch.dtype | None) -> list[tuple[Trace, Trace]] | Mismatch:
+        found, traces = self._facts, []
         models = self._removal.analysis.model, self._student
         original, student = (
             runnable_copy(model, self._removal.analysis.written, dtype) for model in models
@@ -196,21 +196,21 @@ class Check:
                         )
                 except MISFITS as error:
                     cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                    return Failure(interception.scopes[-1], f"it fails with {cause}")
+                    return Mismatch(interception.scopes[-1], f"it fails with {cause}")
             traces.append((pair[0], pair[1]))
         return traces
 
-    def failure(self) -> Failure | None:
+    def failure(self) -> Mismatch | None:
         """A difference that may be rounding is looked at again, in the widest type that runs."""
-        if isinstance(traces := self._traces(None), Failure):
+        if isinstance(traces := self._traces(None), Mismatch):
             return traces
         if _first_failure(traces, TOLERANCE, 0) is None:
             return None
-        if not isinstance(wide := self._traces(torch.float64), Failure):
+        if not isinstance(wide := self._traces(torch.float64), Mismatch):
             return _first_failure(wide, TOLERANCE, math.ulp(1e6))
         weights = (x for x in self._student.parameters() if x.is_floating_point())
         if any(weight.dtype.itemsize < 4 for weight in weights):
-            if isinstance(wide := self._traces(torch.float32), Failure):
+            if isinstance(wide := self._traces(torch.float32), Mismatch):
                 return _first_failure(traces, _HALF_TOLERANCE, 0)
             traces = wide
         return _first_failure(traces, _SINGLE_TOLERANCE, 0)

@@ -15,13 +15,13 @@ from distill.pruning.layer_search import least_missed
 from distill.pruning.layer_trials import run_without
 from distill.pruning.plan import Plan
 from distill.pruning.runs import probing, recorded
-from distill.pruning.stacks import Stack, find_stacks
+from distill.pruning.stacks import LayerStack, find_stacks
 
 # One share for every stack; or for each by name, a share or the positions to keep.
-Wanted = float | Mapping[str, float | Sequence[int]]
+LayerAmounts = float | Mapping[str, float | Sequence[int]]
 
 
-def _not_among(name: str, stack: Stack, positions: Sequence[Any]) -> list[nn.Module]:
+def _not_among(name: str, stack: LayerStack, positions: Sequence[Any]) -> list[nn.Module]:
     """The layers that go, given the positions that stay."""
     count = len(stack.layers)
     needed = set(range(count)).difference(stack.optional)
@@ -34,12 +34,12 @@ def _not_among(name: str, stack: Stack, positions: Sequence[Any]) -> list[nn.Mod
     return [layer for position, layer in enumerate(stack.layers) if position not in kept]
 
 
-def _count_to_remove(stack: Stack, share: Any) -> int:
+def _count_to_remove(stack: LayerStack, share: Any) -> int:
     count = len(stack.layers)
     return min(int(count * check_ratio(share, "layers") + 0.5), len(stack.optional), count - 1)
 
 
-def _at_even_gaps(stack: Stack, count: int) -> list[nn.Module]:
+def _at_even_gaps(stack: LayerStack, count: int) -> list[nn.Module]:
     """The `count` layers that go, if those left are spread evenly from the last to the first."""
     layers = stack.removable
     spare = len(layers) - count
@@ -80,7 +80,7 @@ def _checked(
 def plan_depth(
     model: nn.Module,
     examples: Sequence[Arguments],
-    wanted: Wanted,
+    wanted: LayerAmounts,
     batches: Sequence[Arguments],
     progress: bool,
 ) -> Plan:
@@ -95,7 +95,7 @@ def plan_depth(
         )
     amounts = wanted if isinstance(wanted, Mapping) else dict.fromkeys(stacks, wanted)
     gone: list[nn.Module] = []
-    removals: list[tuple[Stack, int]] = []
+    removals: list[tuple[LayerStack, int]] = []
     for name, amount in amounts.items():
         if name not in stacks:
             raise InputError(

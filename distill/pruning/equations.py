@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from distill.graph import Attribute, Dimension, Formula, evaluate, leaves_of
 from distill.pruning.cells import Cells, Width
-from distill.pruning.tracking import Count, Findings
+from distill.pruning.tracking import ChannelFacts, KeptCount
 
 
 class Violation(NamedTuple):
@@ -13,7 +13,7 @@ class Violation(NamedTuple):
     trouble: str
 
 
-class _Equation(NamedTuple):
+class _WidthEquation(NamedTuple):
     left: Any
     right: Any
     trouble: str
@@ -31,27 +31,27 @@ class _Equation(NamedTuple):
         return self.is_comparison, not self.widths, len(self.attributes) + _depth(self)
 
 
-def _depth(equation: _Equation) -> bool:
+def _depth(equation: _WidthEquation) -> bool:
     return not any(isinstance(side, Attribute) for side in equation[:2])
 
 
 class Equations:
-    def __init__(self, found: Findings, cells: Cells, sizes: Mapping[str, int]) -> None:
-        self._found, self._cells, self._sizes = found, cells, sizes
-        distinct: dict[Any, _Equation] = {}
+    def __init__(self, found: ChannelFacts, cells: Cells, sizes: Mapping[str, int]) -> None:
+        self._facts, self._cells, self._sizes = found, cells, sizes
+        distinct: dict[Any, _WidthEquation] = {}
         for equation in found.equations:
             sides = self.in_widths(equation.left), self.in_widths(equation.right)
             if sides[0] != sides[1] and sides not in distinct:
                 leaves = dict.fromkeys((*leaves_of(sides[0]), *leaves_of(sides[1])))
                 attributes = tuple(x.key for x in leaves if isinstance(x, Attribute))
                 widths = tuple(x for x in leaves if isinstance(x, Width))
-                distinct[sides] = _Equation(*sides, equation.trouble, attributes, widths)
+                distinct[sides] = _WidthEquation(*sides, equation.trouble, attributes, widths)
         self._all = sorted(distinct.values(), key=lambda equation: equation.rank)
         # The attributes whose values the model's code is seen to depend on.
         self.bound = {key for x in self._all if not x.is_comparison for key in x.attributes}
         self._movable = self._reached_by_channels()
 
-    def _reached_by_channels(self) -> list[_Equation]:
+    def _reached_by_channels(self) -> list[_WidthEquation]:
         """Most equations only say that a stride or a padding stays as it is."""
         moving, count = set[Any](), -1
         while count < len(moving):
@@ -64,8 +64,8 @@ class Equations:
         if isinstance(formula, Formula):
             return Formula(formula.function, *map(self.in_widths, formula[1:]))
         if isinstance(formula, Dimension):
-            formula = Count(self._found.axes[formula.value][formula.axis])
-        if isinstance(formula, Count):
+            formula = KeptCount(self._facts.axes[formula.value][formula.axis])
+        if isinstance(formula, KeptCount):
             width = self._cells.width(formula.axis)
             return width if width.shares else width.full
         return formula
@@ -83,12 +83,14 @@ class Equations:
         except ZeroDivisionError:
             return float("nan")
 
-    def _holds(self, equation: _Equation, removed: list[int], values: Mapping[Any, int]) -> bool:
+    def _holds(
+        self, equation: _WidthEquation, removed: list[int], values: Mapping[Any, int]
+    ) -> bool:
         left, right = (self.value(side, removed, values) for side in equation[:2])
         return bool(left == right)
 
     def _guesses(
-        self, equation: _Equation, key: Any, removed: list[int], values: Mapping[Any, int]
+        self, equation: _WidthEquation, key: Any, removed: list[int], values: Mapping[Any, int]
     ) -> Iterator[float]:
         """An attribute shrinks by as much as another term does, or in proportion to one."""
         old = self._sizes[key]
@@ -99,7 +101,7 @@ class Equations:
         for before, after in (change for change in changes if all(change)):
             yield from (old * after / before, old * before / after)
 
-    def _settle(self, equation: _Equation, removed: list[int], values: dict[Any, int]) -> bool:
+    def _settle(self, equation: _WidthEquation, removed: list[int], values: dict[Any, int]) -> bool:
         if self._holds(equation, removed, values):
             return True
         for key in (x for x in equation.attributes if x not in values):

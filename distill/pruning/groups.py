@@ -10,9 +10,9 @@ import numpy as np
 
 from distill.pruning.analysis import Analysis
 from distill.pruning.cells import Cells
-from distill.pruning.channels import Axis, Role
+from distill.pruning.channels import Axis, ChannelRole
 from distill.pruning.equations import Equations, Violation
-from distill.pruning.tracking import Layer
+from distill.pruning.tracking import LayerAxes
 
 KINDS = ("heads", "recurrent", "residual", "mlp", "channels")
 # How many random amounts in a row must fit, before the groups are taken as they are.
@@ -38,13 +38,13 @@ class Group:
 
 class Grouping:
     def __init__(self, analysis: Analysis) -> None:
-        self._found = found = analysis.found
+        self._facts = found = analysis.facts
         self.cells = Cells(found)
         self.equations = Equations(found, self.cells, analysis.sizes)
         count = len(self.cells.members)
         self._linked = {cell: frozenset({cell}) for cell in range(count)}
         self._frozen: dict[int, str] = {}
-        self._makers: dict[int, dict[str, Layer]] = defaultdict(dict)
+        self._makers: dict[int, dict[str, LayerAxes]] = defaultdict(dict)
         self._spans = [math.inf] * count
         for layer in found.layers:
             for cell, _ in self.cells.width(layer.made).shares:
@@ -58,9 +58,9 @@ class Grouping:
 
     def _kind(self, cell: int) -> str:
         role, makers = self._roles[cell], self._makers[cell].values()
-        if Role.HEADS in role or Role.RECURRENT in role:
-            return "heads" if Role.HEADS in role else "recurrent"
-        if Role.RESIDUAL in role and len(makers) > 1:
+        if ChannelRole.HEADS in role or ChannelRole.RECURRENT in role:
+            return "heads" if ChannelRole.HEADS in role else "recurrent"
+        if ChannelRole.RESIDUAL in role and len(makers) > 1:
             return "residual"
         return "mlp" if all(layer.dense for layer in makers) else "channels"
 
@@ -68,11 +68,11 @@ class Grouping:
         return math.gcd(*(len(self.cells.members[cell]) for cell in cells))
 
     def _gathered(self) -> list[Group]:
-        order = {id(layer): index for index, layer in reversed(list(enumerate(self._found.layers)))}
+        order = {id(layer): index for index, layer in reversed(list(enumerate(self._facts.layers)))}
         found = []
         for cells in set(self._linked.values()):
             made = [cell for cell in sorted(cells) if self._makers[cell]]
-            is_read = any(Role.READ in self._roles[cell] for cell in cells)
+            is_read = any(ChannelRole.READ in self._roles[cell] for cell in cells)
             if made and is_read and cells.isdisjoint(self._frozen) and self._parts(cells) > 1:
                 makers = (layer for cell in made for layer in self._makers[cell].values())
                 layers = sorted(makers, key=lambda layer: order[id(layer)])
@@ -147,11 +147,11 @@ class Grouping:
     def frozen(self) -> dict[str, list[str]]:
         """Each reason for which channels stay, with the layers that make them."""
         found: dict[str, dict[str, None]] = defaultdict(dict)
-        for layer in self._found.layers:
+        for layer in self._facts.layers:
             cells = (
                 x for cell, _ in self.cells.width(layer.made).shares for x in self._linked[cell]
             )
             own = [self._frozen[cell] for cell in cells if cell in self._frozen][:1]
-            for reason in own + self._found.channels.reasons(layer.made):
+            for reason in own + self._facts.channels.reasons(layer.made):
                 found[reason][layer.name] = None
         return {reason: list(layers) for reason, layers in found.items()}

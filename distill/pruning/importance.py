@@ -26,7 +26,7 @@ from distill.pruning.check import paired
 
 Scores = NDArray[np.float64]
 # A model and one batch, as it came -> one number.
-TaskLoss = Callable[[nn.Module, Any], Tensor]
+BatchLoss = Callable[[nn.Module, Any], Tensor]
 KINDS = ("magnitude", "activations", "taylor")
 
 
@@ -34,7 +34,7 @@ def _add(
     scores: Scores, analysis: Analysis, energy: Tensor, place: int, axis: Axis, evenly: bool
 ) -> None:
     """With `evenly`, each tensor has the same say, whatever its scale."""
-    channels = analysis.found.channels
+    channels = analysis.facts.channels
     if channels.free(axis).size and energy.shape[place] == len(axis):
         others = [each for each in range(energy.ndim) if each != place]
         own = (energy.sum(others) if others else energy).cpu().double().nan_to_num(0, 0).numpy()
@@ -47,14 +47,14 @@ def _energy(tensor: Tensor) -> Tensor:
 
 def _weights(analysis: Analysis) -> Iterator[tuple[str, Tensor, list[Axis]]]:
     for name, weight in analysis.model.named_parameters():
-        axes = analysis.found.stored.get(id(weight), [])
+        axes = analysis.facts.stored.get(id(weight), [])
         if "bias" not in name.rpartition(".")[2] or weight.ndim > 1:
             yield name, weight, axes
 
 
 def magnitude(analysis: Analysis) -> Scores:
     """The squares of every weight that would go with the channel."""
-    scores = np.zeros(analysis.found.channels.count)
+    scores = np.zeros(analysis.facts.channels.count)
     for _, weight, axes in _weights(analysis):
         energy = _energy(weight)
         for place, axis in enumerate(axes):
@@ -70,7 +70,7 @@ def on_device(model: nn.Module, batch: Any) -> Any:
 
 def activations(analysis: Analysis, batches: Sequence[Any]) -> Scores:
     """The channel's mean square, wherever a layer reads it."""
-    scores, found, run = np.zeros(analysis.found.channels.count), analysis.found, analysis.runs[0]
+    scores, found, run = np.zeros(analysis.facts.channels.count), analysis.facts, analysis.runs[0]
 
     def handle(op: Op, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def note(value: Any, live: Any) -> None:
@@ -101,9 +101,9 @@ def _change_of_outputs(output: Any, chance: torch.Generator) -> Tensor:
     return sum(terms, torch.zeros(()))
 
 
-def taylor(analysis: Analysis, batches: Sequence[Any], loss: TaskLoss | None) -> Scores:
+def taylor(analysis: Analysis, batches: Sequence[Any], loss: BatchLoss | None) -> Scores:
     """The square of weight times gradient (Molchanov et al. 2019), summed over the channel."""
-    scores, chance = np.zeros(analysis.found.channels.count), torch.Generator().manual_seed(0)
+    scores, chance = np.zeros(analysis.facts.channels.count), torch.Generator().manual_seed(0)
     model = runnable_copy(analysis.model, analysis.written)
     own = dict(model.named_parameters())
     weights = [
@@ -138,7 +138,7 @@ def taylor(analysis: Analysis, batches: Sequence[Any], loss: TaskLoss | None) ->
 
 
 def scores(
-    analysis: Analysis, kind: str, batches: Sequence[Any], loss: TaskLoss | None
+    analysis: Analysis, kind: str, batches: Sequence[Any], loss: BatchLoss | None
 ) -> list[Scores]:
     """Magnitude decides among the channels of which the batches tell nothing."""
     if kind == "magnitude":

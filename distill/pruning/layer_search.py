@@ -13,7 +13,7 @@ from distill.graph import Program, frozen
 from distill.models.costs import parameter_count
 from distill.pruning.importance import on_device
 from distill.pruning.layer_trials import LayerTrials
-from distill.pruning.stacks import Stack
+from distill.pruning.stacks import LayerStack
 
 # The layers are ranked this many times at most, on this many batches.
 _ROUNDS, _BATCHES = 6, 2
@@ -99,7 +99,7 @@ class _Search:
 def least_missed(
     model: nn.Module,
     program: Program,
-    removals: Sequence[tuple[Stack, int]],
+    removals: Sequence[tuple[LayerStack, int]],
     batches: Sequence[Arguments],
     progress: bool,
 ) -> list[nn.Module]:

@@ -129,7 +129,7 @@ def _vocabulary_head(program: Program) -> nn.Linear | None:
 
 
 @dataclass(eq=False)
-class Sample:
+class TrialBatch:
     """Some inputs, with what the whole model made of them."""
 
     arguments: Arguments
@@ -178,13 +178,13 @@ class LayerTrials:
         self._model, self._layers = model, list(layers)
         self._head = None if exact else _vocabulary_head(program)
         self._replays = _are_isolated(set(layers), program)
-        self.samples = [Sample(batch) for batch in batches] if exact else self._split(batches)
+        self.samples = [TrialBatch(batch) for batch in batches] if exact else self._split(batches)
         self._keep_sound_shortcuts()
 
-    def _split(self, batches: Sequence[Arguments]) -> list[Sample]:
+    def _split(self, batches: Sequence[Arguments]) -> list[TrialBatch]:
         """The batches in quarters, if their first axis proves to hold separate samples."""
         halves = [half for batch in batches for half in _halves(batch)]
-        samples = [Sample(quarter) for half in halves for quarter in _halves(half)]
+        samples = [TrialBatch(quarter) for half in halves for quarter in _halves(half)]
         pair = halves[0] if len(_halves(halves[0])) == 2 else batches[0]
         if len(_halves(pair)) == 2:
             with suppress(*MISFITS):
@@ -192,9 +192,9 @@ class LayerTrials:
                 apart = [_compared(self._prepare(sample)) for sample in samples[:2]]
                 if _agree([torch.cat(parts) for parts in zip(*apart, strict=True)], together):
                     return samples
-        return [Sample(batch) for batch in batches]
+        return [TrialBatch(batch) for batch in batches]
 
-    def _prepare(self, sample: Sample) -> Any:
+    def _prepare(self, sample: TrialBatch) -> Any:
         """Run the whole model on the sample, and return its output."""
         order: list[nn.Module] = []
 
@@ -229,12 +229,12 @@ class LayerTrials:
                     return
         self._replays = False
 
-    def _narrowed(self, sample: Sample, output: Any) -> list[Tensor]:
+    def _narrowed(self, sample: TrialBatch, output: Any) -> list[Tensor]:
         compared = _compared(output)
         return compared if sample.classes is None else [compared[0][..., sample.classes]]
 
     def _stand_ins(
-        self, sample: Sample, skipped: Collection[nn.Module], gone: Collection[nn.Module]
+        self, sample: TrialBatch, skipped: Collection[nn.Module], gone: Collection[nn.Module]
     ) -> Iterator[tuple[nn.Module, Any]]:
         """A `forward` for each layer that need not run, or whose output later trials can use."""
 
@@ -256,7 +256,7 @@ class LayerTrials:
                 yield layer, partial(replay, layer, layer.forward, before)
 
     def _run(
-        self, sample: Sample, skipped: Collection[nn.Module], gone: Collection[nn.Module]
+        self, sample: TrialBatch, skipped: Collection[nn.Module], gone: Collection[nn.Module]
     ) -> list[Tensor]:
         """What is compared. Outputs are kept up to the first skipped layer that is not `gone`."""
         replays = self._replays and bool(sample.outputs)
@@ -272,7 +272,7 @@ class LayerTrials:
             output = run_without(self._model, () if replays else skipped, sample.arguments)
         return _compared(output) if head in forwards else self._narrowed(sample, output)
 
-    def harms(self, sample: Sample, gone: Collection[nn.Module], layer: nn.Module) -> Tensor:
+    def harms(self, sample: TrialBatch, gone: Collection[nn.Module], layer: nn.Module) -> Tensor:
         """The change in each row of the outputs without `layer` and those `gone` before it.
 
         The rows add up to the KL divergence of logits, or else to a relative squared error.

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Container
 
 from distill.graph import values_in
-from distill.pruning.channels import Axis, Role
+from distill.pruning.channels import Axis, ChannelRole
 from distill.pruning.removal import Removal
 
 _WIDTH = re.compile(
@@ -36,12 +36,14 @@ def is_of_other_side(attribute: str, module: str) -> bool:
 
 def _axes_of(removal: Removal, key: str, name: str) -> list[Axis]:
     """The axes that the attribute `name` of the module `key` may be the size of."""
-    analysis, found = removal.analysis, removal.analysis.found
+    analysis, found = removal.analysis, removal.analysis.facts
     if _HEADS.search(name):
         inside = [x for x in analysis.modules if not key or x == key or x.startswith(key + ".")]
         inside = [x for x in inside if not is_of_other_side(name, x)] or inside
         axes = (axis for module in inside for axis in analysis.visible(module))
-        return [x for x in axes if found.channels.role(x) & (Role.HEADS | Role.PREFERRED)]
+        return [
+            x for x in axes if found.channels.role(x) & (ChannelRole.HEADS | ChannelRole.PREFERRED)
+        ]
     side = re.search(r"(?:^|_)(in|out)(?:put)?(?:_|planes|$)", name)
     if side and (call := analysis.calls.get(key)):
         values = values_in(call.input if side[1] == "in" else call.output)
@@ -51,7 +53,7 @@ def _axes_of(removal: Removal, key: str, name: str) -> list[Axis]:
     layers = [x for x in layers if not is_of_other_side(name, x.name)] or layers
     widths = [axis for layer in layers for axis in (layer.made, layer.taken) if axis is not None]
     if _INNER.search(name):
-        return [axis for axis in widths if Role.HEADS not in found.channels.role(axis)]
+        return [axis for axis in widths if ChannelRole.HEADS not in found.channels.role(axis)]
     weights = analysis.modules[key].parameters()
     return widths or [axis for weight in weights for axis in found.stored.get(id(weight), ())]
 

@@ -45,7 +45,7 @@ class Origins:
     def _followed(self) -> tuple[Analysis, Names, NDArray[np.bool_]] | None:
         teacher = self._teacher
         analysis = Analysis(check_model(teacher.module), [teacher.example])
-        found = analysis.found
+        found = analysis.facts
         Cells(found)  # it ties the pieces that pruning tied
         gone, cuts = np.zeros(found.channels.count, bool), []
         for name, kept in self.plan.kept.items():
@@ -69,7 +69,7 @@ class Origins:
             return None
         # A loop's steps, or a packed batch, add an axis after the first.
         added = len(variable.shape) - len(variable.value.shape)
-        kept = kept_of(analysis, gone, analysis.found.axes.get(variable.value, ()))
+        kept = kept_of(analysis, gone, analysis.facts.axes.get(variable.value, ()))
         return {
             axis + added * (axis > 0 or len(variable.value.shape) == 1): x
             for axis, x in kept.items()

@@ -13,12 +13,12 @@ from distill.errors import InputError, NothingToPrune, PruningMismatch, nearest
 from distill.graph import copied_inputs, runnable_copy
 from distill.models import costs
 from distill.pruning import amounts, huggingface, naming
-from distill.pruning.amounts import Budget, Costs
+from distill.pruning.amounts import Budget, CostModel
 from distill.pruning.analysis import Analysis, check_model
-from distill.pruning.check import Check, Failure
-from distill.pruning.depth import Wanted, plan_depth
+from distill.pruning.check import Mismatch, StudentCheck
+from distill.pruning.depth import LayerAmounts, plan_depth
 from distill.pruning.groups import Group, Grouping
-from distill.pruning.importance import KINDS, Scores, TaskLoss, scores
+from distill.pruning.importance import KINDS, BatchLoss, Scores, scores
 from distill.pruning.listing import Groups, Pruned
 from distill.pruning.plan import Plan
 from distill.pruning.reloading import ReloadCheck
@@ -37,10 +37,10 @@ Amounts = Callable[[Sequence[Group]], dict[str, int]]
 class Method:
     """How channels are picked, whatever their number. `prune` describes each field."""
 
-    layers: Wanted | None = None
+    layers: LayerAmounts | None = None
     importance: str | None = None
     batches: Any = None
-    loss: TaskLoss | None = None
+    loss: BatchLoss | None = None
     multiple: int | None = None
     recalibrate: bool = False
     more_inputs: Sequence[Any] = ()
@@ -112,8 +112,8 @@ class Pruner:
         return scores(self.analysis, self.method.scored_by, self.batches, self.method.loss)
 
     @cached_property
-    def costs(self) -> Costs:
-        return Costs(self.analysis, self.grouping)
+    def costs(self) -> CostModel:
+        return CostModel(self.analysis, self.grouping)
 
     @cached_property
     def whole(self) -> dict[str, float]:
@@ -176,7 +176,7 @@ class Pruner:
             sizes=naming.unused_sizes(removal) | implied | self._depth.sizes | removal.sizes,
         )
 
-    def _repair(self, failure: Failure) -> bool:
+    def _repair(self, failure: Mismatch) -> bool:
         """Freeze all that the module at fault handles, and so in every module of its class."""
         analysis, key = self.analysis, failure.key
         if key and not analysis.modules[key]._modules:
@@ -210,7 +210,7 @@ class Pruner:
             removal, parts = self._removal(wanted)
             plan = self._plan(removal)
             student = plan.apply(self.original)
-            failure = Check(removal, student).failure() if any(removal.removed) else None
+            failure = StudentCheck(removal, student).failure() if any(removal.removed) else None
             if failure is None:
                 break
             if repairs == _MOST_REPAIRS or not self._repair(failure):

@@ -15,7 +15,7 @@ from distill.pruning.indices import Kept
 
 def kept_of(analysis: Analysis, gone: NDArray[np.bool_], axes: Sequence[Axis]) -> Kept:
     """`gone` tells of each root whether its channel goes."""
-    channels, kept = analysis.found.channels, {}
+    channels, kept = analysis.facts.channels, {}
     for place, axis in enumerate(axes):
         if gone[channels.free(axis)].any():
             kept[place] = np.flatnonzero(~gone[channels.roots(axis)]).tolist()
@@ -33,7 +33,7 @@ class Removal:
     ) -> None:
         """Each cell loses the `removed` with the lowest scores. Later scores only break ties."""
         self.analysis, self.grouping, self.removed, self.sizes = analysis, grouping, removed, sizes
-        self._gone = np.zeros(analysis.found.channels.count, bool)
+        self._gone = np.zeros(analysis.facts.channels.count, bool)
         for members, count in zip(grouping.cells.members, removed, strict=True):
             if count:
                 order = np.lexsort([-members, *(each[members] for each in scores[::-1])])
@@ -43,7 +43,7 @@ class Removal:
         return kept_of(self.analysis, self._gone, axes)
 
     def kept_in(self, value: Value) -> Kept:
-        return self.kept(self.analysis.found.axes.get(value, ()))
+        return self.kept(self.analysis.facts.axes.get(value, ()))
 
     def width(self, axis: Axis) -> int:
         return self.grouping.cells.width(axis).after(self.removed)
@@ -54,6 +54,6 @@ class Removal:
 
     def tensors(self) -> dict[str, Kept]:
         """By name, for each of the model's tensors that shrinks."""
-        stored = self.analysis.found.stored
+        stored = self.analysis.facts.stored
         found = {x: self.kept(stored.get(id(t), ())) for x, t in self.analysis.tensors.items()}
         return {name: kept for name, kept in found.items() if kept}

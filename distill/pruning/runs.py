@@ -94,7 +94,7 @@ def recorded(model: nn.Module, arguments: Arguments, sizes: SizeTracer | None = 
 
 
 @dataclass
-class Run:
+class RecordedRun:
     """One recorded call of the model. An `Interception` with its seed takes the same path."""
 
     program: Program
@@ -116,7 +116,7 @@ class Run:
         return {call.key for call in self.program.calls if call.module is not None}
 
 
-def written_by(runs: Sequence[Run], tensors: Mapping[str, Tensor]) -> set[str]:
+def written_by(runs: Sequence[RecordedRun], tensors: Mapping[str, Tensor]) -> set[str]:
     """The names of the tensors that a run writes to."""
     writes = {storage for run in runs for op in run.ops for storage in op.writes}
     stored = (x for run in runs for x in run.program.stored if x.storage in writes)
@@ -130,7 +130,7 @@ class RunRecorder:
     def __init__(self, model: nn.Module, sizes: SizeTracer) -> None:
         self._model, self._sizes = model, sizes
         self._generators = generators_of(model)
-        self.runs: list[Run] = []
+        self.runs: list[RecordedRun] = []
         # The keys of the modules that some draws run and others skip, as LayerDrop does.
         self.skipped: set[str] = set()
 
@@ -146,16 +146,16 @@ class RunRecorder:
             with suppress(RecordingError):
                 self._add_paths(example, training=True, expected=evaluation.modules)
 
-    def _record(self, example: Arguments, training: bool, seed: int, pinned: bool) -> Run:
+    def _record(self, example: Arguments, training: bool, seed: int, pinned: bool) -> RecordedRun:
         with (
             probing(self._model, training),
             seeded_draws(seed, self._generators),
             PinnedDraws(seed) if pinned else ExitStack(),
         ):
             program = recorded(self._model, example, self._sizes)
-        return Run(program, example, training, seed)
+        return RecordedRun(program, example, training, seed)
 
-    def _draws_in_python(self, run: Run) -> bool:
+    def _draws_in_python(self, run: RecordedRun) -> bool:
         """Whether the run draws from Python's or NumPy's generators, which no op shows."""
         if run.program.obstacle is None:  # its ops are all that it does
             return False
@@ -182,7 +182,7 @@ class RunRecorder:
         if not steering and not needs_seeds:
             self.runs.append(plain)
             return
-        paths: list[Run] = []
+        paths: list[RecordedRun] = []
         skipped: set[str] = set()
         # The first two seeds pin PyTorch's draws to the two ends of their ranges.
         for seed in range(_MOST_SEEDS if needs_seeds else 2):

@@ -40,7 +40,7 @@ _EVENNESS = 1e-3
 Curves = dict[str, dict[float, float]]
 
 
-class _Stretch(NamedTuple):
+class _Segment(NamedTuple):
     """A piece of one group's curve."""
 
     harm_per_saving: float
@@ -49,12 +49,12 @@ class _Stretch(NamedTuple):
     group: str
 
 
-def _stretches(name: str, harms: Mapping[float, float], saving: float) -> Iterator[_Stretch]:
+def _segments(name: str, harms: Mapping[float, float], saving: float) -> Iterator[_Segment]:
     """Along the curve's lower convex hull, so that each costs more than the one before."""
     start = 0.0
     while later := [ratio for ratio in harms if ratio > start]:
         slope, end = min(((harms[x] - harms[start]) / (x - start), x) for x in later)
-        yield _Stretch(slope / saving, start, end, name)
+        yield _Segment(slope / saving, start, end, name)
         start = end
 
 
@@ -87,18 +87,18 @@ class Sensitivity:
         if not budget.limits:
             raise InputError("Give a budget: flops=, parameters= or both.")
         pruner, harms = self._pruner, self._harms()
-        whole, stretches = pruner.costs({}), list[_Stretch]()
+        whole, segments = pruner.costs({}), list[_Segment]()
         for group in (x for x in pruner.grouping.groups if x.name in harms):
             left = pruner.costs({group.name: group.parts})
             saving = sum(1 - left[name] / max(whole[name], 1) for name in budget.limits)
             if saving > 0:
-                stretches += _stretches(group.name, harms[group.name], saving)
-        stretches.sort()
+                segments += _segments(group.name, harms[group.name], saving)
+        segments.sort()
 
         def growing(level: float) -> Amounts:
             ratios = {}
-            for place, (_, start, end, name) in enumerate(stretches):
-                if (done := level * len(stretches) - place) > 0:
+            for place, (_, start, end, name) in enumerate(segments):
+                if (done := level * len(segments) - place) > 0:
                     ratios[name] = start + (end - start) * min(done, 1)
             return partial(pruner.parts, ratios=ratios)
 

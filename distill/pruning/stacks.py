@@ -12,7 +12,7 @@ from distill.graph import ModuleCall, Program, Value, values_in
 
 
 @dataclass
-class Stack:
+class LayerStack:
     """The layers of a `ModuleList` or `Sequential` that hand a tensor from one to the next."""
 
     layers: list[nn.Module]
@@ -32,7 +32,9 @@ def _ends(calls: list[ModuleCall]) -> tuple[Value | None, Value | None]:
     return next(iter(inputs), None), next(iter(outputs), None)
 
 
-def _stack(layers: list[nn.Module], calls: Mapping[nn.Module, list[ModuleCall]]) -> Stack | None:
+def _stack(
+    layers: list[nn.Module], calls: Mapping[nn.Module, list[ModuleCall]]
+) -> LayerStack | None:
     ends = [_ends(calls[layer] if layer._modules else []) for layer in layers]
     chained = any(a[1] and b[0] and a[1].storage == b[0].storage for a, b in pairwise(ends))
     fitting = {
@@ -46,10 +48,10 @@ def _stack(layers: list[nn.Module], calls: Mapping[nn.Module, list[ModuleCall]])
     optional = [position for position, kind in fitting.items() if kind == usual]
     if sum(type(layer) is type(layers[optional[0]]) for layer in layers) < 2:
         return None
-    return Stack(layers, optional)
+    return LayerStack(layers, optional)
 
 
-def find_stacks(model: nn.Module, program: Program) -> dict[str, Stack]:
+def find_stacks(model: nn.Module, program: Program) -> dict[str, LayerStack]:
     """Each stack by its name in the model."""
     calls: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
     for call in program.calls:

@@ -8,7 +8,7 @@ from torch import nn
 
 from distill.graph import Attribute, Formula
 from distill.pruning.channels import Axis
-from distill.pruning.tracking import Count, Equation
+from distill.pruning.tracking import Equation, KeptCount
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 # Attribute -> the tensors that may have its size, and on which axis.
@@ -34,11 +34,14 @@ def equations(
         tensors = module._parameters | module._buffers
         if isinstance(module, _CONVOLUTIONS) and (axes := stored.get(id(tensors.get("weight")))):
             names = ("out_channels", "in_channels")[:: -1 if module.transposed else 1]
-            widths = Count(axes[0]), Formula(mul, Count(axes[1]), Attribute(prefix + "groups"))
+            widths = (
+                KeptCount(axes[0]),
+                Formula(mul, KeptCount(axes[1]), Attribute(prefix + "groups")),
+            )
             for attribute, width in zip(names, widths, strict=True):
                 yield Equation(Attribute(prefix + attribute), width, trouble)
         own = next((table for kind, table in _SIZES.items() if isinstance(module, kind)), {})
         for attribute, (holders, place) in own.items():
             for axes in (stored.get(id(tensors.get(holder)), []) for holder in holders.split()):
                 if len(axes) > place and len(axes[place]) == sizes.get(prefix + attribute):
-                    yield Equation(Attribute(prefix + attribute), Count(axes[place]), trouble)
+                    yield Equation(Attribute(prefix + attribute), KeptCount(axes[place]), trouble)

@@ -9,7 +9,7 @@ import torch
 
 from distill import trees
 from distill.graph import Op, Size, Value, source_location
-from distill.pruning.channels import Axis, Channels, Role, fixed
+from distill.pruning.channels import Axis, ChannelRole, Channels, fixed
 
 
 class NoRule(Exception):
@@ -17,7 +17,7 @@ class NoRule(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Count:
+class KeptCount:
     """In a formula: how many of an axis's indices are kept."""
 
     axis: Axis
@@ -31,7 +31,7 @@ class Equation(NamedTuple):
     trouble: str
 
 
-class Layer(NamedTuple):
+class LayerAxes(NamedTuple):
     """A use of a weight: the axis that it makes, and the one that it sums over."""
 
     name: str
@@ -41,7 +41,7 @@ class Layer(NamedTuple):
 
 
 @dataclass
-class Findings:
+class ChannelFacts:
     channels: Channels = field(default_factory=Channels)
     axes: dict[Value, list[Axis]] = field(default_factory=dict)
     # The axes of each of the model's own tensors, by the tensor's id.
@@ -49,7 +49,7 @@ class Findings:
     equations: list[Equation] = field(default_factory=list)
     # Pieces of one axis that must stay equally wide.
     balanced: list[Sequence[Axis]] = field(default_factory=list)
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[LayerAxes] = field(default_factory=list)
     # For each op that sums products: the operands and axes that it sums over.
     masked: dict[Op, list[tuple[Value, int]]] = field(default_factory=dict)
     # Ops whose results depend on how many channels there are, as a norm's do.
@@ -69,14 +69,14 @@ def _sizes_in(arguments: Any) -> Iterable[Size]:
                 yield part
 
 
-class Tracking:
+class Tracker:
     """Follows the ops of one program. A rule is given this, standing at its op."""
 
     op: Op
 
-    def __init__(self, findings: Findings, own: dict[int, str], used: set[Value]) -> None:
+    def __init__(self, facts: ChannelFacts, own: dict[int, str], used: set[Value]) -> None:
         """`own` names the model's tensors by their ids."""
-        self.found, self.channels, self.used = findings, findings.channels, used
+        self.facts, self.channels, self.used = facts, facts.channels, used
         # The values that `zeros` made.
         self.zeros: set[Value] = set()
         self._own = own
@@ -85,7 +85,7 @@ class Tracking:
     def axes(self, value: Any) -> list[Axis]:
         if not isinstance(value, Value):
             raise NoRule
-        found = self.found
+        found = self.facts
         if value not in found.axes:
             if id(value.stored) in self._own:
                 if id(value.stored) not in found.stored:
@@ -102,8 +102,8 @@ class Tracking:
         self._followed.clear()
         for value in op.reads:
             self.axes(value)
-        if self.found.constant.issuperset(op.reads):
-            self.found.constant.update(op.results)
+        if self.facts.constant.issuperset(op.reads):
+            self.facts.constant.update(op.results)
 
     def end(self) -> None:
         """A size that the rule did not account for is used as a number, and must not change."""
@@ -120,7 +120,7 @@ class Tracking:
             return self.op.args[index]
         return next((self.op.kwargs[name] for name in names if name in self.op.kwargs), default)
 
-    def spread(self, start: int, *names: str) -> list[Any]:
+    def varargs(self, start: int, *names: str) -> list[Any]:
         """Arguments that may come one by one or as a sequence, such as the sizes of a view."""
         first = self.argument(start, *names)
         return list(first if isinstance(first, tuple | list) else self.op.args[start:])
@@ -142,12 +142,12 @@ class Tracking:
             raise NoRule
         return int(given) % max(rank or len(self.input.shape), 1)
 
-    def give(self, axes: Sequence[Axis], value: Value | None = None) -> None:
+    def set_axes(self, axes: Sequence[Axis], value: Value | None = None) -> None:
         """Set a result's axes; by default, every result's."""
         for result in self.op.results if value is None else (value,):
             if list(map(len, axes)) != list(result.shape):
                 raise NoRule
-            self.found.axes[result] = list(axes)
+            self.facts.axes[result] = list(axes)
 
     def tie(self, *axes: Axis) -> Axis:
         if len(set(map(len, axes))) > 1:
@@ -182,44 +182,44 @@ class Tracking:
             for axis in self.axes(value):
                 self.channels.freeze(axis, reason)
         for value in self.op.results:
-            self.found.axes[value] = [self.channels.fixed(n, reason) for n in value.shape]
+            self.facts.axes[value] = [self.channels.fixed(n, reason) for n in value.shape]
 
     def equate(self, left: Any, right: Any, why: str) -> None:
-        self.found.equations.append(Equation(left, right, f"{self.place} {why}"))
+        self.facts.equations.append(Equation(left, right, f"{self.place} {why}"))
 
-    def size(self, given: Any, axis: Axis, sign: int = 1) -> None:
+    def bind_size(self, given: Any, axis: Axis, sign: int = 1) -> None:
         """The argument `given`, times `sign`, has to be the size of `axis`."""
         if isinstance(given, Size):
             self._followed.add(id(given))
             formula = (given if sign > 0 else -given).formula  # type: ignore[attr-defined]
-            self.equate(formula, Count(axis), "has a size that cannot follow them")
+            self.equate(formula, KeptCount(axis), "has a size that cannot follow them")
         elif sign < 0 or not isinstance(given, int) or given >= 0:
             self.freeze([axis], "has their number written into the code")
 
-    def made(self, given: Any, size: int) -> Axis:
+    def new_axis(self, given: Any, size: int) -> Axis:
         """A new axis, of the size that the argument `given` asks for."""
         axis = self.channels.fresh(size)
-        self.size(given, axis)
+        self.bind_size(given, axis)
         return axis
 
     def balance(self, pieces: Sequence[Axis]) -> None:
-        self.found.balanced.append(pieces)
+        self.facts.balanced.append(pieces)
         for piece in pieces[1:]:
-            self.equate(Count(pieces[0]), Count(piece), "needs pieces of equal width")
+            self.equate(KeptCount(pieces[0]), KeptCount(piece), "needs pieces of equal width")
 
     def sums_over(self, value: Value, axis: int) -> None:
-        self.found.masked.setdefault(self.op, []).append((value, axis))
-        self.channels.mark(self.axes(value)[axis], Role.READ)
+        self.facts.masked.setdefault(self.op, []).append((value, axis))
+        self.channels.mark(self.axes(value)[axis], ChannelRole.READ)
 
-    def narrow(self) -> None:
-        self.found.narrowed.add(self.op)
+    def mark_narrowed(self) -> None:
+        self.facts.narrowed.add(self.op)
 
-    def cost(self, *axes: Axis) -> None:
-        self.found.costs.setdefault(self.op, []).append(axes)
+    def add_cost(self, *axes: Axis) -> None:
+        self.facts.costs.setdefault(self.op, []).append(axes)
 
     def name_of(self, weight: Value) -> str:
         return self._own.get(id(weight.stored), self.op.scope)
 
-    def layer(self, weight: Value, made: Axis, taken: Axis | None, dense: bool = False) -> None:
+    def add_layer(self, weight: Value, made: Axis, taken: Axis | None, dense: bool = False) -> None:
         name = self.name_of(weight).removesuffix(".weight")
-        self.found.layers.append(Layer(name, made, taken, dense))
+        self.facts.layers.append(LayerAxes(name, made, taken, dense))

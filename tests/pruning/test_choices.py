@@ -201,7 +201,7 @@ def test_the_check_catches_right_shapes_with_wrong_columns(monkeypatch):
     def reversed_rule(t):
         indexing.concatenate(t)
         axes = t.axes(t.result)
-        t.give([axes[0], axes[1][::-1].copy(), *axes[2:]])
+        t.set_axes([axes[0], axes[1][::-1].copy(), *axes[2:]])
 
     monkeypatch.setitem(distill.pruning.rules._RULES, "cat", reversed_rule)
     monkeypatch.setattr(distill.pruning.pruner, "_MOST_REPAIRS", 0)

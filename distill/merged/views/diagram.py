@@ -14,7 +14,7 @@ from distill.graph import OUTPUT, Mark, ModuleCall, Op, Value, values_in
 from distill.merged.members import Member, Members
 from distill.merged.terms.term import Term
 from distill.merged.views import outline, show
-from distill.merged.views.outline import Node
+from distill.merged.views.outline import TreeNode
 
 _COLOURS = {"teacher": ("#f3f4f6", "#6b7280"), "student": ("#eff6ff", "#2563eb")}
 _LOSS = "#d97706"
@@ -28,12 +28,12 @@ def _quoted(*lines: str) -> str:
     return '"' + "\\n".join(escape(x).replace("\\", "\\\\") for x in plain) + '"'
 
 
-def _shape(node: Node) -> str:
+def _shape(node: TreeNode) -> str:
     last = (node.folded or [node])[-1]
     return " x ".join(map(str, last.variables[0].shape)) if last.variables else ""
 
 
-class _Side:
+class _ModelBoxes:
     """One model's boxes, and the flow between them."""
 
     def __init__(self, member: Member, names: Sequence[str], number: int, room: int) -> None:
@@ -97,7 +97,7 @@ class _Side:
         made = sorted(self._makers.get(variable.value, ())) if variable.value else []
         return self._boxes.get(call) or next(iter(made), self.last)
 
-    def _lines(self, node: Node) -> Iterator[str]:
+    def _lines(self, node: TreeNode) -> Iterator[str]:
         for child in node.children:
             name, own = self._ids[child], child.name.removeprefix(f"{node.name}.")
             own = child.name if own[:1].isdigit() else own
@@ -128,7 +128,7 @@ class _Side:
         yield from (f"{start} -> {end} [weight=8]" for start, end in self.edges)
         yield "}"
 
-    def table(self, node: Node | None = None) -> str:
+    def table(self, node: TreeNode | None = None) -> str:
         parts = []
         for child in (node or self.root).children:
             kind = show.block_note(child) if child.block else child.kind
@@ -146,7 +146,9 @@ class Diagram:
         if type(boxes) is not int or boxes < 2:
             raise InputError(f"boxes is a whole number from 2, not {boxes!r}.")
         names, self._members, self._terms = show.tapped(members, terms), members, terms
-        self._sides = {x: _Side(x, names[x], number, boxes) for number, x in enumerate(members)}
+        self._sides = {
+            x: _ModelBoxes(x, names[x], number, boxes) for number, x in enumerate(members)
+        }
 
     @property
     def dot(self) -> str:

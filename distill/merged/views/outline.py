@@ -14,7 +14,7 @@ _LONGEST_PERIOD = 4
 
 
 @dataclass(eq=False)
-class Node:
+class TreeNode:
     # The model's own name for it.
     name: str
     # A module's class, "op", "loop" or "branch".
@@ -22,13 +22,13 @@ class Node:
     # Its calls: one, or one for each step of a loop. A block has none.
     calls: list[ModuleCall] = field(default_factory=list)
     block: Block | None = None
-    children: list["Node"] = field(default_factory=list)
+    children: list["TreeNode"] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
     # The nodes that it stands for, if it is a fold; and whether those are alike.
-    folded: list["Node"] = field(default_factory=list)
+    folded: list["TreeNode"] = field(default_factory=list)
     note: str = ""
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["TreeNode"]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -80,32 +80,32 @@ def _within(block: Block | None, outer: Block | None) -> list[Block]:
     return chain
 
 
-def tree_of(member: Member) -> Node:
+def tree_of(member: Member) -> TreeNode:
     """Each loop once."""
     names, calls = member.model.names, member.model.names.program.calls
     variables: dict[ModuleCall, list[Variable]] = {}
     for variable in names.variables().values():
         if variable.call is not None and variable.kind != "input":
             variables.setdefault(variable.call, []).append(variable)
-    root = Node(
+    root = TreeNode(
         "output",
         type(member.model.module).__name__,
         [calls[-1]],
         variables=variables.get(calls[-1], []),
     )
-    nodes, places = {calls[-1]: root}, dict[Hashable, Node]()
+    nodes, places = {calls[-1]: root}, dict[Hashable, TreeNode]()
     for call in sorted(calls[:-1], key=lambda call: call.start):
         assert call.parent is not None
         parent = nodes[call.parent]
         for block in _within(call.block, call.parent.block):
             if (parent, block.name) not in places:
-                places[parent, block.name] = Node(block.name, block.kind, block=block)
+                places[parent, block.name] = TreeNode(block.name, block.kind, block=block)
                 parent.children.append(places[parent, block.name])
             parent = places[parent, block.name]
         place = (parent, call.key, call.site) if call.looped else call
         if place not in places:
             kind = "op" if call.module is None else type(call.module).__name__
-            places[place] = Node(call.key, kind)
+            places[place] = TreeNode(call.key, kind)
             parent.children.append(places[place])
         nodes[call] = node = places[place]
         node.calls.append(call)
@@ -115,7 +115,7 @@ def tree_of(member: Member) -> Node:
     return root
 
 
-def _repeats(nodes: list[Node], start: int, pinned: Collection[Node]) -> tuple[int, int]:
+def _repeats(nodes: list[TreeNode], start: int, pinned: Collection[TreeNode]) -> tuple[int, int]:
     """The period and the length of the longest run from `start`."""
     best = 1, 1
     for period in range(1, _LONGEST_PERIOD + 1):
@@ -129,13 +129,13 @@ def _repeats(nodes: list[Node], start: int, pinned: Collection[Node]) -> tuple[i
     return best
 
 
-def _span(nodes: list[Node]) -> str:
+def _span(nodes: list[TreeNode]) -> str:
     """Such as `layers.0 to 11`."""
     first, last = nodes[0].name, nodes[-1].name
     return f"{first} to {last.removeprefix(first.rpartition('.')[0] + '.')}"
 
 
-def _folded(nodes: list[Node], pinned: Collection[Node], most: int) -> list[Node]:
+def _folded(nodes: list[TreeNode], pinned: Collection[TreeNode], most: int) -> list[TreeNode]:
     shown, start = [], 0
     while start < len(nodes):
         period, length = _repeats(nodes, start, pinned)
@@ -144,11 +144,11 @@ def _folded(nodes: list[Node], pinned: Collection[Node], most: int) -> list[Node
             x.name.rpartition("/")[2] if x.kind == "op" else x.kind for x in run[:period]
         )
         kind = f"{length // period} x " + (kinds if period == 1 else f"({kinds})")
-        shown.append(run[0] if length == 1 else Node(_span(run), kind, folded=run))
+        shown.append(run[0] if length == 1 else TreeNode(_span(run), kind, folded=run))
     if len(shown) <= most:
         return shown
     # Too many that are all different: those in the middle become one.
-    kept: list[Node] = []
+    kept: list[TreeNode] = []
     for index, node in enumerate(shown):
         if node in pinned or not most // 2 <= index < len(shown) - most // 2 + 1:
             kept.append(node)
@@ -156,12 +156,12 @@ def _folded(nodes: list[Node], pinned: Collection[Node], most: int) -> list[Node
             kept[-1].folded += node.folded or [node]
             kept[-1].name = _span(kept[-1].folded)
         else:
-            kept.append(Node(node.name, "...", folded=list(node.folded or [node])))
+            kept.append(TreeNode(node.name, "...", folded=list(node.folded or [node])))
     return kept
 
 
 @dataclass(frozen=True)
-class View:
+class ViewOptions:
     # How many modules deep, and whether ops show.
     depth: float
     ops: bool
@@ -169,7 +169,9 @@ class View:
     most: int | None = None
 
 
-def viewed(node: Node, view: View, pinned: Collection[Node], depth: int = 0) -> Node:
+def viewed(
+    node: TreeNode, view: ViewOptions, pinned: Collection[TreeNode], depth: int = 0
+) -> TreeNode:
     """A copy with only what the view shows. The `pinned` nodes always show."""
     depth += node.block is None
     children = [
@@ -183,11 +185,11 @@ def viewed(node: Node, view: View, pinned: Collection[Node], depth: int = 0) -> 
     return replace(node, children=[viewed(x, view, pinned, depth) for x in children])
 
 
-def pinned_by(root: Node, keys: Collection[str]) -> set[Node]:
+def pinned_by(root: TreeNode, keys: Collection[str]) -> set[TreeNode]:
     """The nodes of these modules and ops, and those around them."""
-    found: set[Node] = set()
+    found: set[TreeNode] = set()
 
-    def visit(node: Node) -> bool:
+    def visit(node: TreeNode) -> bool:
         inner = [visit(child) for child in node.children]
         if any(inner) or (node.calls and node.calls[0].key in keys):
             found.add(node)
@@ -197,21 +199,21 @@ def pinned_by(root: Node, keys: Collection[str]) -> set[Node]:
     return found
 
 
-def fitted(root: Node, pinned: Collection[Node], room: int) -> tuple[Node, bool]:
+def fitted(root: TreeNode, pinned: Collection[TreeNode], room: int) -> tuple[TreeNode, bool]:
     """The deepest view that has at most `room` nodes; and whether it shows everything."""
 
-    def size(node: Node) -> int:
+    def size(node: TreeNode) -> int:
         return sum(1 for _ in node.walk()) - 1
 
     if size(root) <= room:
         return root, True
-    best = viewed(root, View(1, False, room), pinned)
+    best = viewed(root, ViewOptions(1, False, room), pinned)
     for depth in count(2):
-        deeper = viewed(root, View(depth, False, room), pinned)
+        deeper = viewed(root, ViewOptions(depth, False, room), pinned)
         if size(deeper) > room:
             break
         if size(deeper) == size(best) and depth > 8:
-            with_ops = viewed(root, View(depth, True, room), pinned)
+            with_ops = viewed(root, ViewOptions(depth, True, room), pinned)
             return (with_ops if size(with_ops) <= room or not size(best) else best), False
         best = deeper
     return best, False

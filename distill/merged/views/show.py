@@ -12,7 +12,7 @@ from distill.merged.members import Member, Members
 from distill.merged.terms.links import Link
 from distill.merged.terms.term import Term
 from distill.merged.views import outline
-from distill.merged.views.outline import Node, View
+from distill.merged.views.outline import TreeNode, ViewOptions
 from distill.patterns import matches
 
 # The lines of the default printout, and the least that each model gets of them.
@@ -36,7 +36,7 @@ def heading(member: Member) -> str:
     return f"{model.role.removeprefix('the ')}: {type(model.module).__name__}, {count:,} parameters"
 
 
-def block_note(node: Node) -> str:
+def block_note(node: TreeNode) -> str:
     assert node.block is not None
     trips = f", {node.trips} trip{'s' * (node.trips != 1)}" * (node.kind == "loop")
     origin = f", {os.path.basename(node.block.origin)}" * bool(node.block.origin)
@@ -63,7 +63,7 @@ class _Printer:
             inner = ((f"{path}.{name}".lstrip("."), x) for name, x in own.named_children())
             pending += [(name, x) for name, x in inner if not names.has_run(names.keys.get(x, ""))]
 
-    def rows(self, node: Node, depth: int) -> Iterator[tuple[str, str, str]]:
+    def rows(self, node: TreeNode, depth: int) -> Iterator[tuple[str, str, str]]:
         prefix, indent = self.member.prefix, "  " * depth
         name = indent + prefix + node.name
         if node.block is not None:
@@ -111,9 +111,9 @@ def _member(
     model, root = member.model, outline.tree_of(member)
     is_whole = depth == EVERYTHING or pattern is not None
     if pattern is not None:
-        root = _matching(root, member.prefix, pattern) or Node("", "")
+        root = _matching(root, member.prefix, pattern) or TreeNode("", "")
     if isinstance(depth, int):
-        root = outline.viewed(root, View(depth, False), ())
+        root = outline.viewed(root, ViewOptions(depth, False), ())
     elif not is_whole:
         root, is_whole = outline.fitted(root, outline.pinned_by(root, keys_of(member, names)), room)
     placements = [placement_of(weight) for weight in model.module.parameters()] or ["cpu"]
@@ -131,7 +131,7 @@ def _member(
     yield f"  gives {f'{member.prefix}{root.name} ' * is_one}{root.gives(member.prefix)}"
 
 
-def _matching(node: Node, prefix: str, pattern: str) -> Node | None:
+def _matching(node: TreeNode, prefix: str, pattern: str) -> TreeNode | None:
     """What matches, with all inside it and the way to it."""
     if matches(pattern, prefix + node.name) or matches(pattern, node.name):
         return node

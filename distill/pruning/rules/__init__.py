@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 
 from distill.graph import Body, Op, Value, is_stock, reads_a_size, values_in
 from distill.pruning.rules import attention, indexing, layers, pointwise, recurrent, shapes
-from distill.pruning.tracking import NoRule, Tracking
+from distill.pruning.tracking import NoRule, Tracker
 
-Rule = Callable[[Tracking], None]
+Rule = Callable[[Tracker], None]
 
 
-def _control(t: Tracking) -> None:
+def _control(t: Tracker) -> None:
     """`torch.cond`, `while_loop`, `scan` and `map`: all trips and branches share their channels."""
     op, bodies = t.op, t.op.bodies
     groups = [[t.axes(x) for x in group] for group in op.args[op.args.index(bodies[-1]) + 1 :]]
@@ -22,13 +22,13 @@ def _control(t: Tracking) -> None:
     for body in bodies:
         if body.outputs is None or len(body.inputs) != len(operands):
             raise NoRule
-        t.found.axes.update(zip(body.inputs, operands, strict=True))
+        t.facts.axes.update(zip(body.inputs, operands, strict=True))
         follow(t, body)
     t.begin(op)
     for index, result in enumerate(op.results):
         ends = [t.axes((body.outputs or [])[index]) for body in bodies[op.name == "while_loop" :]]
         axes = [t.tie(*each) for each in zip(*ends, *carried[index : index + 1], strict=True)]
-        t.give(t.fixed(result.shape[: len(result.shape) - len(axes)]) + axes, result)
+        t.set_axes(t.fixed(result.shape[: len(result.shape) - len(axes)]) + axes, result)
 
 
 _RULES: dict[str, Rule] = {
@@ -47,7 +47,7 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def _follow(t: Tracking, op: Op) -> None:
+def _follow(t: Tracker, op: Op) -> None:
     t.begin(op)
     rule = _RULES.get(op.name) or pointwise.rule_by_tag(op.name)
     try:
@@ -62,7 +62,7 @@ def _follow(t: Tracking, op: Op) -> None:
     t.end()
 
 
-def follow(t: Tracking, body: Body) -> None:
+def follow(t: Tracker, body: Body) -> None:
     for step in body.steps:
         if isinstance(step, Op) and not reads_a_size(step.target):
             _follow(t, step)

@@ -1,19 +1,19 @@
 """Fused attention. Whole heads go, since the scale of the scores depends on a head's width."""
 
 from distill.graph import ATTENTION_PARTS, FUSED_ATTENTION, STOCK_ATTENTION, attention_arguments
-from distill.pruning.channels import Axis, Role
-from distill.pruning.tracking import Count, Layer, NoRule, Tracking
+from distill.pruning.channels import Axis, ChannelRole
+from distill.pruning.tracking import KeptCount, LayerAxes, NoRule, Tracker
 
 
-def _parts(t: Tracking, heads: Axis, widths: list[Axis]) -> None:
+def _parts(t: Tracker, heads: Axis, widths: list[Axis]) -> None:
     """The axes of the query, key, value and map that a loss may tap."""
     for value, axis in zip(t.op.parts.values(), [*widths, heads], strict=False):
         axes = t.fixed(value.shape)
         axes[1 if len(axes) == 4 else 2] = axis
-        t.give(axes, value)
+        t.set_axes(axes, value)
 
 
-def fused(t: Tracking) -> None:
+def fused(t: Tracker) -> None:
     given = attention_arguments(t.op.name, t.op.args, t.op.kwargs)
     query, key, value = (t.axes(given[name]) for name in ATTENTION_PARTS[:3])
     t.freeze([query[-2], key[-2], value[-2]], "attends over them")
@@ -21,33 +21,33 @@ def fused(t: Tracking) -> None:
     shared = t.broadcast(key[:-2], value[:-2])
     if given.get("enable_gqa") and len(query[-3]) != len(shared[-1]):
         each = t.channels.fresh(len(query[-3]) // len(shared[-1]))
-        t.channels.mark(shared[-1], Role.PREFERRED)
+        t.channels.mark(shared[-1], ChannelRole.PREFERRED)
         shared[-1] = t.channels.merge([shared[-1], each])
     leading = t.broadcast(query[:-2], shared)
     if given.get("attn_mask") is not None:
         t.broadcast([*leading, query[-2], key[-2]], t.axes(given["attn_mask"]))
     for axis in leading:
-        t.channels.mark(axis, Role.HEADS)
-    t.give([*leading, query[-2], value[-1]])
-    t.cost(*leading, query[-2], key[-2], query[-1])
-    t.cost(*leading, query[-2], key[-2], value[-1])
+        t.channels.mark(axis, ChannelRole.HEADS)
+    t.set_axes([*leading, query[-2], value[-1]])
+    t.add_cost(*leading, query[-2], key[-2], query[-1])
+    t.add_cost(*leading, query[-2], key[-2], value[-1])
     if len(query) == 4:
         _parts(t, leading[1], [t.channels.merge([x[1], x[3]]) for x in (query, key, value)])
 
 
-def stock(t: Tracking) -> None:
+def stock(t: Tracker) -> None:
     """`nn.MultiheadAttention`, whose heads together must be as wide as its input."""
     given = attention_arguments(t.op.name, t.op.args, t.op.kwargs)
     if any(given.get(name) is not None for name in ("static_k", "static_v")):
         raise NoRule
     inputs = [given[name] for name in ATTENTION_PARTS[:3]]
     width, count = t.axes(inputs[0])[-1], int(given["num_heads"])
-    heads = t.made(given["num_heads"], count)
-    t.channels.mark(heads, Role.HEADS)
+    heads = t.new_axis(given["num_heads"], count)
+    t.channels.mark(heads, ChannelRole.HEADS)
     inner = t.channels.merge([heads, *t.fixed([len(width) // count])])
     stacked = t.channels.merge([*t.fixed([3]), inner])
-    t.size(given["embed_dim_to_check"], width)
-    t.equate(Count(inner), Count(width), "needs its heads to fill its width")
+    t.bind_size(given["embed_dim_to_check"], width)
+    t.equate(KeptCount(inner), KeptCount(width), "needs its heads to fill its width")
     for data, letter in zip(inputs, "qkv", strict=True):
         packed = given["in_proj_weight"]
         weight = given[f"{letter}_proj_weight"] if packed is None else packed
@@ -56,23 +56,23 @@ def stock(t: Tracking) -> None:
         t.tie(rows, inner if packed is None else stacked)
         t.tie(columns, taken)
         t.sums_over(data, len(positions))
-        t.found.layers.append(Layer(t.op.scope, inner, taken))
-        t.cost(*positions, taken, inner)
+        t.facts.layers.append(LayerAxes(t.op.scope, inner, taken))
+        t.add_cost(*positions, taken, inner)
     for name, axis in (("in_proj_bias", stacked), ("bias_k", inner), ("bias_v", inner)):
         if given[name] is not None:
             t.tie(t.axes(given[name])[-1], axis)
     made, columns = t.axes(given["out_proj_weight"])
     t.tie(columns, inner)
     t.sums_over(given["out_proj_weight"], 1)
-    t.layer(given["out_proj_weight"], made, inner)
+    t.add_layer(given["out_proj_weight"], made, inner)
     if given["out_proj_bias"] is not None:
         t.tie(made, *t.axes(given["out_proj_bias"]))
-    t.equate(Count(made), Count(width), "needs its output to be as wide as its input")
+    t.equate(KeptCount(made), KeptCount(width), "needs its output to be as wide as its input")
     positions, keys = t.axes(inputs[0])[:-1], t.axes(inputs[1])[0]
-    t.cost(*positions, inner, made)
-    t.cost(*positions, keys, inner, *t.fixed([2]))
+    t.add_cost(*positions, inner, made)
+    t.add_cost(*positions, keys, inner, *t.fixed([2]))
     output, *weights = t.op.results
-    t.give([*positions, made], output)
+    t.set_axes([*positions, made], output)
     for name in ("attn_mask", "key_padding_mask"):
         t.freeze(t.axes(given[name]) if given.get(name) is not None else ())
     if len(getattr(given.get("attn_mask"), "shape", ())) == 3 or t.used.intersection(weights):

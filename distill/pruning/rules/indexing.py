@@ -7,36 +7,36 @@ import torch
 
 from distill.graph import Formula, Size, Value
 from distill.pruning.channels import Axis
-from distill.pruning.tracking import Count, NoRule, Tracking
+from distill.pruning.tracking import KeptCount, NoRule, Tracker
 
 
-def concatenate(t: Tracking) -> None:
+def concatenate(t: Tracker) -> None:
     rank = len(t.result.shape)
     place = t.dim(1, default=0, rank=rank)
     # An empty vector may be joined to anything, as it is at the start of a cache.
     parts = [t.axes(x) for x in t.argument(0, "tensors") if len(x.shape) == rank]
     columns = [[axes[index] for axes in parts] for index in range(rank)]
     made = t.joined(columns[place])
-    t.give([made if index == place else t.tie(*own) for index, own in enumerate(columns)])
+    t.set_axes([made if index == place else t.tie(*own) for index, own in enumerate(columns)])
 
 
-def stack(t: Tracking) -> None:
+def stack(t: Tracker) -> None:
     place = t.dim(1, default=0, rank=len(t.result.shape))
     axes = t.broadcast(*map(t.axes, t.argument(0, "tensors")))
-    t.give([*axes[:place], *t.fixed([t.result.shape[place]]), *axes[place:]])
+    t.set_axes([*axes[:place], *t.fixed([t.result.shape[place]]), *axes[place:]])
 
 
-def _pieces(t: Tracking) -> tuple[Axis, list[Axis]]:
+def _pieces(t: Tracker) -> tuple[Axis, list[Axis]]:
     axes, place = t.axes(t.input), t.dim(2, default=0)
     pieces, start = [], 0
     for result in t.op.results:
         pieces.append(axes[place][start : start + result.shape[place]])
         start += result.shape[place]
-        t.give([*axes[:place], pieces[-1], *axes[place + 1 :]], result)
+        t.set_axes([*axes[:place], pieces[-1], *axes[place + 1 :]], result)
     return axes[place], pieces
 
 
-def chunk(t: Tracking) -> None:
+def chunk(t: Tracker) -> None:
     whole, pieces = _pieces(t)
     count = t.argument(1, "chunks", "sections", "indices")
     if isinstance(count, tuple | list):
@@ -47,31 +47,31 @@ def chunk(t: Tracking) -> None:
         raise NoRule
     t.balance([piece for piece in pieces if len(piece) == len(pieces[0])])
     if len(whole) % int(count):
-        rounded_up = Formula(sub, 0, Formula(floordiv, Count(whole), -int(count)))
-        t.equate(rounded_up, Count(pieces[0]), "would cut them elsewhere")
+        rounded_up = Formula(sub, 0, Formula(floordiv, KeptCount(whole), -int(count)))
+        t.equate(rounded_up, KeptCount(pieces[0]), "would cut them elsewhere")
         t.freeze(pieces[-1:], "leaves a shorter last piece")
 
 
-def split(t: Tracking) -> None:
+def split(t: Tracker) -> None:
     pieces = _pieces(t)[1]
     sizes = t.argument(1, "split_size", "split_size_or_sections", "split_sizes")
     if isinstance(sizes, tuple | list):
         for given, piece in zip(sizes, pieces, strict=True):
-            t.size(given, piece)
+            t.bind_size(given, piece)
     else:
-        t.size(sizes, pieces[0])
+        t.bind_size(sizes, pieces[0])
         t.balance([piece for piece in pieces if len(piece) == len(pieces[0])])
         t.freeze((x for x in pieces if len(x) != len(pieces[0])), "leaves a shorter last piece")
 
 
-def select(t: Tracking) -> None:
+def select(t: Tracker) -> None:
     """`select` and `unbind`."""
     axes = t.axes(t.input)
     t.freeze([axes.pop(t.dim(1, default=0))], "picks among them by number")
-    t.give(axes)
+    t.set_axes(axes)
 
 
-def _sliced(t: Tracking, axis: Axis, window: slice) -> Axis:
+def _sliced(t: Tracker, axis: Axis, window: slice) -> Axis:
     bounds = window.start, window.stop
     if not all(x is None or isinstance(x, int) for x in (*bounds, window.step)):
         raise NoRule
@@ -81,18 +81,18 @@ def _sliced(t: Tracking, axis: Axis, window: slice) -> Axis:
         return axis[plain]
     for given, number in zip(bounds, (plain.start, plain.stop), strict=True):
         if number is not None and number < 0:
-            t.size(given, axis[number:], sign=-1)
+            t.bind_size(given, axis[number:], sign=-1)
         elif number is not None and number < len(axis) + isinstance(given, Size):
-            t.size(given, axis[:number])
+            t.bind_size(given, axis[:number])
     return axis if plain.indices(len(axis)) == (0, len(axis), 1) else axis[plain]
 
 
-def narrow(t: Tracking) -> None:
+def narrow(t: Tracker) -> None:
     axes, place = t.axes(t.input), t.dim(1)
     rest = _sliced(t, axes[place], slice(t.argument(2, "start"), None))
     axes[place] = rest[: t.result.shape[place]]
-    t.size(t.argument(3, "length"), axes[place])
-    t.give(axes)
+    t.bind_size(t.argument(3, "length"), axes[place])
+    t.set_axes(axes)
 
 
 def _consumed(item: Any) -> int:
@@ -102,7 +102,7 @@ def _consumed(item: Any) -> int:
     return int(not (item is None or item is Ellipsis or isinstance(item, bool)))
 
 
-def _indexed(t: Tracking) -> tuple[list[Axis], list[Axis]]:
+def _indexed(t: Tracker) -> tuple[list[Axis], list[Axis]]:
     """The axes that are left, before and after those that tensors in the index make."""
     axes, index = t.axes(t.input), t.argument(1)
     items = list(index) if isinstance(index, tuple) else [index]
@@ -129,13 +129,13 @@ def _indexed(t: Tracking) -> tuple[list[Axis], list[Axis]]:
     return left[:place], left[place:]
 
 
-def get_item(t: Tracking) -> None:
+def get_item(t: Tracker) -> None:
     before, after = _indexed(t)
     shape = t.result.shape
-    t.give([*before, *t.fixed(shape[len(before) : len(shape) - len(after)]), *after])
+    t.set_axes([*before, *t.fixed(shape[len(before) : len(shape) - len(after)]), *after])
 
 
-def set_item(t: Tracking) -> None:
+def set_item(t: Tracker) -> None:
     before, after = _indexed(t)
     if isinstance(value := t.argument(2), Value):
         axes = t.axes(value)
@@ -145,7 +145,7 @@ def set_item(t: Tracking) -> None:
             t.freeze(before + axes[: len(axes) - shared], "writes to some of them")
 
 
-def gather(t: Tracking) -> None:
+def gather(t: Tracker) -> None:
     """`gather`, `scatter` and the like, whose index has the axes of the tensors."""
     place, operands = t.dim(1), list(map(t.axes, t.op.reads))
     for axes in operands:
@@ -156,7 +156,7 @@ def gather(t: Tracking) -> None:
             t.freeze(axes)
     made = t.broadcast(*(axes for axes in operands if len(axes) == len(operands[0])))
     made[place] = t.fixed([t.result.shape[place]])[0]
-    t.give(made)
+    t.set_axes(made)
 
 
 RULES = {

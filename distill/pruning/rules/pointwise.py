@@ -4,38 +4,38 @@ from collections.abc import Callable
 from typing import Any
 
 from distill.graph import Value, is_pointwise
-from distill.pruning.channels import Role
-from distill.pruning.tracking import NoRule, Tracking
+from distill.pruning.channels import ChannelRole
+from distill.pruning.tracking import NoRule, Tracker
 
 
-def pointwise(t: Tracking) -> None:
-    t.give(t.broadcast(*map(t.axes, t.op.reads)))
+def pointwise(t: Tracker) -> None:
+    t.set_axes(t.broadcast(*map(t.axes, t.op.reads)))
 
 
-def rule_by_tag(name: str) -> Callable[[Tracking], None] | None:
+def rule_by_tag(name: str) -> Callable[[Tracker], None] | None:
     return pointwise if is_pointwise(name) else None
 
 
-def add(t: Tracking) -> None:
+def add(t: Tracker) -> None:
     pointwise(t)
-    summands = [x for x in set(t.op.reads) if x not in t.found.constant]
+    summands = [x for x in set(t.op.reads) if x not in t.facts.constant]
     if len(summands) == 2 and summands[0].shape == summands[1].shape:
         for axis in t.axes(t.result):
-            t.channels.mark(axis, Role.RESIDUAL)
+            t.channels.mark(axis, ChannelRole.RESIDUAL)
 
 
-def where(t: Tracking) -> None:
+def where(t: Tracker) -> None:
     if len(t.op.args) + len(t.op.kwargs) == 1:
         raise NoRule
     pointwise(t)
 
 
-def like_input(t: Tracking) -> None:
+def like_input(t: Tracker) -> None:
     """Any other tensor only lends its type or device."""
-    t.give(t.axes(t.input))
+    t.set_axes(t.axes(t.input))
 
 
-def _places(t: Tracking, given: Any) -> list[int]:
+def _places(t: Tracker, given: Any) -> list[int]:
     """The axes that a `dim` argument names. None names all."""
     rank = len(t.input.shape)
     listed = list(given) if isinstance(given, tuple | list) else [] if given is None else [given]
@@ -44,7 +44,7 @@ def _places(t: Tracking, given: Any) -> list[int]:
     return [int(each) % rank for each in listed if rank] or list(range(rank))
 
 
-def reduction(t: Tracking) -> None:
+def reduction(t: Tracker) -> None:
     given = t.argument(2 if "norm" in t.op.name else 1, "dim", "axis")
     if isinstance(given, Value):  # `torch.max(a, b)`
         return pointwise(t)
@@ -52,17 +52,17 @@ def reduction(t: Tracking) -> None:
     if any(not x.dtype.is_floating_point and x in t.used for x in list(t.op.results)[1:]):
         t.freeze((axes[place] for place in places), "gives their index")
     if len(t.result.shape) == len(axes):
-        t.give([t.fixed([1])[0] if place in places else x for place, x in enumerate(axes)])
+        t.set_axes([t.fixed([1])[0] if place in places else x for place, x in enumerate(axes)])
     else:
-        t.give([axis for place, axis in enumerate(axes) if place not in places])
-    t.narrow()
+        t.set_axes([axis for place, axis in enumerate(axes) if place not in places])
+    t.mark_narrowed()
     return None
 
 
-def along(index: int, default: int | None = None) -> Callable[[Tracking], None]:
+def along(index: int, default: int | None = None) -> Callable[[Tracker], None]:
     """For an op that mixes or reorders the axes named by its argument at `index`."""
 
-    def rule(t: Tracking) -> None:
+    def rule(t: Tracker) -> None:
         axes = t.axes(t.input)
         given = t.argument(index, "dim", "dims", "axis", default=default)
         places = _places(t, t.op.args[1:] if t.op.name == "flip" and type(given) is int else given)
@@ -70,55 +70,55 @@ def along(index: int, default: int | None = None) -> Callable[[Tracking], None]:
         t.freeze((axis for value in t.op.reads[1:] for axis in t.axes(value)), "indexes by them")
         sizes = t.result.shape
         if len(sizes) == len(axes):
-            t.give([t.fixed([sizes[i]])[0] if i in places else x for i, x in enumerate(axes)])
+            t.set_axes([t.fixed([sizes[i]])[0] if i in places else x for i, x in enumerate(axes)])
         else:
-            t.give([axis for place, axis in enumerate(axes) if place not in places])
+            t.set_axes([axis for place, axis in enumerate(axes) if place not in places])
 
     return rule
 
 
-def _keep_leading(t: Tracking, count: int) -> None:
+def _keep_leading(t: Tracker, count: int) -> None:
     axes = t.axes(t.input)
     t.freeze(axes[count:], "works across them")
     t.freeze(axis for value in t.op.reads[1:] for axis in t.axes(value))
-    t.give(axes[:count] + t.fixed(t.result.shape[count:]))
+    t.set_axes(axes[:count] + t.fixed(t.result.shape[count:]))
 
 
-def pooling(t: Tracking) -> None:
+def pooling(t: Tracker) -> None:
     positions = next(int(letter) for letter in t.op.name if letter.isdigit())
     _keep_leading(t, len(t.input.shape) - positions)
 
 
-def resampling(t: Tracking) -> None:
+def resampling(t: Tracker) -> None:
     _keep_leading(t, 2)
 
 
-def triangle(t: Tracking) -> None:
+def triangle(t: Tracker) -> None:
     _keep_leading(t, len(t.input.shape) - 2)
 
 
-def regions(t: Tracking) -> None:
+def regions(t: Tracker) -> None:
     """torchvision's `roi_align` and `roi_pool`."""
     batch, channels, *rest = t.axes(t.input)
     t.freeze([batch, *rest, *t.axes(t.op.reads[1])])
     count, _, *positions = t.fixed(t.result.shape)
-    t.give([count, channels, *positions])
+    t.set_axes([count, channels, *positions])
 
 
-def pad(t: Tracking) -> None:
+def pad(t: Tracker) -> None:
     axes, widths = t.axes(t.input), t.argument(1, "pad")
     for place in range(1, len(widths) // 2 + 1):
         if any(not isinstance(x, int) or int(x) for x in widths[2 * place - 2 : 2 * place]):
             t.freeze([axes[-place]], "pads them")
             axes[-place] = t.fixed([t.result.shape[-place]])[0]
-    t.give(axes)
+    t.set_axes(axes)
 
 
-def glu(t: Tracking) -> None:
+def glu(t: Tracker) -> None:
     axes, place = t.axes(t.input), t.dim(1, default=-1)
     half = len(axes[place]) // 2
     axes[place] = t.tie(axes[place][:half], axes[place][half:])
-    t.give(axes)
+    t.set_axes(axes)
 
 
 _POOLS = " ".join(

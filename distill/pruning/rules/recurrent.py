@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from distill.graph import Value, values_in
-from distill.pruning.channels import Axis, Role
-from distill.pruning.tracking import Count, Layer, Tracking
+from distill.pruning.channels import Axis, ChannelRole
+from distill.pruning.tracking import KeptCount, LayerAxes, Tracker
 
 
 def _cell(
-    t: Tracking, weights: Sequence[Value], taken: Axis, steps: Sequence[Axis]
+    t: Tracker, weights: Sequence[Value], taken: Axis, steps: Sequence[Axis]
 ) -> tuple[Axis, Axis]:
     """One layer in one direction. Returns what it hands on, and its units."""
     first, second, *rest = weights
@@ -20,24 +20,24 @@ def _cell(
     t.tie(stacked, *(t.axes(x)[0] for x in weights if x is not projection))
     for weight in (x for x in weights if len(x.shape) == 2):
         t.sums_over(weight, 1)
-        t.cost(*steps, *t.axes(weight))
+        t.add_cost(*steps, *t.axes(weight))
     name = t.name_of(first).replace("weight_ih_", "").removesuffix(".weight_ih")
-    t.found.layers.append(Layer(name, units, taken))
+    t.facts.layers.append(LayerAxes(name, units, taken))
     if projection is not None:
-        t.layer(projection, t.tie(state, t.axes(projection)[0]), units)
-    t.channels.mark(units, Role.RECURRENT)
-    t.channels.mark(state, Role.RECURRENT)
+        t.add_layer(projection, t.tie(state, t.axes(projection)[0]), units)
+    t.channels.mark(units, ChannelRole.RECURRENT)
+    t.channels.mark(state, ChannelRole.RECURRENT)
     return state, units
 
 
-def cell(t: Tracking) -> None:
+def cell(t: Tracker) -> None:
     (*batch, taken), states = t.axes(t.input), values_in(t.argument(1))
     t.sums_over(t.input, len(batch))
     units = _cell(t, values_in(t.op.args[2:]), taken, batch)[1]
-    t.give(t.broadcast([*batch, units], *map(t.axes, states)))
+    t.set_axes(t.broadcast([*batch, units], *map(t.axes, states)))
 
 
-def layers(t: Tracking) -> None:
+def layers(t: Tracker) -> None:
     packed = not isinstance(t.op.args[3], bool)
     start, weights, _, count, _, _, both_ways = t.op.args[1 + packed : 8 + packed]
     *steps, taken = t.axes(t.input)
@@ -52,9 +52,9 @@ def layers(t: Tracking) -> None:
             cells.append(_cell(t, weights[first : first + each], taken, steps))
         taken = t.joined([state for state, _ in cells[-directions:]])
         if t.op.layers:
-            t.give([*t.fixed(t.op.layers[index].shape[:2]), taken], t.op.layers[index])
+            t.set_axes([*t.fixed(t.op.layers[index].shape[:2]), taken], t.op.layers[index])
     output, *finals = t.op.results
-    t.give([*steps, taken], output)
+    t.set_axes([*steps, taken], output)
     for part, (given, final) in enumerate(zip(values_in(start), finals, strict=True)):
         *leading, width = t.axes(given)
         t.freeze(leading)
@@ -64,16 +64,18 @@ def layers(t: Tracking) -> None:
         if final in t.used or given not in t.zeros:
             t.tie(width, *own)
         for axis in own:
-            t.equate(Count(axis), Count(width), "needs layers of one width")
-        t.give([*leading, t.tie(width, own[0])], final)
+            t.equate(KeptCount(axis), KeptCount(width), "needs layers of one width")
+        t.set_axes([*leading, t.tie(width, own[0])], final)
 
 
-def packing(t: Tracking) -> None:
+def packing(t: Tracker) -> None:
     """Packing makes one axis of the batch and the steps, and padding two again."""
     axes, data = t.axes(t.input), t.result
     features = len(axes) - (2 if t.op.name == "pack_padded_sequence" else 1)
     t.freeze(axes[: len(axes) - features])
-    t.give(t.fixed(data.shape[: len(data.shape) - features]) + axes[len(axes) - features :], data)
+    t.set_axes(
+        t.fixed(data.shape[: len(data.shape) - features]) + axes[len(axes) - features :], data
+    )
 
 
 RULES = {

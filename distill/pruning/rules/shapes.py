@@ -9,10 +9,10 @@ import torch
 from distill import trees
 from distill.graph import Size
 from distill.pruning.channels import Axis
-from distill.pruning.tracking import NoRule, Tracking
+from distill.pruning.tracking import NoRule, Tracker
 
 
-def _factors(t: Tracking, axes: Sequence[Axis], cuts: Sequence[int]) -> dict[int, Axis]:
+def _factors(t: Tracker, axes: Sequence[Axis], cuts: Sequence[int]) -> dict[int, Axis]:
     """The axes split at `cuts`, each factor by the number of elements up to its end."""
     factors: dict[int, Axis] = {}
     for axis, end in zip(axes, accumulate(map(len, axes), mul), strict=True):
@@ -22,7 +22,7 @@ def _factors(t: Tracking, axes: Sequence[Axis], cuts: Sequence[int]) -> dict[int
     return factors
 
 
-def regrouped(t: Tracking, axes: Sequence[Axis], shape: Sequence[int]) -> list[Axis]:
+def regrouped(t: Tracker, axes: Sequence[Axis], shape: Sequence[int]) -> list[Axis]:
     """The axes after a reshape."""
     before, after = list(accumulate(map(len, axes), mul)), list(accumulate(shape, mul))
     if 0 in after or (before[-1:] != after[-1:] and before and after):
@@ -47,75 +47,77 @@ def regrouped(t: Tracking, axes: Sequence[Axis], shape: Sequence[int]) -> list[A
     return made
 
 
-def reshape(t: Tracking) -> None:
-    name, sizes = t.op.name, t.spread(1, "shape", "size")
+def reshape(t: Tracker) -> None:
+    name, sizes = t.op.name, t.varargs(1, "shape", "size")
     if name == "view" and t.result.dtype != t.input.dtype:
         raise NoRule
     axes = regrouped(t, t.axes(t.input), t.result.shape)
     if name in ("view", "reshape"):
         for given, axis in zip(sizes, axes, strict=False):
-            t.size(given, axis)
+            t.bind_size(given, axis)
     elif name == "unflatten":
         for given, axis in zip(t.argument(2, "sizes"), axes[t.dim(1) :], strict=False):
-            t.size(given, axis)
+            t.bind_size(given, axis)
     elif name.endswith("_as"):
         t.broadcast(axes, t.axes(t.op.reads[-1]))
-    t.give(axes)
+    t.set_axes(axes)
 
 
-def permute(t: Tracking) -> None:
+def permute(t: Tracker) -> None:
     """The op itself tells the order, on a tensor whose axes have sizes 2, 3, 4 and so on."""
     axes = t.axes(t.input)
     probe = torch.empty([place + 2 for place in range(len(axes))], device="meta")
     args, kwargs = trees.abstract(lambda x: probe if x is t.input else x, (t.op.args, t.op.kwargs))
-    t.give([axes[size - 2] for size in t.op.target(*args, **kwargs).shape])
+    t.set_axes([axes[size - 2] for size in t.op.target(*args, **kwargs).shape])
 
 
-def factory(t: Tracking) -> None:
-    sizes = t.spread(int(t.op.name.startswith("new_")), "size")
+def factory(t: Tracker) -> None:
+    sizes = t.varargs(int(t.op.name.startswith("new_")), "size")
     if len(sizes) < len(t.result.shape):
         raise NoRule
-    t.give([t.made(given, size) for given, size in zip(sizes, t.result.shape, strict=False)])
+    t.set_axes(
+        [t.new_axis(given, size) for given, size in zip(sizes, t.result.shape, strict=False)]
+    )
     if "zeros" in t.op.name:
         t.zeros.add(t.result)
 
 
-def expand(t: Tracking) -> None:
+def expand(t: Tracker) -> None:
     axes, shape = t.axes(t.input), t.result.shape
     if t.op.name == "expand_as":
-        return t.give(t.broadcast(axes, t.axes(t.op.reads[-1])))
+        return t.set_axes(t.broadcast(axes, t.axes(t.op.reads[-1])))
     axes = t.fixed([1] * (len(shape) - len(axes))) + axes
     axes = [x if len(x) == n else t.channels.fresh(n) for x, n in zip(axes, shape, strict=True)]
-    for given, axis in zip(t.spread(1, "size"), axes, strict=False):
-        t.size(given, axis)
-    return t.give(axes)
+    for given, axis in zip(t.varargs(1, "size"), axes, strict=False):
+        t.bind_size(given, axis)
+    return t.set_axes(axes)
 
 
-def repeat(t: Tracking) -> None:
+def repeat(t: Tracker) -> None:
     rank = len(t.result.shape)
-    counts, axes = t.spread(1, "repeats", "dims"), t.axes(t.input)
+    counts, axes = t.varargs(1, "repeats", "dims"), t.axes(t.input)
     if not all(isinstance(count, int) for count in counts):
         raise NoRule
     counts, axes = [1] * (rank - len(counts)) + counts, t.fixed([1] * (rank - len(axes))) + axes
-    t.give([_repeated(t, axis, count, True) for axis, count in zip(axes, counts, strict=True)])
+    t.set_axes([_repeated(t, axis, count, True) for axis, count in zip(axes, counts, strict=True)])
 
 
-def _repeated(t: Tracking, axis: Axis, count: int, whole: bool) -> Axis:
+def _repeated(t: Tracker, axis: Axis, count: int, whole: bool) -> Axis:
     if not isinstance(count, Size) and count == 1:
         return axis
-    copies = t.made(count, int(count))
+    copies = t.new_axis(count, int(count))
     return t.channels.merge([copies, axis] if whole else [axis, copies])
 
 
-def repeat_interleave(t: Tracking) -> None:
+def repeat_interleave(t: Tracker) -> None:
     axes, count, place = t.axes(t.input), t.argument(1, "repeats"), t.dim(2)
     if not isinstance(count, int):
         raise NoRule
     axes[place] = _repeated(t, axes[place], count, False)
-    t.give(axes)
+    t.set_axes(axes)
 
 
-def shuffle(t: Tracking) -> None:
+def shuffle(t: Tracker) -> None:
     """Ops that trade channels for positions, or deal them out anew."""
     axes, shape, name = t.axes(t.input), t.result.shape, t.op.name
     place = 1 if name == "channel_shuffle" else len(axes) - 3
@@ -133,7 +135,7 @@ def shuffle(t: Tracking) -> None:
         t.freeze([block])
     else:
         made = t.channels.merge([axes[place], *t.fixed([new // old])])
-    t.give([*axes[:place], made, *t.fixed(shape[place + 1 :])])
+    t.set_axes([*axes[:place], made, *t.fixed(shape[place + 1 :])])
 
 
 RULES = {
