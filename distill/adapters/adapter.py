@@ -18,6 +18,8 @@ from distill.losses import masks
 
 
 class Aligned(NamedTuple):
+    """A student's tensor and a teacher's as a loss takes them, with their mask."""
+
     student: Tensor
     teacher: Tensor
     # The mask. From an adapter, it is booleans of their rank, of size 1 where it covers no axis.
@@ -30,7 +32,7 @@ class Projection(nn.Linear):
     """A linear map of the last axis, whatever the order of the axes in memory."""
 
     def reset_parameters(self) -> None:
-        """Between equal widths it starts as the identity, which suits a copy of the teacher."""
+        """Reset as `nn.Linear` does, or between equal widths to the identity."""
         if self.in_features != self.out_features:
             super().reset_parameters()
         else:
@@ -53,7 +55,7 @@ def _sizes(sizes: list[int]) -> str:
 def _side_notes(side: Side, role: str) -> list[str]:
     layout, notes = side.layout, []
     if side.drops_extras and (extras := layout.before + layout.after):
-        notes.append(f"{role} drops {extras} extra token{'s' * (extras > 1)}")
+        notes.append(f"{role} drops {extras} extra token{'s' if extras > 1 else ''}")
     if side.becomes_map:
         notes.append(f"{role}'s tokens as a {_sizes(side.sizes[-2:])} map")
     return notes
@@ -72,17 +74,19 @@ class Adapter(nn.Module):
     ) -> None:
         super().__init__()
         self.plan, self.mask_orientation = plan, MaskOrientation(inputs_batch_axis)
-        ours, theirs = plan.sides
-        reshaped = theirs.becomes_map or theirs.becomes_vector
-        self._batch_axis = 0 if for_built_in or reshaped else theirs.layout.axes.index("b")
-        widths = ours.example.width, theirs.example.width
+        student, teacher = plan.sides
+        reshaped = teacher.becomes_map or teacher.becomes_vector
+        self._batch_axis = 0 if for_built_in or reshaped else teacher.layout.axes.index("b")
+        widths = student.example.width, teacher.example.width
         self.projection = Projection(*widths) if plan.projects else None
-        self._axis = 1 if reshaped else theirs.layout.axes.index("c")
-        pairs = list(zip(ours.sizes, theirs.sizes, strict=False))
+        self._axis = 1 if reshaped else teacher.layout.axes.index("c")
+        pairs = list(zip(student.sizes, teacher.sizes, strict=False))
         self._rates = [find_rate(max(pair), min(pair)) if min(pair) else None for pair in pairs]
-        self._kinds = [a + b for a, b in zip(ours.letters, theirs.letters, strict=False)]
+        self._kinds = [a + b for a, b in zip(student.letters, teacher.letters, strict=False)]
         # How the student's positions lie on the teacher's, where the ops' strides tell.
-        self._strides = [relative(ours.framing(n), theirs.framing(n)) for n in range(len(pairs))]
+        self._strides = [
+            relative(student.framing(n), teacher.framing(n)) for n in range(len(pairs))
+        ]
         # For each side: the other's axes of positions, each with how this side's lie on it.
         self._on_other = [
             [
@@ -102,34 +106,37 @@ class Adapter(nn.Module):
             side.layout.axes[-1] == "c" and not (side.becomes_map or side.becomes_vector)
             for side in plan.sides
         )
-        self._idle = not self.notes() and theirs.layout.axes.index("b") == self._batch_axis
+        self._idle = not self.notes() and teacher.layout.axes.index("b") == self._batch_axis
         self._idle &= plan.needs.same_positions
 
     @property
     def moves_positions(self) -> bool:
         moved = (
-            x.layout.backwards or x.drops_extras or x.layout.axes[0] != "b" for x in self.plan.sides
+            side.layout.backwards or side.drops_extras or side.layout.axes[0] != "b"
+            for side in self.plan.sides
         )
         return self.plan.resizes or self._rates_differ or any(moved)
 
     def notes(self) -> list[str]:
-        """What it does, on the example."""
-        plan, (ours, theirs) = self.plan, self.plan.sides
-        notes = _side_notes(ours, "student") + _side_notes(theirs, "teacher")
+        """Phrases for what the adapter does on the example."""
+        plan, (student, teacher) = self.plan, self.plan.sides
+        notes = _side_notes(student, "student") + _side_notes(teacher, "teacher")
         if not plan.needs.same_positions:
             return []
-        if ours.layout.backwards != theirs.layout.backwards:
-            notes.append(f"{'student' if ours.layout.backwards else 'teacher'} reversed")
+        if student.layout.backwards != teacher.layout.backwards:
+            notes.append(f"{'student' if student.layout.backwards else 'teacher'} reversed")
         places = [(x.layout.axes.index("b"), x.layout.features) for x in plan.sides]
         ranks = {len(x.layout.axes) for x in plan.sides}
-        if (places[0] != places[1] and len(ranks) == 1) or (ours.becomes_vector and len(ranks) > 1):
-            notes.append(f"axes {ours.layout.axes} against {theirs.layout.axes}")
+        if (places[0] != places[1] and len(ranks) == 1) or (
+            student.becomes_vector and len(ranks) > 1
+        ):
+            notes.append(f"axes {student.layout.axes} against {teacher.layout.axes}")
         if plan.resizes:
-            common = list(map(min, ours.sizes, theirs.sizes))
+            common = list(map(min, student.sizes, teacher.sizes))
             verb = "sampled" if self._kinds[0] == "ss" else "pooled"
             notes += [
                 f"{role} {verb} {_sizes(side.sizes)} -> {_sizes(common)}"
-                for role, side in (("student", ours), ("teacher", theirs))
+                for role, side in (("student", student), ("teacher", teacher))
                 if side.sizes != common
             ]
         elif self._rates_differ:
@@ -137,14 +144,14 @@ class Adapter(nn.Module):
         if plan.needs.classes is not None:
             notes.append(f"the first {plan.needs.classes} classes")
         if self.projection is not None:
-            notes.append(f"linear {ours.example.width} -> {theirs.example.width}")
+            notes.append(f"linear {student.example.width} -> {teacher.example.width}")
         return notes
 
     def __repr__(self) -> str:
         return "; ".join(self.notes())
 
     def forward(self, student: Tensor) -> Tensor:
-        """Only the learned map, on the student's variable as it comes."""
+        """Apply only the learned map, to the student's variable as it comes."""
         if self.projection is None:
             return student
         axis = self.plan.student.layout.axes.index("c")
@@ -152,6 +159,7 @@ class Adapter(nn.Module):
         return projected.movedim(-1, axis)
 
     def align(self, student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Aligned:
+        """Both variables and the mask, lined up."""
         plan = self.plan
         if mask is None and self._idle and student.shape == teacher.shape:
             return Aligned(student, teacher, None, self._axis)
@@ -161,24 +169,25 @@ class Adapter(nn.Module):
         sides = list(map(arrange.arranged, tensors, sides_now))
         if not plan.needs.same_positions:
             return self._apart(sides, keeps)
-        ours, theirs, keep = self._resized(sides, keeps)
+        student, teacher, keep = self._resized(sides, keeps)
         if (classes := plan.needs.classes) is not None:
-            ours, theirs = ours[..., :classes], theirs[..., :classes]
+            student, teacher = student[..., :classes], teacher[..., :classes]
         if self.projection is not None:
             # A NaN under the mask would reach the projection's gradient.
             counted = keep if keep is None or keep.shape[-1] == 1 else keep.any(-1, keepdim=True)
-            ours = self.projection(masks.zeroed(ours, counted))
+            student = self.projection(masks.zeroed(student, counted))
         keep = None if keep is None else self._placed(keep)
-        return Aligned(self._placed(ours), self._placed(theirs), keep, self._axis)
+        return Aligned(self._placed(student), self._placed(teacher), keep, self._axis)
 
     def _placed(self, tensor: Tensor) -> Tensor:
+        """A tensor in the common form, with its axes where the loss wants them."""
         if self.plan.student.layout.backwards and self.plan.teacher.layout.backwards:
             tensor = tensor.flip(1)
         tensor = tensor if self._axis == tensor.ndim - 1 else tensor.movedim(-1, self._axis)
         return tensor.transpose(0, 1) if self._batch_axis else tensor
 
     def _sides_for(self, tensors: Sequence[Tensor]) -> list[Side]:
-        """Patches lie on a grid like the other side's map, whose proportions may have changed."""
+        """The sides for this call, with patches on a grid like the other side's present map."""
         sides = list(self.plan.sides)
         if sides[0].becomes_map != sides[1].becomes_map:
             patches = int(sides[1].becomes_map)
@@ -198,9 +207,11 @@ class Adapter(nn.Module):
     def _masks(
         self, mask: Tensor | None, tensors: Sequence[Tensor], sides: Sequence[Side]
     ) -> list[Tensor | None]:
+        """The mask in each side's common form, or None for a side that it does not fit."""
         if mask is None:
             return [None, None]
-        mask = given = masks.as_booleans(mask, tensors[0])
+        mask = masks.as_booleans(mask, tensors[0])
+        mask_shape = list(mask.shape)
         if mask.ndim < tensors[0].ndim and any(side.layout.axes[1] == "b" for side in sides):
             batch = tensors[0].shape[sides[0].layout.axes.index("b")]
             mask = self.mask_orientation.batch_first(mask, batch)
@@ -222,21 +233,21 @@ class Adapter(nn.Module):
             keeps = fitted(guesses=True)
         if all(keep is None for keep in keeps):
             raise ShapeMismatch(
-                f"A mask of shape {list(given.shape)} does not fit {list(tensors[0].shape)} or "
+                f"A mask of shape {mask_shape} does not fit {list(tensors[0].shape)} or "
                 f"{list(tensors[1].shape)}. It needs the batch, and then the leading axes of "
                 "positions, at either's resolution or the input's."
             )
         return keeps
 
     def _apart(self, sides: list[Tensor], keeps: list[Tensor | None]) -> Aligned:
-        """For a loss on whole samples: features last, each side's own padding zeroed."""
+        """Both sides for a loss on whole samples: features last, and padding zeroed."""
         known = next((keep for keep in keeps if keep is not None), None)
         if known is None:
             return Aligned(sides[0], sides[1], None, -1)
         if any(keep is None and x.ndim > 2 for x, keep in zip(sides, keeps, strict=True)):
             raise ShapeMismatch("The mask fits only the shorter side. Give the longer side's.")
-        ours, theirs = map(masks.zeroed, sides, keeps)
-        return Aligned(ours, theirs, known.flatten(1).any(1), -1)
+        student, teacher = map(masks.zeroed, sides, keeps)
+        return Aligned(student, teacher, known.flatten(1).any(1), -1)
 
     def _resized(
         self, sides: list[Tensor], keeps: list[Tensor | None]
@@ -297,10 +308,10 @@ class Adapter(nn.Module):
 
 
 def _in_both(keeps: Sequence[Tensor | None]) -> Tensor | None:
-    ours, theirs = keeps
-    if ours is None or theirs is None:
-        return theirs if ours is None else ours
-    return ours & theirs
+    student, teacher = keeps
+    if student is None or teacher is None:
+        return teacher if student is None else student
+    return student & teacher
 
 
 def _pooled_map(features: Tensor, size: list[int]) -> Tensor:

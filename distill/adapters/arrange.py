@@ -18,6 +18,7 @@ _FINER = 1.5
 
 
 def permuted(tensor: Tensor, side: Side) -> Tensor:
+    """The tensor with its batch first and its features last."""
     layout = side.layout
     if tensor.ndim != len(layout.axes):
         raise ShapeMismatch(f"{list(tensor.shape)} no longer has the axes '{layout.axes}'.")
@@ -57,6 +58,7 @@ def regrouped(tensor: Tensor, side: Side) -> Tensor:
 
 
 def arranged(tensor: Tensor, side: Side) -> Tensor:
+    """The tensor in the common form, in the input's order."""
     tensor = permuted(tensor, side)
     return regrouped(tensor.flip(1) if side.layout.backwards else tensor, side)
 

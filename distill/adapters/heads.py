@@ -15,6 +15,11 @@ def _without_extras(maps: Tensor, side: Side) -> Tensor:
     return maps[:, :, before : maps.shape[2] - after, before : maps.shape[3] - after]
 
 
+def _renormalised(maps: Tensor) -> Tensor:
+    total = maps.sum(3, keepdim=True)
+    return maps / total.masked_fill(total == 0, 1)
+
+
 class Heads(nn.Module):
     """Averages neighbouring heads until both sides have as many: their greatest common divisor.
 
@@ -31,9 +36,14 @@ class Heads(nn.Module):
         self.heads = math.gcd(*self._counts)
 
     def notes(self) -> list[str]:
-        grouped = f"heads {self._counts[0]} and {self._counts[1]} averaged to {self.heads}"
-        notes = [grouped] * (self._counts[0] != self._counts[1])
-        return notes + ["extra tokens dropped"] * self.plan.student.drops_extras
+        """Phrases for what the adapter does."""
+        student, teacher = self._counts
+        notes = []
+        if student != teacher:
+            notes.append(f"heads {student} and {teacher} averaged to {self.heads}")
+        if self.plan.student.drops_extras:
+            notes.append("extra tokens dropped")
+        return notes
 
     def __repr__(self) -> str:
         return "; ".join(self.notes())
@@ -44,13 +54,13 @@ class Heads(nn.Module):
         return maps if maps.shape[1] == self.heads else maps.unflatten(1, (self.heads, -1)).mean(2)
 
     def _keep(self, mask: Tensor, maps: list[Tensor]) -> Tensor:
-        """The mask may be of either side's tokens, or of those that are no extras."""
-        for own, side in zip(maps, self.plan.sides, strict=True):
+        """The mask of queries and keys, from one of either side's tokens, less any extras."""
+        for side_maps, side in zip(maps, self.plan.sides, strict=True):
             before, after = side.layout.before, side.layout.after
-            if mask.ndim == 2 and mask.shape[1] + before + after in own.shape[2:]:
+            if mask.ndim == 2 and mask.shape[1] + before + after in side_maps.shape[2:]:
                 mask = functional.pad(mask, (before, after), value=1)
-            if mask.ndim == 1 or mask.shape[-1] in own.shape[2:]:
-                keep = pair_mask(mask, own)
+            if mask.ndim == 1 or mask.shape[-1] in side_maps.shape[2:]:
+                keep = pair_mask(mask, side_maps)
                 return _without_extras(keep, side) if side.drops_extras else keep
         return pair_mask(mask, maps[0])
 
@@ -59,6 +69,5 @@ class Heads(nn.Module):
         sides = list(map(self._grouped, (student, teacher), self.plan.sides))
         if self.plan.student.drops_extras:
             sides = [side if keep is None else side.masked_fill(~keep, 0) for side in sides]
-            sums = [side.sum(3, keepdim=True) for side in sides]
-            sides = [side / (total + (total == 0)) for side, total in zip(sides, sums, strict=True)]
+            sides = list(map(_renormalised, sides))
         return Aligned(sides[0], sides[1], keep, 1)

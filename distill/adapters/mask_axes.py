@@ -1,4 +1,4 @@
-"""Which axes of a mask are which, where its shape alone does not say."""
+"""Tell which axes of a mask are which, where its shape alone does not say."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,7 +41,7 @@ class MaskOrientation:
 
 
 class FlatRows(NamedTuple):
-    """A variable whose first axis is the batch and its tokens, flattened."""
+    """Flattens masks for a variable whose first axis is the batch and its tokens together."""
 
     # 0 if each sample's tokens follow each other, and 1 if each step's samples do. None if the
     # ops do not tell, or a mask could be laid out either way.

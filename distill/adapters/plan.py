@@ -14,6 +14,8 @@ _MOST_EXTRA_TOKENS = 8
 
 
 class Described(NamedTuple):
+    """A variable's shape on the example, and what its axes mean."""
+
     shape: Sequence[int]
     layout: Layout
 
@@ -23,7 +25,7 @@ class Described(NamedTuple):
 
     @property
     def sizes(self) -> list[int]:
-        """Of the axes of positions."""
+        """The sizes of its axes of positions."""
         return [self.shape[axis] for axis in self.layout.positions]
 
     @property
@@ -67,7 +69,7 @@ class Side:
 
     @property
     def sizes(self) -> list[int]:
-        """Of its positions on the example, once its tokens are dealt with."""
+        """The sizes of its positions on the example, once its tokens are dealt with."""
         sizes, layout = self.example.sizes, self.layout
         if self.becomes_map:
             return [*sizes[:-1], *(layout.grid or ())]
@@ -83,6 +85,8 @@ class Side:
 
 @dataclass(frozen=True)
 class AdapterPlan:
+    """What an adapter does to each side, for a loss with these needs."""
+
     student: Side
     teacher: Side
     needs: Needs
@@ -120,7 +124,7 @@ def _guesses(side: Described) -> list[Described]:
 
 
 def _settled(student: Described, teacher: Described) -> tuple[Described, Described]:
-    """Both with a feature axis. Where the ops did not tell, the other side's sizes may."""
+    """Both sides with a feature axis. Where the ops did not tell, the other side's sizes may."""
     pairs = list(product(_guesses(student), _guesses(teacher)))
     if len(pairs) == 1:
         return pairs[0]
@@ -146,10 +150,11 @@ def _on_grid(tokens: Described, like: Sequence[int]) -> Side:
     patches = count - layout.before - layout.after
     grid = layout.grid or fitted_grid(patches, (like[-2], like[-1]))
     if grid is not None and grid[0] * grid[1] == patches and tokens.letters[-1] != "s":
-        return Side(Described(tokens.shape, replace(layout, grid=grid)), True, True)
+        gridded = Described(tokens.shape, replace(layout, grid=grid))
+        return Side(gridded, drops_extras=True, becomes_map=True)
     fewer = (count - extra for extra in range(1, _MOST_EXTRA_TOKENS + 1) if extra < count)
     grid = next(filter(None, (fitted_grid(n, (like[-2], like[-1])) for n in fewer)), (1, count))
-    example = Layout(layout.axes.replace("s", "t"), count - grid[0] * grid[1], 0, grid)
+    example = Layout(layout.axes.replace("s", "t"), before=count - grid[0] * grid[1], grid=grid)
     raise AmbiguousAxes(
         f"One is a map, and the ops do not tell how the other's {count} positions lie on it. If "
         f"they are patches, say so in axes=(student's, teacher's), such as with {example}."
@@ -157,29 +162,30 @@ def _on_grid(tokens: Described, like: Sequence[int]) -> Side:
 
 
 def _sides(student: Described, teacher: Described) -> tuple[Side, Side]:
-    ours, theirs = student.sizes, teacher.sizes
-    if not (ours and theirs):
-        if len(ours + theirs) == 1 or set(ours + theirs) - {1}:
+    student_sizes, teacher_sizes = student.sizes, teacher.sizes
+    if not (student_sizes and teacher_sizes):
+        if len(student_sizes + teacher_sizes) == 1 or set(student_sizes + teacher_sizes) - {1}:
             raise ShapeMismatch(
                 "One is a vector and the other has positions. Pick two of a kind, or pass "
                 "adapter=<a module> that pools the student's."
             )
         return Side(student, becomes_vector=True), Side(teacher, becomes_vector=True)
-    if len(ours) + 1 == len(theirs):
-        return _on_grid(student, theirs), Side(teacher)
-    if len(ours) == len(theirs) + 1:
-        return Side(student), _on_grid(teacher, ours)
-    if len(ours) != len(theirs):
+    if len(student_sizes) + 1 == len(teacher_sizes):
+        return _on_grid(student, teacher_sizes), Side(teacher)
+    if len(student_sizes) == len(teacher_sizes) + 1:
+        return Side(student), _on_grid(teacher, student_sizes)
+    if len(student_sizes) != len(teacher_sizes):
         raise ShapeMismatch("They have different numbers of axes. Pass adapter=<a module>.")
     first, second = student.layout, teacher.layout
     if first.grid and second.grid and first.grid != second.grid:
         return _on_grid(student, first.grid), _on_grid(teacher, second.grid)
-    moved = (
-        first.before != second.before and first.before + first.after == second.before + second.after
+    extras = first.before + first.after, second.before + second.after
+    moved = first.before != second.before and extras[0] == extras[1]
+    drops = student_sizes[-1] != teacher_sizes[-1] or moved
+    return (
+        Side(student, drops_extras=drops and extras[0] > 0),
+        Side(teacher, drops_extras=drops and extras[1] > 0),
     )
-    drops = ours[-1] != theirs[-1] or moved
-    ours_drops, theirs_drops = (drops and x.before + x.after > 0 for x in (first, second))
-    return Side(student, ours_drops), Side(teacher, theirs_drops)
 
 
 def _attention(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
@@ -188,8 +194,9 @@ def _attention(student: Described, teacher: Described, needs: Needs) -> AdapterP
     drops = list(student.shape[2:]) != list(teacher.shape[2:])
     sides, left = [], []
     for shape, layout in (student, teacher):
-        sides.append(Side(Described(shape, replace(layout, axes=ATTENTION)), drops))
-        left.append([size - drops * (layout.before + layout.after) for size in shape[2:]])
+        sides.append(Side(Described(shape, replace(layout, axes=ATTENTION)), drops_extras=drops))
+        dropped = layout.before + layout.after if drops else 0
+        left.append([size - dropped for size in shape[2:]])
     if left[0] != left[1]:
         raise ShapeMismatch(
             "Attention maps need the same tokens, apart from class and register tokens, which "
@@ -209,10 +216,10 @@ def _check_widths(student: Described, teacher: Described, needs: Needs) -> None:
 
 
 def _check_order(student: Layout, teacher: Layout) -> None:
-    ours, theirs = student.shuffled, teacher.shuffled
-    if len(ours) == len(theirs) and all(map(Order.is_like, ours, theirs)):
+    both = student.shuffled, teacher.shuffled
+    if len(both[0]) == len(both[1]) and all(map(Order.is_like, *both)):
         return
-    role, orders = ("student", ours) if ours else ("teacher", theirs)
+    role, orders = ("student", both[0]) if both[0] else ("teacher", both[1])
     raise AmbiguousAxes(
         f"The {role}'s positions have been moved by {', '.join(dict.fromkeys(orders[0].ops))}, and "
         "are not known to be in the input's order or in its reverse. Pick a variable from before "
@@ -222,7 +229,7 @@ def _check_order(student: Layout, teacher: Layout) -> None:
 
 
 def plan(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
-    """Raises `ShapeMismatch` with the reason; the caller adds the names and shapes."""
+    """Decide how to line the two up, or raise `ShapeMismatch`, to which the caller adds names."""
     for shape, layout in (student, teacher):
         if len(layout.axes) != len(shape) or len(shape) < 2:
             raise ShapeMismatch(f"The axes '{layout.axes}' do not describe {list(shape)}.")
@@ -241,9 +248,9 @@ def plan(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
     student, teacher = _settled(student, teacher)
     _check_order(student.layout, teacher.layout)
     _check_widths(student, teacher, needs)
-    ours, theirs = _sides(student, teacher)
+    first, second = _sides(student, teacher)
     for *sizes, letter, other in zip(
-        ours.sizes, theirs.sizes, ours.letters, theirs.letters, strict=True
+        first.sizes, second.sizes, first.letters, second.letters, strict=True
     ):
         if min(sizes) == 1 < max(sizes) and not needs.told and "s" not in (letter, other):
             raise WouldBroadcast(
@@ -251,4 +258,4 @@ def plan(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
                 f"broadcast. To average over them, pass axes=('{student.layout.axes}', "
                 f"'{teacher.layout.axes}')."
             )
-    return AdapterPlan(ours, theirs, needs)
+    return AdapterPlan(first, second, needs)

@@ -95,6 +95,7 @@ class Windows:
         return self.coarse if self.rate is None else min(self.coarse, int(self.fine / self.rate))
 
     def mean(self, tensor: Tensor, axis: int) -> Tensor:
+        """The mean of each window."""
         if self.rate is None:
             return averaged(tensor, axis, self.coarse)
         size, parts = self.rate.as_integer_ratio()

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 
 class Selection(nn.Module):
+    """Picks from a teacher's variable the channels that a pruned student kept."""
+
     def __init__(self, kept: Mapping[int, Sequence[int]], shape: Sequence[int]) -> None:
         """`kept` has the indices for each axis that the student has fewer of."""
         super().__init__()

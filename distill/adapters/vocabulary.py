@@ -26,13 +26,14 @@ def _tokens(tokenizer: Any) -> dict[int, str]:
 
 def shared_vocabulary(student: Any, teacher: Any) -> int:
     """How many leading ids two tokenisers share. One may only have added tokens at the end."""
-    ours, theirs = _tokens(student), _tokens(teacher)
-    size = min(max(ours), max(theirs)) + 1
-    if differing := [index for index in range(size) if ours.get(index) != theirs.get(index)]:
+    student_tokens, teacher_tokens = _tokens(student), _tokens(teacher)
+    size = min(max(student_tokens), max(teacher_tokens)) + 1
+    if differing := [i for i in range(size) if student_tokens.get(i) != teacher_tokens.get(i)]:
         first = differing[0]
         raise VocabularyMismatch(
             f"The tokenisers disagree on {len(differing):,} of {size:,} ids: {first} is "
-            f"{ours.get(first)!r} for the student and {theirs.get(first)!r} for the teacher. Their "
-            "logits cannot be compared. Use one tokeniser, or a loss on whole samples."
+            f"{student_tokens.get(first)!r} for the student and {teacher_tokens.get(first)!r} for "
+            "the teacher. Their logits cannot be compared. Use one tokeniser, or a loss on whole "
+            "samples."
         )
     return size

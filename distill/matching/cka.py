@@ -25,21 +25,21 @@ def _centred_gram(features: Tensor) -> Tensor:
 
 
 class Similarity:
-    """Between each of the student's variables and each of the teacher's."""
+    """Accumulates the CKA of each of the student's variables with each of the teacher's."""
 
-    def __init__(self, ours: int, theirs: int) -> None:
-        self._ours = ours
-        self._hsic = torch.zeros(ours + theirs, ours + theirs, dtype=torch.float64)
+    def __init__(self, student_count: int, teacher_count: int) -> None:
+        self._rows, count = student_count, student_count + teacher_count
+        self._hsic = torch.zeros(count, count, dtype=torch.float64)
 
     def add(self, values: Sequence[Tensor]) -> None:
-        """One batch of the student's variables and then the teacher's, all batch first."""
+        """Add one batch: the student's variables and then the teacher's, all batch first."""
         grams = torch.stack([_centred_gram(value) for value in values])
         self._hsic += grams @ grams.T
 
     def matrix(self) -> Tensor:
         sizes = self._hsic.diagonal().sqrt()
         every = (self._hsic / sizes / sizes.unsqueeze(1)).nan_to_num(0, 0, 0)
-        return every[: self._ours, self._ours :]
+        return every[: self._rows, self._rows :]
 
 
 def best_in_order(scores: Sequence[Sequence[float]]) -> list[int]:

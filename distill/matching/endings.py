@@ -1,4 +1,4 @@
-"""What a model returns: logits or plain values, and what its head takes."""
+"""Find what a model returns, logits or plain values, and what its head takes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -39,7 +39,7 @@ def _head(flow: Dataflow, value: Value | None) -> tuple[Op | None, bool]:
     while (op := flow.producer(value)) is not None and not is_weighted(op):
         data = [x for x in op.reads if x.meaning.origin is not None and x.dtype.is_floating_point]
         if op.name == "add" and len(data) == 2:  # two heads; a residual sum has but one
-            first, second = (_layer(flow, each) for each in data)
+            first, second = (_layer(flow, summand) for summand in data)
             return min(first, second, key=flow.ops.index) if first and second else None, masked
         before = flow.producer(data_of(op))
         soft_cap = op.name == "tanh" and before is not None and before.name == "div"
@@ -51,19 +51,19 @@ def _head(flow: Dataflow, value: Value | None) -> tuple[Op | None, bool]:
 
 def _ending(flow: Dataflow, variable: Variable) -> Ending:
     last = flow.producer(variable.value)
-    squashes = last.name if last and last.name in ("softmax", "log_softmax", "sigmoid") else None
-    inner = flow.name_of(data_of(last)) if last and squashes else None
+    activation = last.name if last and last.name in ("softmax", "log_softmax", "sigmoid") else None
+    inner = flow.name_of(data_of(last)) if last and activation else None
     head, masked = _head(flow, (inner or variable).value)
     features = flow.before_dropout(data_of(head)) if head else None
     if inner is None and head is None:
         return Ending(variable, "values", None, None)
-    if inner is not None and squashes == "sigmoid":
+    if inner is not None and activation == "sigmoid":
         return Ending(inner, "sigmoid", head, features)
     return Ending(inner or variable, "masked" if masked else "logits", head, features)
 
 
 def find_endings(flow: Dataflow) -> dict[str, Ending]:
-    """By the output's name, the main one first. Nested parts, such as caches, are left out."""
+    """Each output's ending by its name, the main one first. Nested parts are left out."""
     outputs = {x.name: x for x in flow.outputs() if x.name.count("[") < 2}
     order = dict.fromkeys([*filter(outputs.__contains__, _MAIN), *outputs])
     return {name: _ending(flow, outputs[name]) for name in order}

@@ -40,6 +40,7 @@ def is_recurrent(op: Op) -> bool:
 
 
 def data_of(op: Op) -> Value | None:
+    """The first operand that comes from the model's inputs."""
     return next((value for value in op.reads if value.meaning.origin is not None), None)
 
 
@@ -52,6 +53,8 @@ def depth_of(variable: Variable) -> int:
 
 
 class Dataflow:
+    """A model's recorded ops in order, with the variables that they make."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
         program = model.names.program
@@ -78,16 +81,16 @@ class Dataflow:
 
     @staticmethod
     def is_stacked(variable: Variable) -> bool:
+        """Whether the variable stacks the steps of a loop."""
         value, call = variable.value, variable.call
         return bool(value and call and call.looped and len(variable.shape) > len(value.shape))
 
     def time(self, variable: Variable) -> int:
+        """The position of the op that makes the variable."""
         return self.made_at[variable.value] if variable.value is not None else -1
 
     def producer(self, value: Value | None) -> Op | None:
-        return (
-            self.ops[self.made_at[value]] if value is not None and value in self.made_at else None
-        )
+        return self.ops[self.made_at[value]] if value in self.made_at else None
 
     def name_of(self, value: Value | None) -> Variable | None:
         """The plainest variable that holds `value`."""
@@ -125,7 +128,7 @@ class Dataflow:
         return variable
 
     def rejoined_states(self) -> list[Variable]:
-        """For each stock RNN that reads in an order of its own: where its states are joined."""
+        """Where the states are joined, for each stock RNN that reads its input reordered."""
         variables = self.model.names.variables().values()
         shuffled = (x for x in variables if x.layout.shuffled and x.value in self.made_at)
         outputs = [x for x in shuffled if x.call and isinstance(x.call.module, nn.RNNBase)]

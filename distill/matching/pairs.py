@@ -20,6 +20,8 @@ _WORDS = {"stage": "stage", "layer": "layer", "state": "loop state", "memory": "
 
 @dataclass(frozen=True)
 class Proposal:
+    """A student's variable and a teacher's to put a loss on, and why."""
+
     student: Variable
     teacher: Variable
     role: Role
@@ -48,38 +50,38 @@ def _size(variable: Variable) -> str:
 
 
 def _by_resolution(
-    surveys: tuple[Survey, Survey], ours: Sequence[Variable], theirs: Sequence[Variable]
+    surveys: tuple[Survey, Survey], students: Sequence[Variable], teachers: Sequence[Variable]
 ) -> list[Proposal]:
-    pairs, free = [], list(theirs[:-1])
-    for student in ours[:-1]:
+    pairs, free = [], list(teachers[:-1])
+    for student in students[:-1]:
         gaps = [abs(_stride(surveys[0], student) - _stride(surveys[1], x)) for x in free]
         if gaps and min(gaps) < 0.5:
             pairs.append((student, free.pop(gaps.index(min(gaps)))))
-    pairs = pairs or list(zip(ours[-2::-1], theirs[-2::-1], strict=False))[::-1]
+    pairs = pairs or list(zip(students[-2::-1], teachers[-2::-1], strict=False))[::-1]
     proposals = []
-    for student, teacher in [*pairs, (ours[-1], theirs[-1])]:
+    for student, teacher in [*pairs, (students[-1], teachers[-1])]:
         sizes = " and ".join(dict.fromkeys(map(_size, (student, teacher))))
         proposals.append(Proposal(student, teacher, "hint", f"stage ends at {sizes}"))
     return proposals
 
 
-def by_order(ours: Sequence[Variable], theirs: Sequence[Variable], *words: str) -> list[Proposal]:
-    count = min(len(ours), len(theirs))
+def by_order(
+    students: Sequence[Variable], teachers: Sequence[Variable], *words: str
+) -> list[Proposal]:
+    """Pair two lists at even depths. `words` say what each side's variables are, for the reason."""
+    count = min(len(students), len(teachers))
     role: Role = "memory" if "loop memory" in words else "hint"
-    return [
-        Proposal(
-            ours[i],
-            theirs[j],
-            role,
-            f"by depth: {words[0]} {i + 1} of {len(ours)}, {words[1]} {j + 1} of {len(theirs)}",
-        )
-        for i, j in zip(*(by_depth(range(len(x)), count) for x in (ours, theirs)), strict=True)
-    ]
+    positions = (by_depth(range(len(side)), count) for side in (students, teachers))
+    proposals = []
+    for i, j in zip(*positions, strict=True):
+        depths = f"{words[0]} {i + 1} of {len(students)}, {words[1]} {j + 1} of {len(teachers)}"
+        proposals.append(Proposal(students[i], teachers[j], role, f"by depth: {depths}"))
+    return proposals
 
 
 def _partners(surveys: tuple[Survey, Survey]) -> list[tuple[VariableGroup, VariableGroup]]:
     """Each of the student's groups with the teacher's that is most like it, deepest first."""
-    found: list[tuple[VariableGroup, VariableGroup]] = []
+    partners: list[tuple[VariableGroup, VariableGroup]] = []
 
     def traits(survey: Survey, group: VariableGroup) -> tuple[object, ...]:
         last = group.variables[-1]
@@ -88,53 +90,57 @@ def _partners(surveys: tuple[Survey, Survey]) -> list[tuple[VariableGroup, Varia
         return group.name, source is not None and source.shape, origin, last.layout.backwards
 
     pairs = [
-        (ours, theirs)
-        for ours in reversed(surveys[0].groups)
-        for theirs in reversed(surveys[1].groups)
-        if ours.family == theirs.family and (ours.kind == "memory") == (theirs.kind == "memory")
+        (student, teacher)
+        for student in reversed(surveys[0].groups)
+        for teacher in reversed(surveys[1].groups)
+        if student.family == teacher.family
+        and (student.kind == "memory") == (teacher.kind == "memory")
     ]
 
     def likeness(pair: tuple[VariableGroup, VariableGroup]) -> list[bool]:
         same = [a == b for a, b in zip(*map(traits, surveys, pair), strict=True)]
         return same[1:] + same[:1]
 
-    for ours, theirs in sorted(pairs, key=likeness, reverse=True):
-        if not any(ours is taken[0] or theirs is taken[1] for taken in found):
-            found.append((ours, theirs))
-    return sorted(found, key=lambda pair: surveys[0].groups.index(pair[0]))
+    for student, teacher in sorted(pairs, key=likeness, reverse=True):
+        if not any(student is taken[0] or teacher is taken[1] for taken in partners):
+            partners.append((student, teacher))
+    return sorted(partners, key=lambda pair: surveys[0].groups.index(pair[0]))
 
 
 def hints(surveys: tuple[Survey, Survey], fits: Fits) -> Iterator[Run]:
-    for ours, theirs in _partners(surveys):
-        if ours.kind == theirs.kind == "stage":
-            found = _by_resolution(surveys, ours.variables, theirs.variables)
+    """The pairs of inner variables that can be lined up, for each two groups that are alike."""
+    for student, teacher in _partners(surveys):
+        if student.kind == teacher.kind == "stage":
+            proposals = _by_resolution(surveys, student.variables, teacher.variables)
         else:
-            found = by_order(
-                ours.variables, theirs.variables, _WORDS[ours.kind], _WORDS[theirs.kind]
+            proposals = by_order(
+                student.variables, teacher.variables, _WORDS[student.kind], _WORDS[teacher.kind]
             )
-        if usable := [x for x in found if fits(x.student, x.teacher)]:
-            yield Run(usable, surveys[1].candidates(theirs))
+        if usable := [x for x in proposals if fits(x.student, x.teacher)]:
+            yield Run(usable, surveys[1].candidates(teacher))
 
 
-def _outputs(ours: Ending, theirs: Ending) -> Proposal:
-    kinds = frozenset((ours.kind, theirs.kind))
-    return Proposal(ours.variable, theirs.variable, "output", "what the models return", kinds)
+def _outputs(student: Ending, teacher: Ending) -> Proposal:
+    kinds = frozenset((student.kind, teacher.kind))
+    return Proposal(student.variable, teacher.variable, "output", "what the models return", kinds)
 
 
 def ends(surveys: tuple[Survey, Survey], fits: Fits) -> Iterator[Proposal]:
-    """What the heads take, and what the models return."""
-    ours, theirs = (survey.ending for survey in surveys)
-    if ours is None or theirs is None:
+    """The pairs of what the heads take, and of what the models return."""
+    student, teacher = (survey.ending for survey in surveys)
+    if student is None or teacher is None:
         return
-    same_shape = ours.variable.shape == theirs.variable.shape
+    same_shape = student.variable.shape == teacher.variable.shape
     # Of a model without a head, the output is itself the features.
-    one_has_head = (ours.features is None) != (theirs.features is None) and not same_shape
-    first, second = (x.features or (x.variable if one_has_head else None) for x in (ours, theirs))
+    one_has_head = (student.features is None) != (teacher.features is None) and not same_shape
+    first, second = (
+        end.features or (end.variable if one_has_head else None) for end in (student, teacher)
+    )
     if first and second and fits(first, second):
         yield Proposal(first, second, "features", "what the heads take")
-    if same_shape or (not one_has_head and fits(ours.variable, theirs.variable)):
-        yield _outputs(ours, theirs)
+    if same_shape or (not one_has_head and fits(student.variable, teacher.variable)):
+        yield _outputs(student, teacher)
     for name, other in list(surveys[0].endings.items())[1:]:
-        twin = surveys[1].endings.get(name)
-        if twin and twin is not theirs and twin.variable.shape == other.variable.shape:
-            yield _outputs(other, twin)
+        namesake = surveys[1].endings.get(name)
+        if namesake and namesake is not teacher and namesake.variable.shape == other.variable.shape:
+            yield _outputs(other, namesake)

@@ -37,13 +37,12 @@ def misses_layers(pattern: str, names: Names) -> bool:
 
 
 def _with_skipped(pattern: str, fitting: list[str], names: Names) -> list[str]:
-    """With the layers that the example skipped, each in its place."""
+    """The fitting names with those of the layers that the example skipped, each in its place."""
     skipped = []
     if misses_layers(pattern, names) and may_skip_layers(names):
         alike = {x for name in fitting for x in same_name_in_siblings(name, names)}
-        skipped = [
-            x for x in sorted(alike - set(fitting)) if matches_by_part(pattern, x) and names.has(x)
-        ]
+        others = sorted(alike.difference(fitting))
+        skipped = [name for name in others if matches_by_part(pattern, name) and names.has(name)]
     in_example = {call.key for call in names.program.calls}
     if not skipped and in_example.issuperset(map(names.key_of, fitting)):
         return fitting
@@ -51,10 +50,11 @@ def _with_skipped(pattern: str, fitting: list[str], names: Names) -> list[str]:
 
 
 def expand(name: str, names: Names) -> list[str]:
+    """The names that a pattern stands for, or a plain name alone. No match is an error."""
     if not is_pattern(name):
         return [name]
-    if found := matches(name, names):
-        return found
+    if fitting := matches(name, names):
+        return fitting
     known = {x.name: x for x in names.variables().values() if x.kind in ("module", "op")}
     listed = ", ".join(str(known[near]) for near in nearest(name, known))
     raise UnknownVariable(

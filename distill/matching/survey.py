@@ -36,10 +36,12 @@ class VariableGroup:
 
 
 def resolution(variable: Variable) -> tuple[int, ...]:
+    """The sizes of a variable's positions, or of the grid that its tokens lie on."""
     return variable.layout.grid or tuple(variable.shape[a] for a in variable.layout.positions)
 
 
 def family(variable: Variable) -> Family:
+    """Whether a variable is like an image, a sequence or a vector."""
     layout = variable.layout
     if set(resolution(variable)) <= {1} and len(layout.positions) != 1:
         return "vector"
@@ -69,13 +71,15 @@ def _grouped(
 
 
 class Survey:
+    """One model's outputs, and its groups of stages, layers or loop states."""
+
     def __init__(self, model: Model) -> None:
         self.model, self._flow = model, Dataflow(model)
         self.endings = find_endings(self._flow)
         self.ending = next(iter(self.endings.values()), None)
         flow = self._flow
         ends = [self.ending.variable] if self.ending else flow.variables
-        feeding = flow.feeding(x.value for x in ends if x.value is not None)
+        feeding = flow.feeding(variable.value for variable in ends if variable.value is not None)
         self._layers = [
             index
             for index, op in enumerate(flow.ops)
@@ -83,16 +87,28 @@ class Survey:
         ]
         head = self.ending.head if self.ending else None
         span = range(min(self._layers, default=0), flow.ops.index(head) if head else len(flow.ops))
-        found = (self._as_a_loss_sees_it(x) for x in flow.variables if x.value in feeding)
+        upstream = (
+            self._as_a_loss_sees_it(variable)
+            for variable in flow.variables
+            if variable.value in feeding
+        )
         known = [
-            x
-            for x in found
-            if flow.time(x) in span and len(x.shape) > 1 and _key(x) != "output"
-            if UNKNOWN not in x.layout.axes and x.layout.axes != ATTENTION
+            variable
+            for variable in upstream
+            if flow.time(variable) in span
+            and len(variable.shape) > 1
+            and _key(variable) != "output"
+            if UNKNOWN not in variable.layout.axes and variable.layout.axes != ATTENTION
         ]
         # Not where the batch has been cut into windows or merged with another axis.
-        batches = {x.shape[x.layout.axes.index("b")] for x in known[:1] + known[-1:]}
-        self._known = [x for x in known if x.shape[x.layout.axes.index("b")] in (*batches, -1)]
+        batches = {
+            variable.shape[variable.layout.axes.index("b")] for variable in known[:1] + known[-1:]
+        }
+        self._known = [
+            variable
+            for variable in known
+            if variable.shape[variable.layout.axes.index("b")] in (*batches, -1)
+        ]
         groups = self._images() + self._sequences() or self._vectors()
         self.groups = list(map(self._with_skipped_layers, groups))
 
@@ -117,15 +133,15 @@ class Survey:
         return replace(group, variables=[by_name[name] for name in order])
 
     def _as_a_loss_sees_it(self, variable: Variable) -> Variable:
-        """A packed sequence whole, in place of its flat data."""
+        """The variable, or for a packed sequence's flat data, the whole sequence."""
         if variable.name.endswith("[data]") and variable.layout.padded is not None:
             return self.model.names.variable(variable.name.removesuffix("[data]")) or variable
         return variable
 
     def _firsts(self, wanted: Family) -> list[Variable]:
         """The first tensor that each module of a family returns."""
-        own = [x for x in self._known if family(x) == wanted and _module(x) is not None]
-        return [group[0] for group in _grouped(own, _key)]
+        outputs = [x for x in self._known if family(x) == wanted and _module(x) is not None]
+        return [group[0] for group in _grouped(outputs, _key)]
 
     def blocks(self, wanted: Family) -> list[Variable]:
         """The outputs of the numbered blocks, at any level."""
@@ -165,16 +181,12 @@ class Survey:
         """
         flow, ends = self._flow, []
         # A block's output stands for all that goes on inside it, unless that is further blocks.
-        blocks = [x for each in ("image", "sequence") for x in self.blocks(each)]
+        blocks = self.blocks("image") + self.blocks("sequence")
         keys = [_key(x) for x in blocks if not isinstance(_module(x), CONTAINERS)]
         closed = [key for key in keys if not any(x.startswith(key + ".") for x in keys)]
-        own = [
-            x
-            for x in self._known
-            if family(x) == wanted and x.kind != "input" and not flow.only_moves(x)
-            if not _inside(x, closed)
-        ]
-        for stage in _grouped([x for x in own if not Dataflow.is_stacked(x)], resolution):
+        results = [x for x in self._known if family(x) == wanted and x.kind != "input"]
+        results = [x for x in results if not flow.only_moves(x) and not _inside(x, closed)]
+        for stage in _grouped([x for x in results if not Dataflow.is_stacked(x)], resolution):
             alike = (x for x in self._known if resolution(x) == resolution(stage[0]))
             layers = sorted({flow.time(x) for x in alike}.intersection(self._layers))
             late = [x for x in stage if flow.time(x) >= max(layers[:-1], default=0)]
@@ -188,8 +200,8 @@ class Survey:
         """What each layer but the first takes."""
         flow = self._flow
         taken = (flow.before_dropout(data_of(flow.ops[index])) for index in self._layers[1:])
-        found = {x.name: x for x in taken if x is not None and UNKNOWN not in x.layout.axes}
-        return [x for x in found.values() if len(x.shape) > 1 and family(x) == wanted]
+        by_name = {x.name: x for x in taken if x is not None and UNKNOWN not in x.layout.axes}
+        return [x for x in by_name.values() if len(x.shape) > 1 and family(x) == wanted]
 
     def _images(self) -> list[VariableGroup]:
         inputs = self.model.names.program.body.inputs
@@ -231,30 +243,24 @@ class Survey:
         groups = [
             VariableGroup(series_of(_key(run[0])) or "", "sequence", "layer", run) for run in runs
         ]
-        states = [
-            x for x in self._states() if not _inside(x, (_key(y) for run in runs for y in run))
-        ]
+        layer_keys = [_key(layer) for run in runs for layer in run]
+        states = [state for state in self._states() if not _inside(state, layer_keys)]
 
         def loop(state: Variable) -> object:
-            origin = state.origin
-            return origin, state.layout.backwards, Dataflow.is_stacked(state) and state.shape[1]
+            trips = state.shape[1] if Dataflow.is_stacked(state) else 0
+            return state.origin, state.layout.backwards, trips
 
-        for own in _grouped(states, loop):
-            cells = _grouped(own, lambda x: x.call)
-            memories = [
-                x[1] for x in cells if len(x) > 1 and isinstance(_module(x[0]), nn.LSTMCell)
-            ]
-            groups.append(
-                VariableGroup(_key(own[0]), "sequence", "state", [parts[0] for parts in cells])
-            )
-            groups += (
-                [VariableGroup(_key(own[0]), "sequence", "memory", memories)] if memories else []
-            )
+        for in_loop in _grouped(states, loop):
+            name, cells = _key(in_loop[0]), _grouped(in_loop, lambda state: state.call)
+            groups.append(VariableGroup(name, "sequence", "state", [parts[0] for parts in cells]))
+            lstms = [parts for parts in cells if isinstance(_module(parts[0]), nn.LSTMCell)]
+            if memories := [parts[1] for parts in lstms if len(parts) > 1]:
+                groups.append(VariableGroup(name, "sequence", "memory", memories))
         if groups:
             return sorted(groups, key=lambda group: self._flow.time(group.variables[-1]))
         stages = self._stage_ends("sequence")
-        found = stages[-_MOST_STAGES:] if len(stages) > 1 else self._hidden("sequence") or stages
-        return [VariableGroup("", "sequence", "layer", found)] if found else []
+        layers = stages[-_MOST_STAGES:] if len(stages) > 1 else self._hidden("sequence") or stages
+        return [VariableGroup("", "sequence", "layer", layers)] if layers else []
 
     def _vectors(self) -> list[VariableGroup]:
         runs: Sequence[list[Variable]] = self._repeated("vector") or [self._hidden("vector")]

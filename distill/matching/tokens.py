@@ -1,4 +1,4 @@
-"""Whether two models read the same token ids, and whether their logits are over those tokens."""
+"""Tell whether two models read the same token ids, and whether they predict those tokens."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ _LEAST_VOCABULARY = 8
 
 
 class Comparison(NamedTuple):
+    """How a student's variable and a teacher's relate to their models' token ids."""
+
     # Both variables come from token ids, and those are not the same on the example.
     both: bool
     differ: bool
@@ -28,16 +30,16 @@ def source_of(model: Model, variable: Variable) -> Tensor | None:
 
 
 def _tables(model: Model, variable: Variable) -> list[int]:
-    """The rows of the embedding tables that the variable's own input is looked up in."""
+    """The rows of the embedding tables that the variable's input is looked up in."""
     origin = variable.origin
-    ops = (
-        x for x in model.names.program.body.walk() if isinstance(x, Op) and x.name == "embedding"
-    )
+    steps = model.names.program.body.walk()
+    ops = (step for step in steps if isinstance(step, Op) and step.name == "embedding")
     pairs = (op.reads for op in ops if len(op.reads) == 2 and origin is not None)
     return [table.shape[0] for ids, table in pairs if ids.meaning.origin == origin]
 
 
 def predicts_tokens(model: Model, variable: Variable) -> bool:
+    """Whether the variable has an entry for each token of the model's vocabulary."""
     if len(variable.shape) < 2:
         return False
     width, has_positions = variable.shape[variable.layout.features or -1], len(variable.shape) > 2
@@ -48,9 +50,10 @@ def predicts_tokens(model: Model, variable: Variable) -> bool:
 
 
 def compare(models: tuple[Model, Model], variables: tuple[Variable, Variable]) -> Comparison:
-    ours, theirs = map(source_of, models, variables)
-    if ours is None or theirs is None or not all(map(_tables, models, variables)):
-        return Comparison(False, False, False)
-    ours, theirs = ours.cpu().long(), theirs.cpu().long()
-    same = torch.equal(ours, theirs) or (ours.ndim == 2 and torch.equal(ours.T, theirs))
-    return Comparison(True, not same, all(map(predicts_tokens, models, variables)))
+    student, teacher = map(source_of, models, variables)
+    if student is None or teacher is None or not all(map(_tables, models, variables)):
+        return Comparison(both=False, differ=False, predicted=False)
+    student, teacher = student.cpu().long(), teacher.cpu().long()
+    same = torch.equal(student, teacher) or (student.ndim == 2 and torch.equal(student.T, teacher))
+    predicted = all(map(predicts_tokens, models, variables))
+    return Comparison(both=True, differ=not same, predicted=predicted)

@@ -1,4 +1,4 @@
-"""From ratios and budgets to how many parts each group loses."""
+"""Turn ratios and budgets into the number of parts that each group loses."""
 
 import math
 from collections import Counter
@@ -17,10 +17,12 @@ from distill.schedules import is_number
 _USUAL_MULTIPLE = 8
 # A ratio asks for savings. So with few parts, as with four heads, a third of one counts as one.
 _ROUNDS_UP_FROM = 1 / 3
+# The steps of the bisection that meets a budget.
 _HALVINGS = 40
 
 
 def check_ratio(value: Any, what: str) -> float:
+    """The value as a share to remove. `what` names it in the error if it is none."""
     if not is_number(value) or not 0 <= value < 1:
         raise InputError(f"{what} is the share to remove, from 0 to below 1, not {value!r}.")
     return float(value)
@@ -43,19 +45,20 @@ def _is_meant(group: Group, key: str) -> bool:
 
 
 def by_key(groups: Sequence[Group], ratios: Mapping[str, float]) -> dict[str, float]:
-    """The ratio of each group that a key means. A group's own name, then the last key, wins."""
+    """The ratio of each group that a key means. A group's exact name, then the last key, wins."""
     names = {group.name for group in groups}
-    found = {
-        x.name: ratio
+    indirect = {
+        group.name: ratio
         for key, ratio in ratios.items()
         if key not in names
-        for x in groups
-        if _is_meant(x, key)
+        for group in groups
+        if _is_meant(group, key)
     }
-    return found | {key: ratio for key, ratio in ratios.items() if key in names}
+    return indirect | {key: ratio for key, ratio in ratios.items() if key in names}
 
 
 def check_keys(groups: Sequence[Group], ratios: Mapping[Any, Any]) -> None:
+    """Refuse a ratio that is no share, and a key that means no group."""
     for key, ratio in ratios.items():
         check_ratio(ratio, f"The ratio of {key!r}")
         if isinstance(key, str) and key in KINDS and not ratio:
@@ -89,17 +92,18 @@ class Budget:
 
 
 class CostModel:
-    """A model's FLOPs on its example and its parameters, for any amounts, without building it."""
+    """Counts a model's FLOPs and parameters after any amounts have gone, without building it."""
 
     def __init__(self, analysis: Analysis, grouping: Grouping) -> None:
-        found, self._grouping, width = analysis.facts, grouping, grouping.cells.width
-        products = (term for op in analysis.runs[0].ops for term in found.costs.get(op, ()))
+        facts, self._grouping, width = analysis.facts, grouping, grouping.cells.width
+        products = (term for op in analysis.runs[0].ops for term in facts.costs.get(op, ()))
         shapes = (
-            found.stored.get(id(x)) or [found.channels.fixed(x.numel())]
-            for x in analysis.model.parameters()
+            facts.stored.get(id(weight)) or [facts.channels.fixed(weight.numel())]
+            for weight in analysis.model.parameters()
         )
+        multiply_adds = Counter(tuple(map(width, term)) for term in products)
         self._terms = {
-            "flops": Counter(tuple(map(width, term)) for term in products for _ in ("*", "+")),
+            "flops": multiply_adds + multiply_adds,
             "parameters": Counter(tuple(map(width, axes)) for axes in shapes),
         }
 
@@ -130,8 +134,10 @@ def within(
 
     if over := excess(1.0):
         raise InputError(f"The budget cannot be met: the most that can go leaves {over[0]}.")
-    low, high = 0.0, 1.0 if excess(0.0) else 0.0
-    for _ in range(_HALVINGS if high else 0):
+    if not excess(0.0):
+        return amounts(0.0)
+    low, high = 0.0, 1.0
+    for _ in range(_HALVINGS):
         middle = (low + high) / 2
         low, high = (middle, high) if excess(middle) else (low, middle)
     return amounts(high)

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -43,7 +43,7 @@ RETURNED = "the model returns them"
 
 
 def _is_cache(value: Any) -> bool:
-    """Hugging Face's keys and values. Only the model that made them ever reads them."""
+    """Whether it is a Hugging Face cache, which only the model that made it ever reads."""
     kinds = type(value.shell if isinstance(value, trees.Composite) else value).__mro__
     return any(x.__name__ == "Cache" and x.__module__.startswith("transformers.") for x in kinds)
 
@@ -52,15 +52,13 @@ def results_in(output: Any, depth: int = 2 * trees.OBJECT_DEPTH) -> list[Any]:
     """The leaves of an output, recorded or real, whose shapes must stay."""
     if _is_cache(output) or not depth:
         return []
-    parts = trees.parts_of(output)
-    return (
-        [output]
-        if parts is None
-        else [x for part in parts.values() for x in results_in(part, depth - 1)]
-    )
+    if (parts := trees.parts_of(output)) is None:
+        return [output]
+    return [leaf for part in parts.values() for leaf in results_in(part, depth - 1)]
 
 
-def check_model(model: Any) -> nn.Module:
+def check_model(model: object) -> nn.Module:
+    """The model without any `torch.compile` wrapper. One that cannot be pruned is an error."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     module: nn.Module = getattr(model, "_orig_mod", model)
@@ -86,7 +84,7 @@ def _equation(condition: Condition) -> Equation:
 
 
 class Analysis:
-    """The model itself is only read."""
+    """A model's recorded runs, and what they show of its channels. The model is only read."""
 
     def __init__(self, model: nn.Module, examples: Sequence[Arguments]) -> None:
         self.model, self.facts = model, ChannelFacts()
@@ -95,7 +93,11 @@ class Analysis:
         self.modules[""] = model
         # Its whole-number attributes, by path.
         self.sizes: dict[str, int] = {}
-        self._own = {id(x): name for name, x in reversed(self.tensors.items()) if is_ordinary(x)}
+        self._tensor_names = {
+            id(tensor): name
+            for name, tensor in reversed(self.tensors.items())
+            if is_ordinary(tensor)
+        }
         tracer = SizeTracer([])
         recorder = RunRecorder(self._with_traced_sizes(tracer), tracer)
         for example in examples:
@@ -105,13 +107,13 @@ class Analysis:
             self._follow(run)
         self._tie_skipped(recorder.skipped)
         self.facts.equations += map(_equation, self._of_these_runs(tracer.conditions))
-        self._know_dimensions()
-        self._mind_what_did_not_run()
+        self._track_read_shapes()
+        self._protect_unused_weights()
         self.facts.equations[:0] = stock.equations(model, self.facts.stored, self.sizes)
         self.facts.channels.settle()
 
     def _with_traced_sizes(self, tracer: SizeTracer) -> nn.Module:
-        twin = sharing_copy(self.model)
+        copy = sharing_copy(self.model)
 
         def traced(path: str, value: Any) -> Any:
             if not is_count(value):
@@ -119,13 +121,13 @@ class Analysis:
             self.sizes[path] = int(value)
             return tracer.size(int(value), Attribute(path))
 
-        rewrite_attributes(twin, traced)
-        return twin
+        rewrite_attributes(copy, traced)
+        return copy
 
     def _follow(self, run: RecordedRun) -> None:
         program = run.program
         results = [x for x in results_in(program.calls[-1].output) if isinstance(x, Value)]
-        tracker = Tracker(self.facts, self._own, rules.used_values(program.body, results))
+        tracker = Tracker(self.facts, self._tensor_names, rules.used_values(program.body, results))
         rules.follow(tracker, program.body)
         # The check holds a computed weight to the teacher's own, whatever goes into computing it.
         for op in parametrizations.ops_on_weights(self.model, run.ops, self.facts.constant):
@@ -137,8 +139,8 @@ class Analysis:
         self._tie_single_trips(run, tracker)
 
     def _tie_single_trips(self, run: RecordedRun, tracker: Tracker) -> None:
-        """A loop that ran once does not show what it carries. It may be anything of one shape."""
-        loops: dict[Any, list[Op]] = defaultdict(list)
+        """Tie a loop's inputs to its results of their shape, if one trip hid what it carries."""
+        loops: dict[Hashable, list[Op]] = defaultdict(list)
         for op in run.ops:
             for loop in run.program.loops.over_steps(op.site):
                 loops[loop].append(op)
@@ -151,7 +153,7 @@ class Analysis:
                         tracker.broadcast(tracker.axes(before), tracker.axes(after))
 
     def _tie_skipped(self, skipped: set[str]) -> None:
-        """A layer that chance may skip hands on its input, and so may any other in its stack."""
+        """Tie the input and output of each layer that a draw may skip, and of its whole list."""
         optional = set()
         for key in skipped:
             owner = key.rpartition(".")[0]
@@ -159,7 +161,7 @@ class Analysis:
                 optional.add(self.modules[key])
                 if isinstance(stack := self.modules.get(owner), LAYER_LISTS):
                     optional.update(stack)
-        tracker = Tracker(self.facts, self._own, set())
+        tracker = Tracker(self.facts, self._tensor_names, set())
         for call in (x for run in self.runs for x in run.program.calls):
             if self.modules.get(call.key) in optional:
                 ends = values_in(call.input)[:1] + values_in(call.output)[:1]
@@ -167,7 +169,7 @@ class Analysis:
                     tracker.broadcast(*map(tracker.axes, ends))
 
     def _of_these_runs(self, conditions: list[Condition]) -> Iterator[Condition]:
-        """A run that only filled a cache is dropped, as are a control-flow op's later trips."""
+        """The conditions on the kept runs, not on one that filled a cache or on later trips."""
         bodies = {None, *(run.program.body for run in self.runs)}
         bodies.update(body for run in self.runs for op in run.ops for body in op.bodies)
         for condition in conditions:
@@ -175,9 +177,9 @@ class Analysis:
             if all(value.body in bodies for value in read):
                 yield condition
 
-    def _know_dimensions(self) -> None:
-        """Python may read the shape of a tensor that no op takes."""
-        tracker = Tracker(self.facts, self._own, set())
+    def _track_read_shapes(self) -> None:
+        """Give axes to the tensors whose shapes Python reads, though no op takes them."""
+        tracker = Tracker(self.facts, self._tensor_names, set())
         for equation in self.facts.equations:
             for leaf in (*leaves_of(equation.left), *leaves_of(equation.right)):
                 if isinstance(leaf, Dimension):
@@ -208,7 +210,7 @@ class Analysis:
         return seen
 
     def visible(self, key: str) -> list[Axis]:
-        """The axes of all that a module's own Python handles."""
+        """The axes of every tensor that a module's `forward` itself handles."""
         values = self._seen_in.get(key, ())
         return list({id(x): x for value in values for x in self.facts.axes.get(value, ())}.values())
 
@@ -218,11 +220,11 @@ class Analysis:
         key = f"self.{key}" if key == OUTPUT else key
         return key if not key or key in self._seen_in else self.caller(key)
 
-    def _mind_what_did_not_run(self) -> None:
-        """Weights that the examples never used may be used on other inputs."""
+    def _protect_unused_weights(self) -> None:
+        """Tie or freeze the channels beside weights that only other inputs would use."""
         channels, stored = self.facts.channels, self.facts.stored
         for key, module in self.modules.items():
-            tensors = (*module.parameters(False), *module.buffers(False))
+            tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
             idle = [x for x in tensors if id(x) not in stored and x.is_floating_point() and x.ndim]
             ran = key in self._seen_in
             reason = f"'{key}' has weights that the example does not use"
@@ -232,11 +234,11 @@ class Analysis:
             for tensor in idle if ran else ():
                 alike = [axis for axis in self.visible(key) if len(axis) in tensor.shape]
                 widths = [axis for axis in alike if channels.free(axis).size]
-                if widths and tensor.numel() == len(widths[0]) and id(tensor) in self._own:
+                if widths and tensor.numel() == len(widths[0]) and id(tensor) in self._tensor_names:
                     # One number for each channel, as a mask token has.
                     width = channels.tie(*(x for x in widths if len(x) == tensor.numel()))
-                    own = [width if n > 1 else channels.fixed(1) for n in tensor.shape]
-                    stored[id(tensor)] = own
+                    axes = [width if n > 1 else channels.fixed(1) for n in tensor.shape]
+                    stored[id(tensor)] = axes
                 else:
                     for axis in widths:
                         channels.freeze(axis, reason)

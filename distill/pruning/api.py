@@ -1,4 +1,4 @@
-"""`prune`, and the two smaller things that users ask of it."""
+"""The public functions: `prune`, `channel_groups` and `recalibrate`."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +22,7 @@ Ratio = float | Mapping[str, float] | None
 
 
 def check_amount(ratio: Ratio, budget: Budget) -> None:
+    """Refuse a single ratio that is no share, or that comes with a budget."""
     if ratio is not None and not isinstance(ratio, Mapping):
         amounts.check_ratio(ratio, "ratio")
         if budget.limits:
@@ -29,13 +30,14 @@ def check_amount(ratio: Ratio, budget: Budget) -> None:
 
 
 def wanted_of(pruner: Pruner, ratio: Ratio, budget: Budget) -> Amounts:
-    given = ratio if isinstance(ratio, Mapping) else {}
-    amounts.check_keys(pruner.grouping.groups, given)
+    """The amounts that `prune`'s ratio and budget ask for."""
+    by_key = ratio if isinstance(ratio, Mapping) else {}
+    amounts.check_keys(pruner.grouping.groups, by_key)
     if budget.limits:
-        return pruner.to_budget(budget, lambda level: pruner.evenly(level, given))
+        return pruner.to_budget(budget, lambda level: pruner.evenly(level, by_key))
     if ratio is None:
         ratio = 0.0 if pruner.method.layers else USUAL_RATIO
-    return pruner.evenly(0.0 if isinstance(ratio, Mapping) else ratio, given)
+    return pruner.evenly(0.0 if isinstance(ratio, Mapping) else ratio, by_key)
 
 
 def prune(

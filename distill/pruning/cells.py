@@ -20,26 +20,28 @@ class Width(NamedTuple):
         return self.full - sum(share * removed[cell] for cell, share in self.shares)
 
 
-def _all_axes(found: ChannelFacts) -> Iterator[Axis]:
-    for axes in (*found.axes.values(), *found.stored.values(), *found.balanced):
+def _all_axes(facts: ChannelFacts) -> Iterator[Axis]:
+    for axes in (*facts.axes.values(), *facts.stored.values(), *facts.balanced):
         yield from axes
-    for terms in found.costs.values():
+    for terms in facts.costs.values():
         yield from (axis for term in terms for axis in term)
-    for layer in found.layers:
+    for layer in facts.layers:
         yield layer.made
-    for equation in found.equations:
+    for equation in facts.equations:
         leaves = (*leaves_of(equation.left), *leaves_of(equation.right))
         yield from (leaf.axis for leaf in leaves if isinstance(leaf, KeptCount))
 
 
 class Cells:
-    def __init__(self, found: ChannelFacts) -> None:
-        self._channels = found.channels
-        self._axes = list({id(axis): axis for axis in _all_axes(found)}.values())
+    """The cells of one model's channels, by number."""
+
+    def __init__(self, facts: ChannelFacts) -> None:
+        self._channels = facts.channels
+        self._axes = list({id(axis): axis for axis in _all_axes(facts)}.values())
         self._sort()
         # Pieces that are one cell each may lose different channels. Where a piece is a mixture,
         # equal counts could leave no choice at all, so the pieces go position by position.
-        while mixed := [pieces for pieces in found.balanced if self._are_mixed(list(pieces))]:
+        while mixed := [pieces for pieces in facts.balanced if self._are_mixed(list(pieces))]:
             for pieces in mixed:
                 self._channels.tie(*pieces)
             self._sort()
@@ -64,8 +66,9 @@ class Cells:
     def _are_mixed(self, pieces: list[Axis]) -> bool:
         widths = list(map(self.width, pieces))
         is_pure = (
-            len(x.shares) == 1 and x.shares[0][1] * len(self.members[x.shares[0][0]]) == x.full
-            for x in widths
+            len(width.shares) == 1
+            and width.shares[0][1] * len(self.members[width.shares[0][0]]) == width.full
+            for width in widths
         )
         return len(set(widths)) > 1 and not all(is_pure)
 
@@ -74,6 +77,7 @@ class Cells:
         return self._cell_of[self._channels.roots(axis)]
 
     def width(self, axis: Axis) -> Width:
+        """The axis's size, as a function of how many channels each cell loses."""
         if id(axis) not in self._widths:
             shares: tuple[tuple[int, int], ...] = ()
             if (free := self._channels.free(axis)).size:

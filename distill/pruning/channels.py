@@ -1,4 +1,4 @@
-"""Which indices of which axes are one channel, and so stay or go together.
+"""Track which indices of which axes are one channel, and so stay or go together.
 
 An axis is an array with one atom for each index. Ops tie atoms together, or freeze them.
 """
@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 
 Axis = NDArray[np.int64]
 
-# The atoms below this are frozen, each for its own reason. Atom 0 needs none: it is a batch, a
+# The atoms below this are frozen, one for each reason. Atom 0 needs none: it is a batch, a
 # position, a kernel, an input or an output.
 _FROZEN = 4096
 
 
 class ChannelRole(IntFlag):
+    """What the model does with a channel."""
+
     # A layer or a product sums over it.
     READ = auto()
     HEADS = auto()
@@ -64,6 +66,7 @@ class Channels:
         self.count = _FROZEN
 
     def fresh(self, size: int) -> Axis:
+        """An axis of new atoms, tied to nothing."""
         if size < 2:
             return fixed(size)
         start, self.count = self.count, self.count + size
@@ -76,15 +79,17 @@ class Channels:
         return self._reasons.setdefault(reason, min(len(self._reasons), _FROZEN - 1))
 
     def fixed(self, size: int, reason: str = "") -> Axis:
+        """An axis that keeps its size, for this reason."""
         return fixed(size, self._atom(reason))
 
     def roots(self, axis: Axis) -> Axis:
-        found: Axis = self._parent[axis]
-        while not np.array_equal(above := self._parent[found], found):
-            self._parent[found] = self._parent[above]
-            found = self._parent[found]
-        self._parent[axis] = found
-        return found
+        """The atom that stands for each index's channel."""
+        roots: Axis = self._parent[axis]
+        while not np.array_equal(above := self._parent[roots], roots):
+            self._parent[roots] = self._parent[above]
+            roots = self._parent[roots]
+        self._parent[axis] = roots
+        return roots
 
     def free(self, axis: Axis) -> Axis:
         """The roots of its atoms that are not frozen."""
@@ -97,15 +102,16 @@ class Channels:
         return [texts[root] for root in roots if 0 < root < _FROZEN]
 
     def tie(self, first: Axis, *others: Axis) -> Axis:
+        """Make the axes' channels the same, index by index. Returns the first."""
         for other in others:
             if other is first or (_is_fixed(first) and _is_fixed(other)):
                 continue
-            ours, theirs = self.roots(first), self.roots(other)
-            touched = np.concatenate([ours, theirs])
-            while (apart := (ours != theirs) & (np.maximum(ours, theirs) >= _FROZEN)).any():
-                ours, theirs = ours[apart], theirs[apart]
-                self._parent[np.maximum(ours, theirs)] = np.minimum(ours, theirs)
-                ours, theirs = self.roots(ours), self.roots(theirs)
+            left, right = self.roots(first), self.roots(other)
+            touched = np.concatenate([left, right])
+            while (apart := (left != right) & (np.maximum(left, right) >= _FROZEN)).any():
+                left, right = left[apart], right[apart]
+                self._parent[np.maximum(left, right)] = np.minimum(left, right)
+                left, right = self.roots(left), self.roots(right)
             if (marked := touched[self._roles[touched] > 0]).size:
                 np.bitwise_or.at(self._roles, self.roots(marked), self._roles[marked])
         return first
@@ -121,6 +127,7 @@ class Channels:
         return ChannelRole(int(np.bitwise_or.reduce(self._roles[self.free(axis)])))
 
     def split(self, flat: Axis, sizes: Sequence[int]) -> list[Axis]:
+        """The factors of an axis that is seen as several of these sizes."""
         if not self.free(flat).size:
             return [fixed(size, int(self.roots(flat[:1]).sum())) for size in sizes]
         if len(flat) in sizes:
@@ -130,19 +137,20 @@ class Channels:
         return factors
 
     def merge(self, factors: Sequence[Axis]) -> Axis:
+        """The one axis that these are flattened into."""
         if len(factors) == 1:
             return factors[0]
         free = [index for index, factor in enumerate(factors) if self.free(factor).size]
         if len(free) == 1:
             return _spread(factors, free[0])
         if not free:
-            return fixed(prod(map(len, factors)), self._telling(factors))
+            return fixed(prod(map(len, factors)), self._reason_atom(factors))
         flat = self.fresh(prod(map(len, factors)))
         self._products.append(_Product(flat, factors))
         return flat
 
-    def _telling(self, frozen: Sequence[Axis]) -> int:
-        """Of the reasons of some frozen axes, one that says something."""
+    def _reason_atom(self, frozen: Sequence[Axis]) -> int:
+        """The atom of some frozen axes' reason, preferring one that is worth reporting."""
         return max((int(self.roots(axis[:1]).sum()) for axis in frozen), default=0)
 
     def _rank(self, factor: Axis) -> tuple[bool, bool, int]:
@@ -154,13 +162,14 @@ class Channels:
         )
 
     def _settle(self, product: _Product, choose: bool) -> bool:
+        """Pick the factor that shrinks, if only one can or `choose`. Returns whether it did."""
         factors = product.factors
         free = [index for index, factor in enumerate(factors) if self.free(factor).size]
         if not free:
-            self.tie(product.flat, fixed(len(product.flat), self._telling(factors)))
+            self.tie(product.flat, fixed(len(product.flat), self._reason_atom(factors)))
         elif not self.free(product.flat).size:
             for factor in factors:
-                self.tie(factor, fixed(len(factor), self._telling([product.flat])))
+                self.tie(factor, fixed(len(factor), self._reason_atom([product.flat])))
         elif len(free) == 1 or choose:
             best = max(free, key=lambda index: self._rank(factors[index]))
             for index in set(free) - {best}:
@@ -176,11 +185,10 @@ class Channels:
         count = -1
         while count != len(products):
             count, alike = len(products), dict[tuple[object, ...], _Product]()
-            for product in (x for x in products if not self._settle(x, False)):
+            for product in (x for x in products if not self._settle(x, choose=False)):
                 key = self.roots(product.flat).tobytes(), *map(len, product.factors)
-                for pair in zip(
-                    alike.setdefault(key, product).factors, product.factors, strict=True
-                ):
+                first = alike.setdefault(key, product)
+                for pair in zip(first.factors, product.factors, strict=True):
                     self.tie(*pair)
             products = list(alike.values())
         return products
@@ -189,9 +197,10 @@ class Channels:
         """Decide which factor of each product shrinks. Grouped heads go first: they lead others."""
         waiting, self._products = self._forced(self._products), []
         others = [
-            x
-            for x in waiting
-            if ChannelRole.HEADS not in self.role(x.flat) or not self._settle(x, True)
+            product
+            for product in waiting
+            if ChannelRole.HEADS not in self.role(product.flat)
+            or not self._settle(product, choose=True)
         ]
         for product in self._forced(others):
-            self._settle(product, True)
+            self._settle(product, choose=True)

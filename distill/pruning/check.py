@@ -43,13 +43,15 @@ Trace = dict[tuple[str, int], list[tuple[torch.Size, Tensor] | None]]
 
 
 class Mismatch(NamedTuple):
+    """Where and how a pruned model differs from the masked original."""
+
     # The module in which it showed.
     key: str
     what: str
 
 
 def paired(recorded: Any, live: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """An op's live arguments, each changed in the light of its recorded twin."""
+    """An op's live arguments, each replaced by `change` of its recorded value and itself."""
     if isinstance(live, tuple | list) and isinstance(recorded, tuple | list):
         pairs = zip(recorded, live, strict=False)
         return type(live)([paired(*pair, change) for pair in pairs])
@@ -59,14 +61,18 @@ def paired(recorded: Any, live: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 
 class _Masking:
+    """Runs an op of the original as if the removed channels were not there."""
+
     def __init__(self, removal: Removal) -> None:
         self._removal, self._facts = removal, removal.analysis.facts
 
-    def __call__(self, op: Op, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         removal, summed = self._removal, self._facts.masked.get(op, [])
 
         def masked(value: Any, live: Any) -> Any:
-            for axis in {axis for each, axis in summed if each is value}:
+            for axis in {axis for operand, axis in summed if operand is value}:
                 if (kept := removal.kept_in(value).get(axis)) is not None:
                     gone = sorted(set(range(value.shape[axis])).difference(kept))
                     live = live.index_fill(axis, torch.tensor(gone, device=live.device), 0)
@@ -88,6 +94,7 @@ class _Masking:
 
 
 def sample(tensor: Tensor) -> tuple[torch.Size, Tensor] | None:
+    """A tensor's shape and some of its entries. None if it is sparse, nested or complex."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_complex():
         return None
     places = torch.arange(min(tensor.numel(), _SAMPLED)) * 1_000_003 % max(tensor.numel(), 1)
@@ -100,27 +107,30 @@ def trace_of(output: Any) -> Trace:
 
 
 def first_difference(
-    expected: Trace, found: Trace, tolerance: float, floor: float
+    expected: Trace, actual: Trace, tolerance: float, floor: float = 0
 ) -> Mismatch | None:
-    for (key, turn), ours in expected.items():
-        theirs = found.get((key, turn), [])
-        if len(ours) != len(theirs):
+    """The first module whose outputs differ by over `tolerance` of their scale, plus `floor`."""
+    for (key, turn), expected_samples in expected.items():
+        actual_samples = actual.get((key, turn), [])
+        if len(expected_samples) != len(actual_samples):
             return Mismatch(key, "it does not give the same tensors")
-        for one, other in zip(ours, theirs, strict=True):
+        for one, other in zip(expected_samples, actual_samples, strict=True):
             if one is None or other is None:
                 continue
-            if one[0] != other[0]:
-                return Mismatch(key, f"it gives {list(other[0])} in place of {list(one[0])}")
+            (shape, entries), (other_shape, other_entries) = one, other
+            if shape != other_shape:
+                return Mismatch(key, f"it gives {list(other_shape)} in place of {list(shape)}")
             # Masks are written as the most negative number, and are no measure of scale.
-            sizes = one[1].abs().nan_to_num(0, 0)
-            scale = max((sizes * (sizes < 1e30)).tolist(), default=0)
-            if not torch.allclose(other[1], one[1], tolerance, tolerance * scale + floor, True):
+            sizes = entries.abs().nan_to_num(0, 0)
+            scale = max(sizes[sizes < 1e30].tolist(), default=0)
+            slack = tolerance * scale + floor
+            if not torch.allclose(other_entries, entries, tolerance, slack, equal_nan=True):
                 return Mismatch(key, "it gives other values")
     return None
 
 
 def _first_failure(
-    traces: list[tuple[Trace, Trace]], tolerance: float, floor: float
+    traces: list[tuple[Trace, Trace]], tolerance: float, floor: float = 0
 ) -> Mismatch | None:
     return next(filter(None, (first_difference(*pair, tolerance, floor) for pair in traces)), None)
 
@@ -136,7 +146,10 @@ def _default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
 
 
 class StudentCheck:
-    """Of the runs of one analysis, leaving out a train mode that adds nothing."""
+    """Compares a student with the masked original, on the runs of one analysis.
+
+    A run in train mode that adds no op is left out.
+    """
 
     def __init__(self, removal: Removal, student: nn.Module) -> None:
         self._removal, self._student = removal, student
@@ -151,7 +164,7 @@ class StudentCheck:
         run: RecordedRun,
         arguments: Arguments,
         interception: Interception,
-        masks: bool,
+        masked: bool,
     ) -> Trace:
         recorded: dict[str, list[list[Value]]] = defaultdict(list)
         for call in run.program.calls:
@@ -163,7 +176,7 @@ class StudentCheck:
             tensors = trees.tensors_in(results_in(output))
             values = recorded[key][turns[key] % len(recorded[key])] if recorded[key] else []
             trace[key, turns[key]] = [
-                sample(selected(tensor, self._removal.kept_in(value)) if masks else tensor)
+                sample(selected(tensor, self._removal.kept_in(value)) if masked else tensor)
                 for value, tensor in zip(values, tensors, strict=False)
                 if value in self._facts.axes and value not in self._facts.unchecked
             ]
@@ -174,13 +187,13 @@ class StudentCheck:
         return trace | trace_of(output)
 
     def _traces(self, dtype: torch.dtype | None) -> list[tuple[Trace, Trace]] | Mismatch:
-        found, traces = self._facts, []
+        facts, traces = self._facts, []
         models = self._removal.analysis.model, self._student
         original, student = (
             runnable_copy(model, self._removal.analysis.written, dtype) for model in models
         )
         for run in self._runs:
-            names = {op.name for op in run.ops if op in found.masked or op in found.narrowed}
+            names = {op.name for op in run.ops if op in facts.masked or op in facts.narrowed}
             ops = (op for op in run.ops if op.name in names)
             masking = Interception(ops, _Masking(self._removal), run.seed)
             arguments = copied_inputs(run.arguments, lambda x: cast_copy(x, dtype))
@@ -189,11 +202,10 @@ class StudentCheck:
                 (original, masking),
                 (student, Interception(seed=run.seed)),
             ):
+                masked = model is original
                 try:
                     with _default_dtype(dtype):
-                        pair.append(
-                            self._trace(model, run, arguments, interception, model is original)
-                        )
+                        pair.append(self._trace(model, run, arguments, interception, masked))
                 except MISFITS as error:
                     cause = f"{type(error).__name__}: {error}".splitlines()[0]
                     return Mismatch(interception.scopes[-1], f"it fails with {cause}")
@@ -201,16 +213,16 @@ class StudentCheck:
         return traces
 
     def failure(self) -> Mismatch | None:
-        """A difference that may be rounding is looked at again, in the widest type that runs."""
+        """The first mismatch, if any. One that may be rounding is tried again in a wider dtype."""
         if isinstance(traces := self._traces(None), Mismatch):
             return traces
-        if _first_failure(traces, TOLERANCE, 0) is None:
+        if _first_failure(traces, TOLERANCE) is None:
             return None
         if not isinstance(wide := self._traces(torch.float64), Mismatch):
-            return _first_failure(wide, TOLERANCE, math.ulp(1e6))
+            return _first_failure(wide, TOLERANCE, floor=math.ulp(1e6))
         weights = (x for x in self._student.parameters() if x.is_floating_point())
         if any(weight.dtype.itemsize < 4 for weight in weights):
             if isinstance(wide := self._traces(torch.float32), Mismatch):
-                return _first_failure(traces, _HALF_TOLERANCE, 0)
+                return _first_failure(traces, _HALF_TOLERANCE)
             traces = wide
-        return _first_failure(traces, _SINGLE_TOLERANCE, 0)
+        return _first_failure(traces, _SINGLE_TOLERANCE)

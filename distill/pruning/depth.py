@@ -34,7 +34,7 @@ def _not_among(name: str, stack: LayerStack, positions: Sequence[Any]) -> list[n
     return [layer for position, layer in enumerate(stack.layers) if position not in kept]
 
 
-def _count_to_remove(stack: LayerStack, share: Any) -> int:
+def _count_to_remove(stack: LayerStack, share: object) -> int:
     count = len(stack.layers)
     return min(int(count * check_ratio(share, "layers") + 0.5), len(stack.optional), count - 1)
 
@@ -65,7 +65,7 @@ def _checked(
     for plan in plans:
         try:
             actual = trace(plan.shallower(model))
-            failure = first_difference(trace(model, gone), actual, TOLERANCE, 0)
+            failure = first_difference(trace(model, gone), actual, TOLERANCE)
             if failure is None:
                 return plan
             what = failure.what
@@ -84,7 +84,7 @@ def plan_depth(
     batches: Sequence[Arguments],
     progress: bool,
 ) -> Plan:
-    """With batches, the layers that are missed least go. Else they go at even gaps."""
+    """A checked plan without some layers: those missed least on any batches, else at even gaps."""
     model = runnable_copy(model)
     with probing(model, training=False), seeded_draws(0):
         program = recorded(model, examples[0])

@@ -9,41 +9,44 @@ from distill.pruning.tracking import ChannelFacts, KeptCount
 
 
 class Violation(NamedTuple):
+    """An equation that some amounts break: the cells in it, and the reason to report."""
+
     cells: frozenset[int]
     trouble: str
 
 
 class _WidthEquation(NamedTuple):
+    """An equation in widths and attributes, with those listed."""
+
     left: Any
     right: Any
     trouble: str
-    attributes: tuple[Any, ...]
+    attributes: tuple[str, ...]
     widths: tuple[Width, ...]
 
     @property
     def is_comparison(self) -> bool:
-        """It says that something stays larger, say, and so tells no attribute's value."""
+        """Whether it only holds a comparison's outcome, and so tells no attribute's value."""
         return isinstance(self.right, bool)
 
     @property
     def rank(self) -> tuple[bool, bool, int]:
-        """Those that plainly give one attribute its value come first."""
-        return self.is_comparison, not self.widths, len(self.attributes) + _depth(self)
-
-
-def _depth(equation: _WidthEquation) -> bool:
-    return not any(isinstance(side, Attribute) for side in equation[:2])
+        """The order of solving. Those that plainly give one attribute its value come first."""
+        is_direct = isinstance(self.left, Attribute) or isinstance(self.right, Attribute)
+        return self.is_comparison, not self.widths, len(self.attributes) + (0 if is_direct else 1)
 
 
 class Equations:
-    def __init__(self, found: ChannelFacts, cells: Cells, sizes: Mapping[str, int]) -> None:
-        self._facts, self._cells, self._sizes = found, cells, sizes
-        distinct: dict[Any, _WidthEquation] = {}
-        for equation in found.equations:
+    """The equations between a model's whole-number attributes and the widths of its axes."""
+
+    def __init__(self, facts: ChannelFacts, cells: Cells, sizes: Mapping[str, int]) -> None:
+        self._facts, self._cells, self._sizes = facts, cells, sizes
+        distinct: dict[tuple[Any, Any], _WidthEquation] = {}
+        for equation in facts.equations:
             sides = self.in_widths(equation.left), self.in_widths(equation.right)
             if sides[0] != sides[1] and sides not in distinct:
                 leaves = dict.fromkeys((*leaves_of(sides[0]), *leaves_of(sides[1])))
-                attributes = tuple(x.key for x in leaves if isinstance(x, Attribute))
+                attributes = tuple(str(x.key) for x in leaves if isinstance(x, Attribute))
                 widths = tuple(x for x in leaves if isinstance(x, Width))
                 distinct[sides] = _WidthEquation(*sides, equation.trouble, attributes, widths)
         self._all = sorted(distinct.values(), key=lambda equation: equation.rank)
@@ -52,15 +55,16 @@ class Equations:
         self._movable = self._reached_by_channels()
 
     def _reached_by_channels(self) -> list[_WidthEquation]:
-        """Most equations only say that a stride or a padding stays as it is."""
-        moving, count = set[Any](), -1
+        """The equations that pruning can affect. Most only keep a stride or a padding as it is."""
+        moving, count = set[str](), -1
         while count < len(moving):
             count = len(moving)
-            found = [x for x in self._all if x.widths or not moving.isdisjoint(x.attributes)]
-            moving = {key for equation in found for key in equation.attributes}
-        return found
+            reached = [x for x in self._all if x.widths or not moving.isdisjoint(x.attributes)]
+            moving = {key for equation in reached for key in equation.attributes}
+        return reached
 
     def in_widths(self, formula: Any) -> Any:
+        """The formula with each axis replaced by its `Width`, or its size if it cannot shrink."""
         if isinstance(formula, Formula):
             return Formula(formula.function, *map(self.in_widths, formula[1:]))
         if isinstance(formula, Dimension):
@@ -70,8 +74,8 @@ class Equations:
             return width if width.shares else width.full
         return formula
 
-    def value(self, formula: Any, removed: list[int], values: Mapping[Any, int]) -> Any:
-        """Of a formula in widths."""
+    def value(self, formula: Any, removed: list[int], values: Mapping[str, int]) -> Any:
+        """The value of a formula in widths, with `values` in place of those attributes."""
 
         def read(leaf: Any) -> int:
             if isinstance(leaf, Width):
@@ -84,15 +88,15 @@ class Equations:
             return float("nan")
 
     def _holds(
-        self, equation: _WidthEquation, removed: list[int], values: Mapping[Any, int]
+        self, equation: _WidthEquation, removed: list[int], values: Mapping[str, int]
     ) -> bool:
         left, right = (self.value(side, removed, values) for side in equation[:2])
         return bool(left == right)
 
     def _guesses(
-        self, equation: _WidthEquation, key: Any, removed: list[int], values: Mapping[Any, int]
+        self, equation: _WidthEquation, key: str, removed: list[int], values: Mapping[str, int]
     ) -> Iterator[float]:
-        """An attribute shrinks by as much as another term does, or in proportion to one."""
+        """New values to try for an attribute: less by as much as another term, or in proportion."""
         old = self._sizes[key]
         changes = [(width.full, width.after(removed)) for width in equation.widths]
         changes += [(self._sizes[x], values[x]) for x in equation.attributes if x in values]
@@ -101,7 +105,8 @@ class Equations:
         for before, after in (change for change in changes if all(change)):
             yield from (old * after / before, old * before / after)
 
-    def _settle(self, equation: _WidthEquation, removed: list[int], values: dict[Any, int]) -> bool:
+    def _settle(self, equation: _WidthEquation, removed: list[int], values: dict[str, int]) -> bool:
+        """Make the equation hold by adding one attribute to `values`. Returns whether it holds."""
         if self._holds(equation, removed, values):
             return True
         for key in (x for x in equation.attributes if x not in values):
@@ -115,8 +120,8 @@ class Equations:
 
     def solve(self, removed: list[int]) -> tuple[dict[str, int], list[Violation]]:
         """The attributes that change when each cell loses so many, and the equations that fail."""
-        values: dict[Any, int] = {}
-        causes: dict[Any, frozenset[int]] = {}
+        values: dict[str, int] = {}
+        causes: dict[str, frozenset[int]] = {}
         violations = []
         for equation in self._movable:
             cells = frozenset(cell for width in equation.widths for cell, _ in width.shares)

@@ -16,8 +16,9 @@ _MLP = re.compile(r"intermediate_size|ffn_|n_inner|hidden_dim|d_ff")
 
 
 def config_of(model: nn.Module) -> Any:
-    is_theirs = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
-    return getattr(model, "config", None) if is_theirs else None
+    """The config of a Hugging Face model, and None for any other."""
+    is_pretrained = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+    return getattr(model, "config", None) if is_pretrained else None
 
 
 def expressible(
@@ -36,18 +37,18 @@ def expressible(
 
     heads = {(x.parts, parts[x.name]): x for x in groups if "heads" in x.kinds}
     states_mlp = any(map(_MLP.search, getattr(config, "__dict__", ())))
-    trunk = None
+    residual = None
     for group in (x for x in groups if "heads" not in x.kinds or "residual" in x.kinds):
         if len(heads) == 1 and group.channels == getattr(config, "hidden_size", None):
             follow(group, *heads.values())
-        elif trunk is not None and group.kinds == ("mlp",) and not states_mlp:
-            follow(group, trunk)
-        trunk = group if "residual" in group.kinds else trunk
+        elif residual is not None and group.kinds == ("mlp",) and not states_mlp:
+            follow(group, residual)
+        residual = group if "residual" in group.kinds else residual
     return parts
 
 
 def implied_sizes(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """GPT-2's config leaves the MLP's width unsaid while it is four times the model's."""
+    """Sizes that the config must now state: GPT-2's omits an MLP of four times its width."""
     inner = [
         shape[0] for name, shape in shapes.items() if name.endswith(("c_fc.bias", "fc_in.bias"))
     ]
@@ -87,6 +88,6 @@ def stacks_built_by(model: nn.Module, path: str, depths: Mapping[str, int]) -> l
         holder.config = saved_config(model)
         rewrite_attributes(holder, lambda at, value: value - 1 if at == path else value)
         modules = dict(built_without_weights(model, holder.config).named_modules())
-    except Exception:  # each config refuses in its own way
+    except Exception:  # each config refuses with another error
         return []
     return [x for x in depths if x in modules and len(modules[x]._modules) == depths[x] - 1]

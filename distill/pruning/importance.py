@@ -1,4 +1,4 @@
-"""A score for each channel. The lowest go."""
+"""Score each channel's importance. The lowest go."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,12 +33,12 @@ KINDS = ("magnitude", "activations", "taylor")
 def _add(
     scores: Scores, analysis: Analysis, energy: Tensor, place: int, axis: Axis, evenly: bool
 ) -> None:
-    """With `evenly`, each tensor has the same say, whatever its scale."""
+    """Add `energy` to the channels on one of its axes; with `evenly`, scaled to a mean of 1."""
     channels = analysis.facts.channels
     if channels.free(axis).size and energy.shape[place] == len(axis):
-        others = [each for each in range(energy.ndim) if each != place]
-        own = (energy.sum(others) if others else energy).cpu().double().nan_to_num(0, 0).numpy()
-        np.add.at(scores, channels.roots(axis), own / (own.mean() or 1) if evenly else own)
+        others = [other for other in range(energy.ndim) if other != place]
+        sums = (energy.sum(others) if others else energy).cpu().double().nan_to_num(0, 0).numpy()
+        np.add.at(scores, channels.roots(axis), sums / (sums.mean() or 1) if evenly else sums)
 
 
 def _energy(tensor: Tensor) -> Tensor:
@@ -63,26 +63,30 @@ def magnitude(analysis: Analysis) -> Scores:
 
 
 def on_device(model: nn.Module, batch: Any) -> Any:
-    """Lengths stay where they are, since packing wants them on the CPU."""
+    """The batch on the model's device. Lengths stay, since packing wants them on the CPU."""
     like = next(model.parameters(), None)
     return map_inputs(lambda x: x if like is None or x.ndim < 2 else x.to(like.device), batch)
 
 
 def activations(analysis: Analysis, batches: Sequence[Any]) -> Scores:
     """The channel's mean square, wherever a layer reads it."""
-    scores, found, run = np.zeros(analysis.facts.channels.count), analysis.facts, analysis.runs[0]
+    scores, facts, run = np.zeros(analysis.facts.channels.count), analysis.facts, analysis.runs[0]
 
-    def handle(op: Op, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def note(value: Any, live: Any) -> None:
-            for each, place in found.masked.get(op, ()):
-                if each is value and value not in found.constant:
-                    _add(scores, analysis, _energy(live), place, found.axes[value][place], True)
+    def handle(
+        op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        def note(value: Any, live: Any) -> Any:
+            for operand, place in facts.masked.get(op, ()):
+                if operand is value and value not in facts.constant:
+                    axis = facts.axes[value][place]
+                    _add(scores, analysis, _energy(live), place, axis, evenly=True)
+            return live
 
-        paired((op.args, op.kwargs), (args, kwargs), lambda *pair: note(*pair) or pair[1])  # type: ignore[func-returns-value]
+        paired((op.args, op.kwargs), (args, kwargs), note)
         return function(*args, **kwargs)
 
     model = runnable_copy(analysis.model, analysis.written)
-    names = {op.name for op in run.ops if op in found.masked}
+    names = {op.name for op in run.ops if op in facts.masked}
     with frozen(model):
         for batch in batches:
             arguments = on_device(model, like_example(batch, run.arguments))
@@ -91,23 +95,26 @@ def activations(analysis: Analysis, batches: Sequence[Any]) -> Scores:
     return scores
 
 
-def _change_of_outputs(output: Any, chance: torch.Generator) -> Tensor:
-    """A random projection. Its squared gradient is on average that of all the outputs."""
-    tensors = [x for x in trees.tensors_in(results_in(output)) if x.requires_grad]
-    noises = (torch.randn(x.shape, generator=chance).to(x) for x in tensors)
+def _change_of_outputs(output: Any, generator: torch.Generator) -> Tensor:
+    """A random projection of the outputs, whose squared gradient is on average theirs."""
+    tensors = [tensor for tensor in trees.tensors_in(results_in(output)) if tensor.requires_grad]
+    noises = (torch.randn(tensor.shape, generator=generator).to(tensor) for tensor in tensors)
     terms = [
-        (x.nan_to_num(0, 0, 0) * noise).sum() for x, noise in zip(tensors, noises, strict=True)
+        (tensor.nan_to_num(0, 0, 0) * noise).sum()
+        for tensor, noise in zip(tensors, noises, strict=True)
     ]
     return sum(terms, torch.zeros(()))
 
 
 def taylor(analysis: Analysis, batches: Sequence[Any], loss: BatchLoss | None) -> Scores:
     """The square of weight times gradient (Molchanov et al. 2019), summed over the channel."""
-    scores, chance = np.zeros(analysis.facts.channels.count), torch.Generator().manual_seed(0)
+    scores, generator = np.zeros(analysis.facts.channels.count), torch.Generator().manual_seed(0)
     model = runnable_copy(analysis.model, analysis.written)
-    own = dict(model.named_parameters())
+    copies = dict(model.named_parameters())
     weights = [
-        (own[x], axes) for x, weight, axes in _weights(analysis) if weight.is_floating_point()
+        (copies[name], axes)
+        for name, weight, axes in _weights(analysis)
+        if weight.is_floating_point()
     ]
     tensors = [weight.requires_grad_() for weight, _ in weights]
     # cuDNN has no backward for an RNN in eval mode.
@@ -120,7 +127,7 @@ def taylor(analysis: Analysis, batches: Sequence[Any], loss: BatchLoss | None) -
         for batch in batches:
             if loss is None:
                 args, kwargs = on_device(model, like_example(batch, analysis.runs[0].arguments))
-                total = _change_of_outputs(model(*args, **kwargs), chance)
+                total = _change_of_outputs(model(*args, **kwargs), generator)
             else:
                 total = loss(model, batch)
             if not isinstance(total, Tensor) or total.numel() != 1 or not total.requires_grad:
@@ -140,10 +147,9 @@ def taylor(analysis: Analysis, batches: Sequence[Any], loss: BatchLoss | None) -
 def scores(
     analysis: Analysis, kind: str, batches: Sequence[Any], loss: BatchLoss | None
 ) -> list[Scores]:
-    """Magnitude decides among the channels of which the batches tell nothing."""
-    if kind == "magnitude":
-        return [magnitude(analysis)]
-    own = (
-        activations(analysis, batches) if kind == "activations" else taylor(analysis, batches, loss)
-    )
-    return [own, magnitude(analysis)]
+    """The scores of this kind, and then magnitudes, which break ties."""
+    if kind == "activations":
+        return [activations(analysis, batches), magnitude(analysis)]
+    if kind == "taylor":
+        return [taylor(analysis, batches, loss), magnitude(analysis)]
+    return [magnitude(analysis)]

@@ -8,6 +8,7 @@ Kept = dict[int, list[int]]
 
 
 def selected(tensor: Tensor, kept: Kept) -> Tensor:
+    """The tensor with only the kept indices."""
     for axis, indices in kept.items():
         tensor = tensor.index_select(axis, torch.tensor(indices, device=tensor.device))
     return tensor

@@ -1,4 +1,4 @@
-"""The attributes that count a stack's layers, or tell a layer its place, once some have gone."""
+"""Update the attributes that count a stack's layers, or tell a layer its place."""
 
 import re
 from collections.abc import Mapping

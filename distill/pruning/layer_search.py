@@ -50,18 +50,18 @@ def _round_sizes(count: int) -> Iterator[int]:
 class _Search:
     """A greedy search that ranks anew as layers go: neighbours that each can go often cannot both.
 
-    Each round is a race. All layers are tried on a first sample, and only those that may still
+    Each round is a race. All layers are tried on a first batch, and only those that may still
     win on the next.
     """
 
     def __init__(self, trials: LayerTrials, exact: bool, bar: "tqdm[Any]") -> None:
         self._trials, self._exact, self._bar = trials, exact, bar
         self.gone: list[nn.Module] = []
-        # Each layer's harms on the first sample, when it was last tried.
+        # Each layer's harms on the first batch, when it was last tried.
         self._earlier: dict[nn.Module, Tensor] = {}
 
-    def _first_heat(self, layers: Sequence[nn.Module], count: int) -> dict[nn.Module, Tensor]:
-        """The harms on the first sample, of all layers but those that are far behind.
+    def _first_harms(self, layers: Sequence[nn.Module], count: int) -> dict[nn.Module, Tensor]:
+        """The harms on the first batch, of all layers but those that are far behind.
 
         Harm seldom falls as more layers go. So a layer that did much more harm in an earlier round
         than the leaders do now is not tried.
@@ -69,7 +69,7 @@ class _Search:
         harms: dict[nn.Module, Tensor] = {}
         for layer in sorted(layers, key=lambda x: _total(self._earlier.get(x, torch.zeros(())))):
             if not self._is_far_behind(layer, sorted(harms.values(), key=_total)[count - 1 :]):
-                harms[layer] = self._trials.harms(self._trials.samples[0], self.gone, layer)
+                harms[layer] = self._trials.harms(self._trials.batches[0], self.gone, layer)
             self._bar.update()
         self._earlier |= harms
         return harms
@@ -81,9 +81,9 @@ class _Search:
 
     def remove(self, layers: Sequence[nn.Module], count: int) -> None:
         """Add to `gone` the `count` of these layers that are missed least."""
-        harms = self._first_heat([layer for layer in layers if layer not in self.gone], count)
+        harms = self._first_harms([layer for layer in layers if layer not in self.gone], count)
         racing = [layer for layer in layers if layer in harms]
-        for sample in self._trials.samples[1:]:
+        for batch in self._trials.batches[1:]:
             if not self._exact:
                 racing.sort(key=lambda layer: _total(harms[layer]))
                 last_leader = harms[racing[count - 1]]
@@ -91,7 +91,7 @@ class _Search:
             if len(racing) == count:
                 break
             for layer in racing:
-                rows = self._trials.harms(sample, self.gone, layer)
+                rows = self._trials.harms(batch, self.gone, layer)
                 harms[layer] = torch.cat([harms[layer], rows])
         self.gone += sorted(racing, key=lambda layer: _total(harms[layer]))[:count]
 
@@ -117,13 +117,14 @@ def least_missed(
     removable = {layer for layers, _ in rounds for layer in layers}
     in_order = [call.module for call in program.calls if call.module in removable]
     exact = sum(map(parameter_count, removable)) <= _SMALL
-    samples = [on_device(model, batch) for batch in batches[:_BATCHES]]
+    moved = [on_device(model, batch) for batch in batches[:_BATCHES]]
     disable = None if progress else True
     with (
         frozen(model),
         tqdm(desc="choosing layers", total=trial_count, disable=disable, leave=False) as bar,
     ):
-        search = _Search(LayerTrials(model, program, in_order, samples, exact), exact, bar)
+        trials = LayerTrials(model, program, in_order, moved, exact=exact)
+        search = _Search(trials, exact, bar)
         for layers, size in rounds:
             search.remove(layers, size)
     return search.gone

@@ -77,9 +77,9 @@ def _compared(output: Any) -> list[Tensor]:
 
 
 def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Equal but for rounding, which differs with the size of a batch."""
+    """Whether the tensors are equal but for rounding, which differs with the size of a batch."""
     tolerance = max((math.sqrt(torch.finfo(x.dtype).eps) for x in expected), default=0)
-    return first_difference(trace_of(expected), trace_of(actual), tolerance, 0) is None
+    return first_difference(trace_of(expected), trace_of(actual), tolerance) is None
 
 
 def _divergences(whole: Tensor, cut: Tensor) -> Tensor:
@@ -178,74 +178,75 @@ class LayerTrials:
         self._model, self._layers = model, list(layers)
         self._head = None if exact else _vocabulary_head(program)
         self._replays = _are_isolated(set(layers), program)
-        self.samples = [TrialBatch(batch) for batch in batches] if exact else self._split(batches)
+        self.batches = [TrialBatch(batch) for batch in batches] if exact else self._split(batches)
         self._keep_sound_shortcuts()
 
     def _split(self, batches: Sequence[Arguments]) -> list[TrialBatch]:
         """The batches in quarters, if their first axis proves to hold separate samples."""
         halves = [half for batch in batches for half in _halves(batch)]
-        samples = [TrialBatch(quarter) for half in halves for quarter in _halves(half)]
+        quarters = [TrialBatch(quarter) for half in halves for quarter in _halves(half)]
         pair = halves[0] if len(_halves(halves[0])) == 2 else batches[0]
         if len(_halves(pair)) == 2:
             with suppress(*MISFITS):
                 together = _compared(run_without(self._model, (), pair))
-                apart = [_compared(self._prepare(sample)) for sample in samples[:2]]
+                apart = [_compared(self._prepare(quarter)) for quarter in quarters[:2]]
                 if _agree([torch.cat(parts) for parts in zip(*apart, strict=True)], together):
-                    return samples
+                    return quarters
         return [TrialBatch(batch) for batch in batches]
 
-    def _prepare(self, sample: TrialBatch) -> Any:
-        """Run the whole model on the sample, and return its output."""
+    def _prepare(self, batch: TrialBatch) -> Any:
+        """Run the whole model on the batch, and return its output."""
         order: list[nn.Module] = []
 
         def keep(layer: nn.Module, output: Any) -> None:
             order.append(layer)
-            sample.outputs[layer] = frozenset(), _cloned(output)
+            batch.outputs[layer] = frozenset(), _cloned(output)
 
         with ExitStack() as stack:
             for layer in self._layers if self._replays else ():
                 after_call(stack, layer, partial(keep, layer))
-            output = run_without(self._model, (), sample.arguments)
+            output = run_without(self._model, (), batch.arguments)
         if order != self._layers:  # these inputs take another path than the example
-            sample.outputs.clear()
+            batch.outputs.clear()
         logits = _logits_in(output)
-        sample.expected, sample.has_logits = _compared(output), logits is not None
+        batch.expected, batch.has_logits = _compared(output), logits is not None
         if logits is not None and self._head and logits.shape[-1] == self._head.out_features:
             mass = logits.flatten(0, -2).float().softmax(-1).sum(0)
-            sample.classes = mass.topk(_CLASSES).indices
-            sample.expected = [logits[..., sample.classes]]
+            batch.classes = mass.topk(_CLASSES).indices
+            batch.expected = [logits[..., batch.classes]]
         return output
 
     def _keep_sound_shortcuts(self) -> None:
-        sample, skipped = self.samples[0], {self._layers[len(self._layers) // 2]}
-        if not sample.expected:
-            self._prepare(sample)
-        plain = run_without(self._model, skipped, sample.arguments)
-        expected = self._narrowed(sample, plain)
+        """Turn off each shortcut that does not give what a plain run gives."""
+        batch, skipped = self.batches[0], {self._layers[len(self._layers) // 2]}
+        if not batch.expected:
+            self._prepare(batch)
+        plain = run_without(self._model, skipped, batch.arguments)
+        expected = self._narrowed(batch, plain)
         for head, replays in ((self._head, self._replays), (None, self._replays)):
             self._head, self._replays = head, replays
             with suppress(*MISFITS):
-                if _agree(self._run(sample, skipped, skipped), expected):
+                if _agree(self._run(batch, skipped, skipped), expected):
                     return
         self._replays = False
 
-    def _narrowed(self, sample: TrialBatch, output: Any) -> list[Tensor]:
+    def _narrowed(self, batch: TrialBatch, output: Any) -> list[Tensor]:
         compared = _compared(output)
-        return compared if sample.classes is None else [compared[0][..., sample.classes]]
+        return compared if batch.classes is None else [compared[0][..., batch.classes]]
 
-    def _stand_ins(
-        self, sample: TrialBatch, skipped: Collection[nn.Module], gone: Collection[nn.Module]
+    def _forwards(
+        self, batch: TrialBatch, skipped: Collection[nn.Module], gone: Collection[nn.Module]
     ) -> Iterator[tuple[nn.Module, Any]]:
         """A `forward` for each layer that need not run, or whose output later trials can use."""
 
         def skip(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             taken = trees.tensors_in(first_input(layer, args, kwargs))[0]
-            return _with_first(sample.outputs[layer][1], taken)
+            return _with_first(batch.outputs[layer][1], taken)
 
         def replay(layer: nn.Module, forward: Any, before: Any, /, *args: Any, **kw: Any) -> Any:
-            if sample.outputs[layer][0] != before:
-                sample.outputs[layer] = before, _cloned(forward(*args, **kw))
-            return _cloned(sample.outputs[layer][1])
+            if batch.outputs[layer][0] != before:
+                batch.outputs[layer] = before, _cloned(forward(*args, **kw))
+            return _cloned(batch.outputs[layer][1])
 
         before: frozenset[nn.Module] = frozenset()
         for layer in self._layers:
@@ -256,34 +257,34 @@ class LayerTrials:
                 yield layer, partial(replay, layer, layer.forward, before)
 
     def _run(
-        self, sample: TrialBatch, skipped: Collection[nn.Module], gone: Collection[nn.Module]
+        self, batch: TrialBatch, skipped: Collection[nn.Module], gone: Collection[nn.Module]
     ) -> list[Tensor]:
-        """What is compared. Outputs are kept up to the first skipped layer that is not `gone`."""
-        replays = self._replays and bool(sample.outputs)
-        forwards = dict(self._stand_ins(sample, skipped, gone)) if replays else {}
-        if (head := self._head) is not None and sample.classes is not None:
-            bias = None if head.bias is None else head.bias[sample.classes]
-            weight = head.weight[sample.classes]
+        """The tensors to compare. It caches outputs up to the first skipped layer not `gone`."""
+        replays = self._replays and bool(batch.outputs)
+        forwards = dict(self._forwards(batch, skipped, gone)) if replays else {}
+        if (head := self._head) is not None and batch.classes is not None:
+            bias = None if head.bias is None else head.bias[batch.classes]
+            weight = head.weight[batch.classes]
             forwards[head] = partial(functional.linear, weight=weight, bias=bias)
         with ExitStack() as stack:
             for module, forward in forwards.items():
                 stack.callback(setattr, module, "forward", module.forward)
                 module.forward = forward
-            output = run_without(self._model, () if replays else skipped, sample.arguments)
-        return _compared(output) if head in forwards else self._narrowed(sample, output)
+            output = run_without(self._model, () if replays else skipped, batch.arguments)
+        return _compared(output) if head in forwards else self._narrowed(batch, output)
 
-    def harms(self, sample: TrialBatch, gone: Collection[nn.Module], layer: nn.Module) -> Tensor:
+    def harms(self, batch: TrialBatch, gone: Collection[nn.Module], layer: nn.Module) -> Tensor:
         """The change in each row of the outputs without `layer` and those `gone` before it.
 
         The rows add up to the KL divergence of logits, or else to a relative squared error.
         """
-        if not sample.expected:
-            self._prepare(sample)
-        actual = self._run(sample, {*gone, layer}, gone)
-        if sample.has_logits and actual[0].shape == sample.expected[0].shape:
-            rows = [_divergences(sample.expected[0], actual[0])]
+        if not batch.expected:
+            self._prepare(batch)
+        actual = self._run(batch, {*gone, layer}, gone)
+        if batch.has_logits and actual[0].shape == batch.expected[0].shape:
+            rows = [_divergences(batch.expected[0], actual[0])]
         else:
-            pairs = zip_longest(sample.expected, actual[: len(sample.expected)])
+            pairs = zip_longest(batch.expected, actual[: len(batch.expected)])
             rows = [_squared_errors(*pair) for pair in pairs]
         if not rows:
             raise InputError(

@@ -1,4 +1,4 @@
-"""What pruning hands back, and how it prints."""
+"""The results of pruning, and their printouts."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _MOST_NAMED = 3
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
-    """`right` names the columns of numbers."""
+    """The rows as aligned lines. `right` names the columns of numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(
@@ -27,8 +27,9 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]
 
 
 def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+    """The first few names, and how many more there are."""
+    listed, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
+    return f"{listed} and {more} more" if more > 0 else listed
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,24 +52,30 @@ class Groups:
         return {why: f"Frozen in {_some(x)}: {why}." for why, x in self.frozen.items()}
 
     def surprises(self) -> list[str]:
-        """What is frozen for another reason than being an output."""
+        """A line for each reason that channels are frozen, other than being an output."""
         return [line for why, line in self._reasons().items() if why != RETURNED]
 
     def __repr__(self) -> str:
         rows = [("group", "kind", "channels", "parts", "also made by")]
-        shown = [x for x in self.groups if self.lost is None or self.lost.get(x.name)]
-        for x in shown:
-            size = str(x.channels)
+        shown = [group for group in self.groups if self.lost is None or self.lost.get(group.name)]
+        for group in shown:
+            size = str(group.channels)
             if self.lost is not None:
-                size += f" -> {x.channels // x.parts * (x.parts - self.lost.get(x.name, 0))}"
-            rows.append((x.name, "+".join(x.kinds), size, str(x.parts), _some(x.layers[1:])))
+                left = group.parts - self.lost[group.name]
+                size += f" -> {group.channels // group.parts * left}"
+            rows.append(
+                (group.name, "+".join(group.kinds), size, str(group.parts), _some(group.layers[1:]))
+            )
         lines, whole = table(rows, (2, 3)) if shown else [], len(self.groups) - len(shown)
-        lines += [f"Groups that stay whole: {whole}."] * bool(whole)
+        if whole:
+            lines.append(f"Groups that stay whole: {whole}.")
         return "\n".join([*lines, *self._reasons().values()])
 
 
 @dataclass(frozen=True, repr=False)
 class Pruned:
+    """What `prune` returns: the student, its plan, and what each group lost."""
+
     # A new model of the original's class.
     model: Any
     plan: Plan

@@ -1,4 +1,4 @@
-"""Sizes that a model holds but never uses, such as `num_features`, also follow its weights.
+"""Update the sizes that a model holds but never uses, such as `num_features`.
 
 No op tells what these mean. Their names and old values do.
 """
@@ -36,29 +36,29 @@ def is_of_other_side(attribute: str, module: str) -> bool:
 
 def _axes_of(removal: Removal, key: str, name: str) -> list[Axis]:
     """The axes that the attribute `name` of the module `key` may be the size of."""
-    analysis, found = removal.analysis, removal.analysis.facts
+    analysis, facts = removal.analysis, removal.analysis.facts
     if _HEADS.search(name):
         inside = [x for x in analysis.modules if not key or x == key or x.startswith(key + ".")]
         inside = [x for x in inside if not is_of_other_side(name, x)] or inside
         axes = (axis for module in inside for axis in analysis.visible(module))
-        return [
-            x for x in axes if found.channels.role(x) & (ChannelRole.HEADS | ChannelRole.PREFERRED)
-        ]
+        roles = ChannelRole.HEADS | ChannelRole.PREFERRED
+        return [axis for axis in axes if facts.channels.role(axis) & roles]
     side = re.search(r"(?:^|_)(in|out)(?:put)?(?:_|planes|$)", name)
     if side and (call := analysis.calls.get(key)):
         values = values_in(call.input if side[1] == "in" else call.output)
-        return [axis for value in values[:1] for axis in found.axes.get(value, ())]
+        return [axis for value in values[:1] for axis in facts.axes.get(value, ())]
     prefix = key.removeprefix("self.") + "."
-    layers = [x for x in found.layers if not key or f"{x.name}.".startswith(prefix)]
+    layers = [x for x in facts.layers if not key or f"{x.name}.".startswith(prefix)]
     layers = [x for x in layers if not is_of_other_side(name, x.name)] or layers
     widths = [axis for layer in layers for axis in (layer.made, layer.taken) if axis is not None]
     if _INNER.search(name):
-        return [axis for axis in widths if ChannelRole.HEADS not in found.channels.role(axis)]
+        return [axis for axis in widths if ChannelRole.HEADS not in facts.channels.role(axis)]
     weights = analysis.modules[key].parameters()
-    return widths or [axis for weight in weights for axis in found.stored.get(id(weight), ())]
+    return widths or [axis for weight in weights for axis in facts.stored.get(id(weight), ())]
 
 
 def unused_sizes(removal: Removal) -> dict[str, int]:
+    """The new value of each such attribute that changes, by its path."""
     analysis, equations = removal.analysis, removal.grouping.equations
     keys = {name: key for key in analysis.modules for name in (key, key.removeprefix("self."))}
     changed: dict[str, int] = {}

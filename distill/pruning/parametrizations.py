@@ -1,4 +1,4 @@
-"""Weights that are computed from other tensors, as under weight norm and spectral norm.
+"""Keep the weights that are computed from other tensors, as under weight and spectral norm.
 
 A norm over a weight changes when channels go, and with it every entry that stays. So the tensors
 of the two stock norms are rescaled after the cut, and the check holds any parametrization to the
@@ -22,7 +22,7 @@ _POWER_ITERATIONS = 15
 
 
 class _WeightNorm(NamedTuple):
-    """The weight is `magnitude * direction / |direction|`. The first two are tensors' names."""
+    """A weight norm, `magnitude * direction / |direction|`, by its tensors' names."""
 
     magnitude: str
     direction: str
@@ -39,7 +39,7 @@ class _WeightNorm(NamedTuple):
 
 
 class _SpectralNorm(NamedTuple):
-    """The weight is `matrix / (left @ matrix @ right)`. The first three are tensors' names."""
+    """A spectral norm, `matrix / (left @ matrix @ right)`, by its tensors' names."""
 
     left: str
     right: str
@@ -48,7 +48,8 @@ class _SpectralNorm(NamedTuple):
 
     def rescale(self, whole: Mapping[str, Tensor], cut: Mapping[str, Tensor], _: Kept) -> None:
         before, after = (
-            x[self.matrix].movedim(self.dim, 0).flatten(1).double() for x in (whole, cut)
+            tensors[self.matrix].movedim(self.dim, 0).flatten(1).double()
+            for tensors in (whole, cut)
         )
         divisor = whole[self.left].double() @ before @ whole[self.right].double()
         right = cut[self.right].double()
@@ -60,13 +61,13 @@ class _SpectralNorm(NamedTuple):
 
 
 def _is_stock(module: nn.Module, name: str) -> bool:
-    """PyTorch does not export the classes of its parametrizations."""
+    """Whether it is PyTorch's parametrization of this name. The classes are not exported."""
     kind = type(module)
     return (kind.__module__, kind.__name__) == ("torch.nn.utils.parametrizations", name)
 
 
 def _norm_hooks(module: nn.Module) -> list[Any]:
-    """Those of `nn.utils.weight_norm` and `nn.utils.spectral_norm`, the older form of the two."""
+    """The module's hooks from the older `nn.utils.weight_norm` and `nn.utils.spectral_norm`."""
     hooks = module._forward_pre_hooks.values()
     return [hook for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm)]
 

@@ -27,9 +27,12 @@ from distill.pruning.parametrizations import keep_weights
 
 @dataclass(repr=False)
 class Plan:
-    """All names but those in `layers` are the student's."""
+    """What a student keeps of its teacher: indices of tensors, sizes and layers.
 
-    # State-dict key -> axis -> the indices that stay. What keeps all of its own is left out.
+    All names but those in `layers` are the student's.
+    """
+
+    # State-dict key -> axis -> the indices that stay. A tensor that stays whole is left out.
     kept: dict[str, Kept] = field(default_factory=dict)
     # The same, for tensors outside the state dict.
     unsaved: dict[str, Kept] = field(default_factory=dict)
@@ -45,7 +48,7 @@ class Plan:
     lists: dict[str, list[int]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        stacks = "".join(f", {len(own)} layers left in {x}" for x, own in self.layers.items())
+        stacks = "".join(f", {len(kept)} layers left in {x}" for x, kept in self.layers.items())
         return f"Plan({len(self.kept)} tensors cut, {len(self.sizes)} sizes changed{stacks})"
 
     def origin(self, name: str) -> str:
@@ -71,10 +74,10 @@ class Plan:
         return model
 
     def shallower(self, model: AnyModule) -> AnyModule:
-        """For a plan that only drops layers: the student, with the model's own tensors."""
+        """The student of a plan that only drops layers. It shares the model's tensors."""
         return self._resized(self._without_layers(model)) if self.layers else model
 
-    def _resized(self, made: AnyModule) -> AnyModule:
+    def _resized(self, model: AnyModule) -> AnyModule:
         waiting = {*self.sizes, *self.lists}
 
         def change(path: str, value: Any) -> Any:
@@ -89,16 +92,16 @@ class Plan:
             waiting.discard(path)
             return value
 
-        rewrite_attributes(made, change)
+        rewrite_attributes(model, change)
         if waiting:
             raise InputError(f"The plan does not fit: the model has no size '{min(waiting)}'.")
-        return made
+        return model
 
     def apply(self, model: AnyModule) -> AnyModule:
         """The student, as a new model with the kept weights of `model`, which stays as it is."""
         check_model(model)
-        made, cuts = self._without_layers(model), self.kept | self.unsaved
-        tensors = tensors_of(made)
+        shallow, cuts = self._without_layers(model), self.kept | self.unsaved
+        tensors = tensors_of(shallow)
         for name in cuts:
             # A cache that the teacher had filled need not be there.
             if name in tensors or name in self.kept:
@@ -113,8 +116,8 @@ class Plan:
             data = tensor.detach()
             return tensor_like(tensor, selected(data, cuts[name]) if name in cuts else data.clone())
 
-        student = deep_copy(made, cut)
-        keep_weights(made, student, cuts)
+        student = deep_copy(shallow, cut)
+        keep_weights(shallow, student, cuts)
         return self._resized(student)
 
     def to_json(self) -> str:

@@ -1,4 +1,4 @@
-"""One model, analysed once, from which any number of students can be cut."""
+"""Analyse a model once, and cut any number of students from it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -35,7 +35,7 @@ Amounts = Callable[[Sequence[Group]], dict[str, int]]
 
 @dataclass(frozen=True)
 class Method:
-    """How channels are picked, whatever their number. `prune` describes each field."""
+    """The options that pick channels, whatever their number. `prune` describes each field."""
 
     layers: LayerAmounts | None = None
     importance: str | None = None
@@ -60,13 +60,15 @@ class Method:
             raise InputError("more_inputs is a list of further examples.")
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Method":
-        known = [each.name for each in fields(cls)]
-        for name in given.keys() - known:
+    def of(cls, options: Mapping[str, Any]) -> "Method":
+        """The options from keywords. An unknown one is an error."""
+        known = [option.name for option in fields(cls)]
+        if unknown := options.keys() - known:
+            name = min(unknown)
             raise InputError(
                 f"There is no option '{name}'. Nearest: {', '.join(nearest(name, known))}."
             )
-        return cls(**given)
+        return cls(**options)
 
     @property
     def scored_by(self) -> str:
@@ -84,13 +86,15 @@ def _listed(batches: Any, example: Arguments) -> list[Any]:
         return []
     if isinstance(batches, Tensor | Mapping) or _is_like(batches, example):
         return [batches]
-    found = list(islice(batches, MOST_BATCHES)) if isinstance(batches, Iterable) else []
-    if not found or isinstance(batches, str):
+    listed = list(islice(batches, MOST_BATCHES)) if isinstance(batches, Iterable) else []
+    if not listed or isinstance(batches, str):
         raise InputError("batches holds at least one batch, each like the example's inputs.")
-    return found
+    return listed
 
 
 class Pruner:
+    """Cuts students from one model, whose analysis and scores it keeps."""
+
     def __init__(self, model: nn.Module, example_inputs: Any, method: Method) -> None:
         self.original, self.method = check_model(model), method
         self.example = as_arguments(example_inputs)
@@ -118,35 +122,37 @@ class Pruner:
     @cached_property
     def whole(self) -> dict[str, float]:
         """The FLOPs and parameters of the original, all its layers included."""
-        own = dict[str, float](self.costs({}))
+        totals = dict[str, float](self.costs({}))
         if self._depth.layers:
             models = map(runnable_copy, (self.original, self.model))
             flops = [costs.count_flops(model, copied_inputs(self.example)) for model in models]
-            own["flops"] += flops[0] - flops[1]
-        return own | {"parameters": costs.parameter_count(self.original)}
+            totals["flops"] += flops[0] - flops[1]
+        return totals | {"parameters": costs.parameter_count(self.original)}
 
     def listing(self, parts: Mapping[str, int] | None = None) -> Groups:
         return Groups(self.grouping.groups, self.grouping.frozen(), parts)
 
     def parts(self, groups: Sequence[Group], ratios: Mapping[str, float]) -> dict[str, int]:
+        """How many parts each group with a ratio loses."""
         multiple = self.method.multiple
         return {
-            x.name: amounts.parts_for(x, ratios[x.name], multiple)
-            for x in groups
-            if x.name in ratios
+            group.name: amounts.parts_for(group, ratios[group.name], multiple)
+            for group in groups
+            if group.name in ratios
         }
 
-    def evenly(self, ratio: float, given: Mapping[str, float]) -> Amounts:
-        """The `given` ratios where they say something, and `ratio` elsewhere."""
+    def evenly(self, ratio: float, by_key: Mapping[str, float]) -> Amounts:
+        """The amounts of `by_key`'s ratios for the groups that it names, and `ratio` elsewhere."""
 
-        def amounts_(groups: Sequence[Group]) -> dict[str, int]:
-            own = amounts.by_key(groups, given)
-            rest = self.parts(groups, {x.name: ratio for x in groups if x.name not in own})
-            return huggingface.expressible(self.model, groups, rest) | self.parts(groups, own)
+        def rounded(groups: Sequence[Group]) -> dict[str, int]:
+            named = amounts.by_key(groups, by_key)
+            rest = self.parts(groups, {x.name: ratio for x in groups if x.name not in named})
+            return huggingface.expressible(self.model, groups, rest) | self.parts(groups, named)
 
-        return amounts_
+        return rounded
 
     def to_budget(self, budget: Budget, growing: Callable[[float], Amounts]) -> Amounts:
+        """The least amounts that meet the budget. `growing` gives more as its level nears 1."""
         return lambda groups: amounts.within(
             budget, self.whole, self.costs, lambda level: growing(level)(groups)
         )
@@ -179,17 +185,14 @@ class Pruner:
     def _repair(self, failure: Mismatch) -> bool:
         """Freeze all that the module at fault handles, and so in every module of its class."""
         analysis, key = self.analysis, failure.key
-        if key and not analysis.modules[key]._modules:
-            key = (
-                analysis.caller(key)
-                if type(analysis.modules[key]).__module__.startswith("torch.")
-                else key
-            )
+        at_fault = analysis.modules[key]
+        if key and not at_fault._modules and type(at_fault).__module__.startswith("torch."):
+            key = analysis.caller(key)
         while True:
             kind = type(analysis.modules[key])
             alike = [x for x, module in analysis.modules.items() if type(module) is kind]
             keys = [key] if kind is nn.Sequential else alike
-            axes = [axis for each in keys for axis in analysis.visible(each)]
+            axes = [axis for name in keys for axis in analysis.visible(name)]
             reason = f"{kind.__name__} does not follow when they go: {failure.what}"
             if (froze := self.grouping.freeze(axes, reason)) or not key:
                 return froze
@@ -200,7 +203,7 @@ class Pruner:
             measure_norms(student, self._inputs)
 
     def unchecked(self, parts: Mapping[str, int]) -> nn.Module:
-        """A student that is only scored, and then dropped."""
+        """A student that skips the check, for one that is only scored."""
         student = self._plan(self._removal(lambda _: dict(parts))[0]).apply(self.original)
         self._recalibrate(student)
         return student

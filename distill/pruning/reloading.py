@@ -1,4 +1,4 @@
-"""Whether a Hugging Face student comes back the same from its config and its weights."""
+"""Check that a Hugging Face student comes back the same from its config and its weights."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ def _ties(model: nn.Module) -> list[str]:
 
 
 def _rebuilt(student: nn.Module) -> nn.Module | None:
-    """What `from_pretrained` would give, with the student's own memory for its weights."""
+    """What `from_pretrained` would give, sharing the student's weights."""
     rebuilt = huggingface.built_without_weights(student, huggingface.saved_config(student))
     weights = student.state_dict()
-    shapes = [{key: x.shape for key, x in own.items()} for own in (weights, rebuilt.state_dict())]
-    if shapes[0] != shapes[1] or _ties(rebuilt) != _ties(student):
+    shapes = {key: weight.shape for key, weight in rebuilt.state_dict().items()}
+    if shapes != {key: x.shape for key, x in weights.items()} or _ties(rebuilt) != _ties(student):
         return None
     rebuilt.load_state_dict(weights, assign=True)
     buffers = dict(student.named_buffers(remove_duplicate=False))
@@ -81,21 +81,21 @@ class ReloadCheck:
         try:
             rebuilt = _rebuilt(student)
             return rebuilt is not None and self._agree(student, runnable_copy(rebuilt))
-        except Exception:  # each config and each model refuses wrong sizes in its own way
+        except Exception:  # each config and each model refuses wrong sizes with another error
             return False
 
     def _agree(self, student: nn.Module, rebuilt: nn.Module) -> bool:
         for example in self.examples:
             arguments = _moved_like(student, example)
             expected, actual = (_trace(model, arguments) for model in (student, rebuilt))
-            if first_difference(expected, actual, _TOLERANCE, 0) is not None:
+            if first_difference(expected, actual, _TOLERANCE) is not None:
                 return False
         held, derived = (_settings(model, self.names_read) for model in (student, rebuilt))
         return all(held.get(key, value) == value for key, value in derived.items())
 
 
 def _moved_like(student: nn.Module, arguments: Arguments) -> Any:
-    """The student may have been moved or cast since it was cut."""
+    """The arguments on the student's device and in its dtype, which may have changed since."""
     weight = next(student.parameters())
     return copied_inputs(
         arguments, lambda x: x.to(weight if x.is_floating_point() else weight.device)

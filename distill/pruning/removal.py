@@ -14,7 +14,7 @@ from distill.pruning.indices import Kept
 
 
 def kept_of(analysis: Analysis, gone: NDArray[np.bool_], axes: Sequence[Axis]) -> Kept:
-    """`gone` tells of each root whether its channel goes."""
+    """The indices that these axes keep. `gone` tells of each root whether its channel goes."""
     channels, kept = analysis.facts.channels, {}
     for place, axis in enumerate(axes):
         if gone[channels.free(axis)].any():
@@ -23,6 +23,11 @@ def kept_of(analysis: Analysis, gone: NDArray[np.bool_], axes: Sequence[Axis]) -
 
 
 class Removal:
+    """The channels that go: in each cell, the `removed` with the lowest scores.
+
+    Later scores only break ties. `sizes` has the attributes that change.
+    """
+
     def __init__(
         self,
         analysis: Analysis,
@@ -31,12 +36,11 @@ class Removal:
         sizes: dict[str, int],
         scores: Sequence[NDArray[np.float64]],
     ) -> None:
-        """Each cell loses the `removed` with the lowest scores. Later scores only break ties."""
         self.analysis, self.grouping, self.removed, self.sizes = analysis, grouping, removed, sizes
         self._gone = np.zeros(analysis.facts.channels.count, bool)
         for members, count in zip(grouping.cells.members, removed, strict=True):
             if count:
-                order = np.lexsort([-members, *(each[members] for each in scores[::-1])])
+                order = np.lexsort([-members, *(score[members] for score in scores[::-1])])
                 self._gone[members[order[:count]]] = True
 
     def kept(self, axes: Sequence[Axis]) -> Kept:
@@ -49,11 +53,12 @@ class Removal:
         return self.grouping.cells.width(axis).after(self.removed)
 
     def number(self, formula: Any) -> int:
+        """The value in the student of a size that the model's Python computes."""
         equations = self.grouping.equations
         return int(equations.value(equations.in_widths(formula), self.removed, self.sizes))
 
     def tensors(self) -> dict[str, Kept]:
-        """By name, for each of the model's tensors that shrinks."""
+        """The kept indices of each of the model's tensors that shrinks, by its name."""
         stored = self.analysis.facts.stored
-        found = {x: self.kept(stored.get(id(t), ())) for x, t in self.analysis.tensors.items()}
-        return {name: kept for name, kept in found.items() if kept}
+        cuts = {x: self.kept(stored.get(id(t), ())) for x, t in self.analysis.tensors.items()}
+        return {name: kept for name, kept in cuts.items() if kept}

@@ -1,4 +1,4 @@
-"""Record the runs of a model that pruning follows: in both modes, and on the paths of chance."""
+"""Record the runs of a model that pruning follows: in both modes, and on random paths."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -44,7 +44,7 @@ _MOST_SEEDS = 8
 
 @contextmanager
 def probing(model: nn.Module, training: bool) -> Iterator[None]:
-    """Without gradients. BatchNorm and spectral norm keep to the statistics that they hold."""
+    """Run in this mode without gradients. BatchNorm and spectral norm keep their statistics."""
     with in_mode(model, training), torch.no_grad(), ExitStack() as undo:
         for module in model.modules() if training else ():
             if isinstance(module, BATCH_NORMS) or has_power_iteration(module):
@@ -125,7 +125,7 @@ def written_by(runs: Sequence[RecordedRun], tensors: Mapping[str, Tensor]) -> se
 
 
 class RunRecorder:
-    """Records a model's copy, whose own generators it seeds."""
+    """Records the runs of a model's copy, and seeds the generators that it holds."""
 
     def __init__(self, model: nn.Module, sizes: SizeTracer) -> None:
         self._model, self._sizes = model, sizes
@@ -139,7 +139,7 @@ class RunRecorder:
         first = len(self.runs)
         self._add_paths(example, training=False, expected=set())
         evaluation = self.runs[first]
-        # PyTorch's own layers have the same channels in both modes.
+        # PyTorch's layers have the same channels in both modes.
         switches = any(type(x).train is not nn.Module.train for x in self._model.modules())
         if switches or "training" in evaluation.program.names_read:
             # A detector wants targets to train. Its layers for that then count as not run.
@@ -172,7 +172,7 @@ class RunRecorder:
         return states[0] != states[-1]
 
     def _add_paths(self, example: Arguments, training: bool, expected: set[str]) -> None:
-        """Record one mode: once, or where chance steers it, with several seeds.
+        """Record one mode: once, or with several seeds where random draws steer it.
 
         The seeds stop once each `expected` module has run, and some module has been skipped.
         """

@@ -9,7 +9,7 @@ from distill.pruning import huggingface
 
 
 def _redraw(name: str, weight: Tensor) -> None:
-    """For a parameter that its module cannot reset: keep its scale, and nothing else."""
+    """Draw a parameter anew at its old scale, where its module cannot reset it."""
     if "bias" in name.rpartition(".")[2] and weight.ndim < 2:
         weight.zero_()
     elif weight.ndim < 2:

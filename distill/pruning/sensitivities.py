@@ -1,4 +1,4 @@
-"""What pruning each group alone costs in the user's own score, and the ratios that follow."""
+"""Measure what pruning each group alone costs in a score, and derive ratios from that."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,7 +50,7 @@ class _Segment(NamedTuple):
 
 
 def _segments(name: str, harms: Mapping[float, float], saving: float) -> Iterator[_Segment]:
-    """Along the curve's lower convex hull, so that each costs more than the one before."""
+    """The pieces of the curve's lower convex hull, each steeper than the one before."""
     start = 0.0
     while later := [ratio for ratio in harms if ratio > start]:
         slope, end = min(((harms[x] - harms[start]) / (x - start), x) for x in later)
@@ -59,7 +59,7 @@ def _segments(name: str, harms: Mapping[float, float], saving: float) -> Iterato
 
 
 class Sensitivity:
-    """Print it for a table."""
+    """A model's scores with each group alone pruned. Print it for a table."""
 
     def __init__(self, pruner: Pruner, baseline: float, scores: Curves, sign: int) -> None:
         # The score of the whole model, and for each group that of each ratio.
@@ -68,20 +68,18 @@ class Sensitivity:
 
     def _harms(self) -> Curves:
         """How much worse the score is: never less at a larger ratio. NaN is worst of all."""
-        found = {
-            name: {ratio: self._sign * (self.baseline - own[ratio]) for ratio in sorted(own)}
-            for name, own in self.scores.items()
+        harms = {
+            name: {ratio: self._sign * (self.baseline - curve[ratio]) for ratio in sorted(curve)}
+            for name, curve in self.scores.items()
         }
-        worst = max(
-            (x for own in found.values() for x in own.values() if 0 < x < math.inf), default=1
-        )
-        for own in found.values():
-            known = (x if math.isfinite(x) else 10 * worst for x in own.values())
-            rising = list(accumulate(known, max, initial=0.0))
-            own.update(
-                {r: x + _EVENNESS * worst * r**2 for r, x in zip([0.0, *own], rising, strict=True)}
-            )
-        return found
+        every = (harm for curve in harms.values() for harm in curve.values())
+        worst = max((harm for harm in every if 0 < harm < math.inf), default=1)
+        for curve in harms.values():
+            finite = (harm if math.isfinite(harm) else 10 * worst for harm in curve.values())
+            rising = list(accumulate(finite, max, initial=0.0))
+            for ratio, harm in zip([0.0, *curve], rising, strict=True):
+                curve[ratio] = harm + _EVENNESS * worst * ratio**2
+        return harms
 
     def _amounts(self, budget: Budget) -> Amounts:
         if not budget.limits:
@@ -107,7 +105,7 @@ class Sensitivity:
     def ratios(
         self, flops: float | None = None, parameters: float | None = None
     ) -> dict[str, float]:
-        """For `prune`: the ratios that meet this budget with the least harm, if harms add up."""
+        """The ratios for `prune` that meet this budget with the least harm, if harms add up."""
         groups = self._pruner.grouping.groups
         parts = self._amounts(Budget(flops, parameters))(groups)
         return {group.name: parts.get(group.name, 0) / group.parts for group in groups}
@@ -119,21 +117,22 @@ class Sensitivity:
     def __repr__(self) -> str:
         count = max(map(len, self.scores.values()), default=0)
         rows = [["group", *["removed", "score"] * count]]
-        for name, own in self.scores.items():
-            cells = [text for x in sorted(own) for text in (f"{x:.0%}", f"{own[x]:.4g}")]
+        for name, curve in self.scores.items():
+            cells = [text for x in sorted(curve) for text in (f"{x:.0%}", f"{curve[x]:.4g}")]
             rows.append([name, *cells, *[""] * (2 * count - len(cells))])
         lines = table(rows, range(1, 2 * count + 1))
         return "\n".join([f"The whole model scores {self.baseline:.4g}.", *lines])
 
     def plot(self, path: str | Path | None = None) -> "Figure":
-        """A row for each group, with a dot for each ratio. Saved to `path`, if that is given."""
+        """Draw a row for each group, with a dot for each ratio, and save it to any `path`."""
         from distill.figures import Figure  # it takes a second to load
 
         figure = Figure(8, 1.4 + 0.2 * len(self.scores))
         axes = figure.subplots()
-        dots = [(x, row, r) for row, own in enumerate(self.scores.values()) for r, x in own.items()]
-        for row, own in enumerate(self.scores.values()):
-            line = [self.baseline, *(own[ratio] for ratio in sorted(own))]
+        dots = []
+        for row, curve in enumerate(self.scores.values()):
+            dots += [(score, row, ratio) for ratio, score in curve.items()]
+            line = [self.baseline, *(curve[ratio] for ratio in sorted(curve))]
             axes.plot(line, [row] * len(line), color="0.8", zorder=1)
         scores, rows, ratios = zip(*dots, strict=True)
         drawn = axes.scatter(scores, rows, c=ratios, vmin=0, vmax=1, cmap="viridis_r", zorder=2)
@@ -164,7 +163,7 @@ def _contents(tensors: Sequence[Tensor]) -> bytes:
 
 
 def _fingerprints(pruner: Pruner) -> dict[str, str]:
-    """Of the weights, groups and settings; and of the batches, which rank the channels."""
+    """Hashes of the weights, groups and settings; and of the batches, which rank the channels."""
     model, method = pruner.model, pruner.method
     weights = [x.to_dense() for x in (*model.parameters(), *model.buffers())]
     groups = [(group.name, group.parts) for group in pruner.grouping.groups]
@@ -247,6 +246,7 @@ def _scored(evaluate: Callable[[Any], Any], model: nn.Module) -> float:
 def _trials(
     pruner: Pruner, ratios: Sequence[float], keys: Sequence[str]
 ) -> list[tuple[Group, int]]:
+    """Each group that the keys mean, with each number of parts that the ratios take from it."""
     everything = pruner.grouping.groups
     amounts.check_keys(everything, dict.fromkeys(keys, ratios[0]))
     names = amounts.by_key(everything, dict.fromkeys(keys, ratios[0]))
@@ -257,7 +257,7 @@ def _trials(
         for group in pruner.grouping.groups
         if group.name in names
         for lost in sorted(
-            {amounts.parts_for(group, x, pruner.method.multiple) for x in ratios} - {0}
+            {amounts.parts_for(group, ratio, pruner.method.multiple) for ratio in ratios} - {0}
         )
     ]
 
@@ -271,6 +271,7 @@ def measure(
     file: Path | None,
     progress: bool,
 ) -> Sensitivity:
+    """`sensitivity`, with a pruner that is already made."""
     trials = _trials(pruner, ratios, keys)
     baseline = _scored(evaluate, pruner.unchecked({}))
     if not math.isfinite(baseline):
@@ -300,7 +301,7 @@ def sensitivity(
     """Score the model with each group alone pruned by each ratio. `model` stays as it is.
 
     Args:
-        evaluate: Gives a number for a model, which comes in eval mode and is its own to change.
+        evaluate: Gives a number for a model, which comes in eval mode and may be changed.
         groups: Which to try, named as the keys of `prune`'s ratios are.
         lower_is_better: For a loss or a perplexity.
         file: Keeps each score as it comes. With the same file, a stopped analysis goes on.
@@ -308,11 +309,11 @@ def sensitivity(
     """
     if not callable(evaluate):
         raise InputError("evaluate is a function that takes a model and returns its score.")
-    given = ratios if isinstance(ratios, Sequence) else ()
-    if not sum(amounts.check_ratio(ratio, "A ratio") for ratio in given):
+    listed = ratios if isinstance(ratios, Sequence) else ()
+    if not sum(amounts.check_ratio(ratio, "A ratio") for ratio in listed):
         raise InputError(f"ratios is a list of shares above 0, such as {list(RATIOS)}.")
     with torch.inference_mode(False):
         pruner = Pruner(model, example_inputs, Method.of(method | {"progress": progress}))
         keys = [groups] if isinstance(groups, str) else list(groups)
         path = None if file is None else Path(file).expanduser()
-        return measure(pruner, evaluate, ratios, keys, lower_is_better, path, progress)
+        return measure(pruner, evaluate, ratios, keys, lower_is_better, path, progress=progress)

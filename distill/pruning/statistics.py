@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from distill.arguments import Arguments
 from distill.graph import before_call, in_mode, preserved_random_state
@@ -15,13 +14,18 @@ from distill.pruning.runs import BATCH_NORMS
 
 
 def measure_norms(model: nn.Module, batches: Iterable[Arguments]) -> None:
-    """All else runs in eval mode. A norm that no batch reaches keeps what it has."""
+    """Set each BatchNorm's statistics to the batches' mean, with all else in eval mode.
+
+    A norm that no batch reaches keeps what it has.
+    """
     seen: dict[nn.Module, int] = {}
 
-    def weigh(norm: Any, data: Any) -> None:
+    def weigh(norm: nn.modules.batchnorm._BatchNorm, data: Tensor) -> None:
         count = data.numel() // norm.num_features
-        seen[norm] = seen.get(norm, 0) + count * (count > 1)
-        norm.training, norm.momentum = count > 1, count / max(seen[norm], 1)
+        norm.training = count > 1  # one number has no variance
+        if norm.training:
+            seen[norm] = seen.get(norm, 0) + count
+            norm.momentum = count / seen[norm]
 
     norms = [module for module in model.modules() if isinstance(module, BATCH_NORMS)]
     with ExitStack() as stack, preserved_random_state():

@@ -1,8 +1,7 @@
-"""The attributes in which PyTorch's own layers repeat the shapes of their weights."""
+"""The attributes in which PyTorch's layers repeat the shapes of their weights."""
 
 from collections.abc import Iterator, Mapping
 from operator import mul
-from typing import Any
 
 from torch import nn
 
@@ -12,7 +11,7 @@ from distill.pruning.tracking import Equation, KeptCount
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 # Attribute -> the tensors that may have its size, and on which axis.
-_SIZES: dict[Any, dict[str, tuple[str, int]]] = {
+_SIZES: dict[type | tuple[type, ...], dict[str, tuple[str, int]]] = {
     nn.Linear: {"out_features": ("weight", 0), "in_features": ("weight", 1)},
     nn.modules.batchnorm._NormBase: {"num_features": ("weight running_mean", 0)},
     nn.GroupNorm: {"num_channels": ("weight", 0)},
@@ -29,6 +28,7 @@ _SIZES: dict[Any, dict[str, tuple[str, int]]] = {
 def equations(
     model: nn.Module, stored: Mapping[int, list[Axis]], sizes: Mapping[str, int]
 ) -> Iterator[Equation]:
+    """An equation between each such attribute and the axis that it is the size of."""
     for name, module in model.named_modules():
         prefix, trouble = f"{name}." if name else "", f"a size of '{name}' cannot follow them"
         tensors = module._parameters | module._buffers
@@ -40,8 +40,8 @@ def equations(
             )
             for attribute, width in zip(names, widths, strict=True):
                 yield Equation(Attribute(prefix + attribute), width, trouble)
-        own = next((table for kind, table in _SIZES.items() if isinstance(module, kind)), {})
-        for attribute, (holders, place) in own.items():
+        attributes = next((table for kind, table in _SIZES.items() if isinstance(module, kind)), {})
+        for attribute, (holders, place) in attributes.items():
             for axes in (stored.get(id(tensors.get(holder)), []) for holder in holders.split()):
                 if len(axes) > place and len(axes[place]) == sizes.get(prefix + attribute):
                     yield Equation(Attribute(prefix + attribute), KeptCount(axes[place]), trouble)

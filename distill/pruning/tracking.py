@@ -13,12 +13,12 @@ from distill.pruning.channels import Axis, ChannelRole, Channels, fixed
 
 
 class NoRule(Exception):
-    """This use of an op is one that its rule does not cover."""
+    """Raised by a rule for a use of its op that it does not cover."""
 
 
 @dataclass(frozen=True, eq=False)
 class KeptCount:
-    """In a formula: how many of an axis's indices are kept."""
+    """A formula's leaf for how many of an axis's indices are kept."""
 
     axis: Axis
 
@@ -32,7 +32,7 @@ class Equation(NamedTuple):
 
 
 class LayerAxes(NamedTuple):
-    """A use of a weight: the axis that it makes, and the one that it sums over."""
+    """The axis that a layer's weight makes, and the one that it sums over."""
 
     name: str
     made: Axis
@@ -42,9 +42,11 @@ class LayerAxes(NamedTuple):
 
 @dataclass
 class ChannelFacts:
+    """All that the rules learn about one model's channels."""
+
     channels: Channels = field(default_factory=Channels)
     axes: dict[Value, list[Axis]] = field(default_factory=dict)
-    # The axes of each of the model's own tensors, by the tensor's id.
+    # The axes of each of the model's tensors, by the tensor's id.
     stored: dict[int, list[Axis]] = field(default_factory=dict)
     equations: list[Equation] = field(default_factory=list)
     # Pieces of one axis that must stay equally wide.
@@ -70,32 +72,33 @@ def _sizes_in(arguments: Any) -> Iterable[Size]:
 
 
 class Tracker:
-    """Follows the ops of one program. A rule is given this, standing at its op."""
+    """Follows channels through the ops of one program. Each rule gets it, set to the rule's op."""
 
     op: Op
 
-    def __init__(self, facts: ChannelFacts, own: dict[int, str], used: set[Value]) -> None:
-        """`own` names the model's tensors by their ids."""
+    def __init__(self, facts: ChannelFacts, tensor_names: dict[int, str], used: set[Value]) -> None:
+        """`tensor_names` names the model's tensors by their ids."""
         self.facts, self.channels, self.used = facts, facts.channels, used
         # The values that `zeros` made.
         self.zeros: set[Value] = set()
-        self._own = own
+        self._tensor_names = tensor_names
         self._followed: set[int] = set()
 
-    def axes(self, value: Any) -> list[Axis]:
+    def axes(self, value: object) -> list[Axis]:
+        """A value's axes. A model's tensor gets new atoms, and any other unknown is frozen."""
         if not isinstance(value, Value):
             raise NoRule
-        found = self.facts
-        if value not in found.axes:
-            if id(value.stored) in self._own:
-                if id(value.stored) not in found.stored:
-                    found.stored[id(value.stored)] = list(map(self.channels.fresh, value.shape))
-                found.axes[value] = found.stored[id(value.stored)]
+        facts = self.facts
+        if value not in facts.axes:
+            if id(value.stored) in self._tensor_names:
+                if id(value.stored) not in facts.stored:
+                    facts.stored[id(value.stored)] = list(map(self.channels.fresh, value.shape))
+                facts.axes[value] = facts.stored[id(value.stored)]
             else:
-                found.axes[value] = list(map(fixed, value.shape))
+                facts.axes[value] = list(map(fixed, value.shape))
             if value.stored is not None:
-                found.constant.add(value)
-        return list(found.axes[value])
+                facts.constant.add(value)
+        return list(facts.axes[value])
 
     def begin(self, op: Op) -> None:
         self.op = op
@@ -106,7 +109,7 @@ class Tracker:
             self.facts.constant.update(op.results)
 
     def end(self) -> None:
-        """A size that the rule did not account for is used as a number, and must not change."""
+        """Finish the op. A size that its rule did not bind is a plain number, and must stay."""
         for size in _sizes_in([self.op.args, self.op.kwargs]):
             if id(size) not in self._followed:
                 self.equate(size.formula, int(size), "uses their number as a value")
@@ -116,6 +119,7 @@ class Tracker:
         return f"{self.op.name} at {source_location(self.op.site)}"
 
     def argument(self, index: int, *names: str, default: Any = None) -> Any:
+        """The op's argument at this position, or else under one of these names."""
         if index < len(self.op.args):
             return self.op.args[index]
         return next((self.op.kwargs[name] for name in names if name in self.op.kwargs), default)
@@ -137,10 +141,10 @@ class Tracker:
 
     def dim(self, index: int, *names: str, default: int | None = None, rank: int = 0) -> int:
         """An argument that names an axis of the input, counted from 0."""
-        given = self.argument(index, "dim", "axis", *names, default=default)
-        if not isinstance(given, int):
+        dim = self.argument(index, "dim", "axis", *names, default=default)
+        if not isinstance(dim, int):
             raise NoRule
-        return int(given) % max(rank or len(self.input.shape), 1)
+        return int(dim) % max(rank or len(self.input.shape), 1)
 
     def set_axes(self, axes: Sequence[Axis], value: Value | None = None) -> None:
         """Set a result's axes; by default, every result's."""
@@ -155,20 +159,21 @@ class Tracker:
         return self.channels.tie(*axes)
 
     def broadcast(self, *operands: Sequence[Axis]) -> list[Axis]:
+        """Tie the axes of operands that broadcast together. Returns the result's."""
         tied = []
         for place in range(-max(map(len, operands), default=0), 0):
-            own = [axes[place] for axes in operands if len(axes) >= -place]
-            tied.append(self.tie(*([axis for axis in own if len(axis) != 1] or own[:1])))
+            column = [axes[place] for axes in operands if len(axes) >= -place]
+            tied.append(self.tie(*([axis for axis in column if len(axis) != 1] or column[:1])))
         return tied
 
     def joined(self, axes: Sequence[Axis]) -> Axis:
-        """Axes one after the other."""
+        """The axes concatenated into one."""
         if not any(self.channels.free(axis).size for axis in axes):
             return fixed(sum(map(len, axes)))
         return axes[0] if len(axes) == 1 else np.concatenate(axes)
 
     def freeze(self, axes: Iterable[Axis], why: str = "") -> None:
-        """`why` follows the op's name and place. Without it, this is not worth reporting."""
+        """Freeze the axes. `why` follows the op's name and place; without it, none is reported."""
         for axis in axes:
             if self.channels.free(axis).size:
                 self.channels.freeze(axis, why and f"{self.place} {why}")
@@ -177,6 +182,7 @@ class Tracker:
         return list(map(fixed, sizes))
 
     def give_up(self) -> None:
+        """Freeze all that an op without a rule reads and makes."""
         reason = f"{self.place} has no rule"
         for value in self.op.reads:
             for axis in self.axes(value):
@@ -187,38 +193,42 @@ class Tracker:
     def equate(self, left: Any, right: Any, why: str) -> None:
         self.facts.equations.append(Equation(left, right, f"{self.place} {why}"))
 
-    def bind_size(self, given: Any, axis: Axis, sign: int = 1) -> None:
-        """The argument `given`, times `sign`, has to be the size of `axis`."""
-        if isinstance(given, Size):
-            self._followed.add(id(given))
-            formula = (given if sign > 0 else -given).formula  # type: ignore[attr-defined]
+    def bind_size(self, argument: object, axis: Axis, sign: int = 1) -> None:
+        """Require that the argument, times `sign`, stays the size of `axis`."""
+        if isinstance(argument, Size):
+            self._followed.add(id(argument))
+            formula = (argument if sign > 0 else -argument).formula  # type: ignore[attr-defined]
             self.equate(formula, KeptCount(axis), "has a size that cannot follow them")
-        elif sign < 0 or not isinstance(given, int) or given >= 0:
+        elif sign < 0 or not isinstance(argument, int) or argument >= 0:
             self.freeze([axis], "has their number written into the code")
 
-    def new_axis(self, given: Any, size: int) -> Axis:
-        """A new axis, of the size that the argument `given` asks for."""
+    def new_axis(self, argument: object, size: int) -> Axis:
+        """A new axis, whose size the argument sets."""
         axis = self.channels.fresh(size)
-        self.bind_size(given, axis)
+        self.bind_size(argument, axis)
         return axis
 
     def balance(self, pieces: Sequence[Axis]) -> None:
+        """Require that the pieces stay equally wide."""
         self.facts.balanced.append(pieces)
         for piece in pieces[1:]:
             self.equate(KeptCount(pieces[0]), KeptCount(piece), "needs pieces of equal width")
 
     def sums_over(self, value: Value, axis: int) -> None:
+        """Note that the op sums over this axis of an operand, so that the check masks it there."""
         self.facts.masked.setdefault(self.op, []).append((value, axis))
         self.channels.mark(self.axes(value)[axis], ChannelRole.READ)
 
     def mark_narrowed(self) -> None:
+        """Note that the op depends on the number of channels, so that the check cuts its inputs."""
         self.facts.narrowed.add(self.op)
 
     def add_cost(self, *axes: Axis) -> None:
+        """Count a multiply-add for each element of these axes."""
         self.facts.costs.setdefault(self.op, []).append(axes)
 
     def name_of(self, weight: Value) -> str:
-        return self._own.get(id(weight.stored), self.op.scope)
+        return self._tensor_names.get(id(weight.stored), self.op.scope)
 
     def add_layer(self, weight: Value, made: Axis, taken: Axis | None, dense: bool = False) -> None:
         name = self.name_of(weight).removesuffix(".weight")

@@ -22,10 +22,14 @@ _LONGEST_LINE = 48
 
 
 def _quoted(*lines: str) -> str:
-    """As one label of the DOT language, in which every character stands for itself."""
-    own = (x if len(x) <= _LONGEST_LINE else "…" + x[1 - _LONGEST_LINE :] for x in lines if x)
-    plain = ("".join(c if c.isprintable() else " " for c in line) for line in own)
+    """The lines as one label of the DOT language, in which every character stands for itself."""
+    shortened = (x if len(x) <= _LONGEST_LINE else "…" + x[1 - _LONGEST_LINE :] for x in lines if x)
+    plain = ("".join(c if c.isprintable() else " " for c in line) for line in shortened)
     return '"' + "\\n".join(escape(x).replace("\\", "\\\\") for x in plain) + '"'
+
+
+def _kind(node: TreeNode) -> str:
+    return show.block_note(node) if node.block else node.kind
 
 
 def _shape(node: TreeNode) -> str:
@@ -44,19 +48,16 @@ class _ModelBoxes:
         self._ids = {node: f"m{number}_{index}" for index, node in enumerate(self.root.walk())}
         self._boxes: dict[ModuleCall, str] = {}
         for node in (x for x in self.root.walk() if not x.children and x is not self.root):
-            inner = (each for part in node.folded or [node] for each in part.walk())
-            self._boxes |= {call: self._ids[node] for each in inner for call in each.calls}
+            inner = (leaf for part in node.folded or [node] for leaf in part.walk())
+            self._boxes |= {call: self._ids[node] for leaf in inner for call in leaf.calls}
         self.first, self.last = f"m{number}_in", f"m{number}_out"
         self._makers: dict[Value, set[str]] = {}
         self.edges = self._flow()
 
     def _flow(self) -> list[tuple[str, str]]:
-        """Ops that have no box pass on what they are given."""
-        program, makers, edges = (
-            self.member.model.names.program,
-            self._makers,
-            dict[tuple[str, str], None](),
-        )
+        """The edges between boxes. An op that has no box passes its sources on."""
+        program, makers = self.member.model.names.program, self._makers
+        edges: dict[tuple[str, str], None] = {}
         makers |= {value: {self.first} for value in program.body.inputs}
         running: list[str | None] = [None]
         steps = list(program.body.walk())
@@ -67,13 +68,11 @@ class _ModelBoxes:
                 elif box := running.pop():
                     self._arrive(box, values_in(step.call.output), edges)
             elif isinstance(step, Op):
-                own = (
-                    self._boxes.get(following.call)
-                    if isinstance(following, Mark) and not following.call.module
-                    else None
-                )
+                op_box = None
+                if isinstance(following, Mark) and not following.call.module:
+                    op_box = self._boxes.get(following.call)
                 sources = set[str]().union(*(makers.get(value, ()) for value in step.reads))
-                if box := running[-1] or own:
+                if box := running[-1] or op_box:
                     edges |= {(source, box): None for source in sorted(sources - {box})}
                 makers |= dict.fromkeys(step.results, {box} if box else sources)
         self._arrive(self.last, values_in(program.calls[-1].output), edges)
@@ -88,7 +87,7 @@ class _ModelBoxes:
                 self._makers[value] = {box}
 
     def box_of(self, name: str) -> str:
-        """Where a variable comes from."""
+        """The box that a variable comes from."""
         is_output = show.keys_of(self.member, [name]) == {OUTPUT}
         variable = None if is_output else self.member.variable(name)
         call = None if variable is None else variable.call
@@ -99,19 +98,19 @@ class _ModelBoxes:
 
     def _lines(self, node: TreeNode) -> Iterator[str]:
         for child in node.children:
-            name, own = self._ids[child], child.name.removeprefix(f"{node.name}.")
-            own = child.name if own[:1].isdigit() else own
+            name, short_name = self._ids[child], child.name.removeprefix(f"{node.name}.")
+            short_name = child.name if short_name[:1].isdigit() else short_name
             if child.children:
-                title = f"{own}: {show.block_note(child) if child.block else child.kind}"
+                title = f"{short_name}: {_kind(child)}"
                 style = "dashed,rounded" if child.block else "rounded"
                 yield f"subgraph cluster_{name} {{ label={_quoted(title)}"
                 yield f'style="{style}" color="#9ca3af" fontsize=10 labeljust=l'
                 yield from self._lines(child)
                 yield "}"
             else:
-                kind = show.block_note(child) if child.block else child.kind * (child.kind != "op")
-                label = _quoted(own, "  ".join(filter(None, (kind, _shape(child)))))
-                yield f"{name} [label={label}{' peripheries=2' * bool(child.folded)}]"
+                kind = "" if child.kind == "op" else _kind(child)
+                label = _quoted(short_name, "  ".join(filter(None, (kind, _shape(child)))))
+                yield f"{name} [label={label}{' peripheries=2' if child.folded else ''}]"
 
     def lines(self) -> Iterator[str]:
         model = self.member.model
@@ -131,28 +130,28 @@ class _ModelBoxes:
     def table(self, node: TreeNode | None = None) -> str:
         parts = []
         for child in (node or self.root).children:
-            kind = show.block_note(child) if child.block else child.kind
             name = escape(self.member.prefix + child.name)
-            row = f"<code>{name}</code> {escape(kind)} {_shape(child)}"
+            row = f"<code>{name}</code> {escape(_kind(child))} {_shape(child)}"
             inner = f"<details open><summary>{row}</summary>{self.table(child)}</details>"
             parts.append(inner if child.children else f"<div>{row}</div>")
         return f'<div style="margin-left:1.2em">{"".join(parts)}</div>'
 
 
 class Diagram:
-    """It shows by itself in a notebook."""
+    """A picture of the merged models and their losses. It shows by itself in a notebook."""
 
     def __init__(self, members: Members, terms: Sequence[Term], boxes: int) -> None:
         if type(boxes) is not int or boxes < 2:
             raise InputError(f"boxes is a whole number from 2, not {boxes!r}.")
         names, self._members, self._terms = show.tapped(members, terms), members, terms
         self._sides = {
-            x: _ModelBoxes(x, names[x], number, boxes) for number, x in enumerate(members)
+            member: _ModelBoxes(member, names[member], number, boxes)
+            for number, member in enumerate(members)
         }
 
     @property
     def dot(self) -> str:
-        """In Graphviz's language."""
+        """The diagram in Graphviz's language."""
         lines = [
             "digraph merged { fontname=Helvetica fontsize=12 nodesep=0.3 ranksep=0.25 newrank=true",
             "node [fontname=Helvetica fontsize=10 shape=box height=0.3]",
@@ -162,11 +161,10 @@ class Diagram:
         ]
         for index, term in enumerate(self._terms):
             loss = getattr(term.loss, "__name__", type(term.loss).__name__)
-            label = _quoted(term.name, loss * (loss != term.name))
+            label = _quoted(term.name, "" if loss == term.name else loss)
             lines.append(f'loss{index} [label={label} color="{_LOSS}" fillcolor="#fffbeb"]')
-            names = (
-                x for link in term.all_links() for x in (*link.ends.student, *link.ends.teacher)
-            )
+            all_ends = (link.ends for link in term.all_links())
+            names = (name for ends in all_ends for name in (*ends.student, *ends.teacher))
             for member, name in dict.fromkeys(map(self._members.find, names)):
                 box = self._sides[member].box_of(name)
                 lines.append(f'{box} -> loss{index} [color="{_LOSS}" style=dashed]')
@@ -204,7 +202,7 @@ class Diagram:
             return self.table()
 
     def save(self, path: str | Path) -> None:
-        """As .svg, .dot, or .html, which falls back on the table."""
+        """Write it as .svg, .dot, or .html, which falls back on the table."""
         makers = {
             ".svg": lambda: self.svg,
             ".dot": lambda: self.dot,

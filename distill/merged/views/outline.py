@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import count
 
 from distill import blocks
-from distill.graph import Block, ModuleCall, Variable, described, sized, values_in
+from distill.graph import OUTPUT, Block, ModuleCall, Variable, described, sized, values_in
 from distill.merged.members import Member
 
 # A run of repeats may have this many members in each.
@@ -15,7 +15,9 @@ _LONGEST_PERIOD = 4
 
 @dataclass(eq=False)
 class TreeNode:
-    # The model's own name for it.
+    """A module, an op, a loop or a branch of a model; or a fold of several."""
+
+    # Its name in the model, without the merged prefix.
     name: str
     # A module's class, "op", "loop" or "branch".
     kind: str
@@ -26,7 +28,6 @@ class TreeNode:
     variables: list[Variable] = field(default_factory=list)
     # The nodes that it stands for, if it is a fold; and whether those are alike.
     folded: list["TreeNode"] = field(default_factory=list)
-    note: str = ""
 
     def walk(self) -> Iterator["TreeNode"]:
         yield self
@@ -49,24 +50,25 @@ class TreeNode:
 
     @property
     def trips(self) -> int:
-        inner = (x.trips if x.block else 1 for x in self.children)
-        own = [
-            len(x.calls) if not x.calls[0].fused else x.variables[0].shape[1]
-            for x in self.children
-            if x.calls and (x.variables or not x.calls[0].fused)
+        inner = (child.trips if child.block else 1 for child in self.children)
+        counts = [
+            len(child.calls) if not child.calls[0].fused else child.variables[0].shape[1]
+            for child in self.children
+            if child.calls and (child.variables or not child.calls[0].fused)
         ]
-        return max(own, default=max(inner, default=0))
+        return max(counts, default=max(inner, default=0))
 
     def gives(self, prefix: str) -> str:
-        """Its variables, by name where that is not its own."""
+        """Its variables' shapes and dtypes, with each name that differs from the node's."""
         # Deeply nested parts, such as those of a cache, are only counted.
         shallow = [x for x in self.variables if x.name.count("[") < 4] or self.variables[:1]
-        named = [
-            (x.name != self.name) * f"{prefix}{x.name} " + sized(x.shape, x.dtype)
-            for x in shallow[:4]
-        ]
-        more = [f"{len(self.variables) - len(named)} more"] * (len(self.variables) > len(named))
-        return ", ".join([*named, *more]) or described(self.calls[0].output)
+        texts = []
+        for variable in shallow[:4]:
+            label = "" if variable.name == self.name else f"{prefix}{variable.name} "
+            texts.append(label + sized(variable.shape, variable.dtype))
+        if more := len(self.variables) - len(texts):
+            texts.append(f"{more} more")
+        return ", ".join(texts) or described(self.calls[0].output)
 
 
 def _within(block: Block | None, outer: Block | None) -> list[Block]:
@@ -81,14 +83,14 @@ def _within(block: Block | None, outer: Block | None) -> list[Block]:
 
 
 def tree_of(member: Member) -> TreeNode:
-    """Each loop once."""
+    """A model's recorded calls as a tree, in which each loop's body stands once."""
     names, calls = member.model.names, member.model.names.program.calls
     variables: dict[ModuleCall, list[Variable]] = {}
     for variable in names.variables().values():
         if variable.call is not None and variable.kind != "input":
             variables.setdefault(variable.call, []).append(variable)
     root = TreeNode(
-        "output",
+        OUTPUT,
         type(member.model.module).__name__,
         [calls[-1]],
         variables=variables.get(calls[-1], []),
@@ -109,9 +111,9 @@ def tree_of(member: Member) -> TreeNode:
             parent.children.append(places[place])
         nodes[call] = node = places[place]
         node.calls.append(call)
-        if not node.variables and (own := variables.get(call)):
-            node.variables, numbered = own, own[0].name.removeprefix(call.key).partition("[")[0]
-            node.name = call.key + numbered
+        if not node.variables and call in variables:
+            node.variables = variables[call]
+            node.name = call.key + node.variables[0].name.removeprefix(call.key).partition("[")[0]
     return root
 
 
@@ -130,7 +132,7 @@ def _repeats(nodes: list[TreeNode], start: int, pinned: Collection[TreeNode]) ->
 
 
 def _span(nodes: list[TreeNode]) -> str:
-    """Such as `layers.0 to 11`."""
+    """A name for a run of nodes, such as `layers.0 to 11`."""
     first, last = nodes[0].name, nodes[-1].name
     return f"{first} to {last.removeprefix(first.rpartition('.')[0] + '.')}"
 
@@ -140,9 +142,8 @@ def _folded(nodes: list[TreeNode], pinned: Collection[TreeNode], most: int) -> l
     while start < len(nodes):
         period, length = _repeats(nodes, start, pinned)
         run, start = nodes[start : start + length], start + length
-        kinds = ", ".join(
-            x.name.rpartition("/")[2] if x.kind == "op" else x.kind for x in run[:period]
-        )
+        labels = (x.name.rpartition("/")[2] if x.kind == "op" else x.kind for x in run[:period])
+        kinds = ", ".join(labels)
         kind = f"{length // period} x " + (kinds if period == 1 else f"({kinds})")
         shown.append(run[0] if length == 1 else TreeNode(_span(run), kind, folded=run))
     if len(shown) <= most:
@@ -162,6 +163,8 @@ def _folded(nodes: list[TreeNode], pinned: Collection[TreeNode], most: int) -> l
 
 @dataclass(frozen=True)
 class ViewOptions:
+    """How much of a tree to show."""
+
     # How many modules deep, and whether ops show.
     depth: float
     ops: bool
@@ -173,30 +176,31 @@ def viewed(
     node: TreeNode, view: ViewOptions, pinned: Collection[TreeNode], depth: int = 0
 ) -> TreeNode:
     """A copy with only what the view shows. The `pinned` nodes always show."""
-    depth += node.block is None
+    if node.block is None:
+        depth += 1
     children = [
-        x
-        for x in node.children
-        if x in pinned or (depth <= view.depth and (view.ops or x.kind != "op"))
+        child
+        for child in node.children
+        if child in pinned or (depth <= view.depth and (view.ops or child.kind != "op"))
     ]
     if depth > view.depth and children:  # with their neighbours, so that no gap goes unmarked
-        children = [x for x in node.children if x in pinned or x.kind != "op"]
+        children = [child for child in node.children if child in pinned or child.kind != "op"]
     children = children if view.most is None else _folded(children, pinned, view.most)
-    return replace(node, children=[viewed(x, view, pinned, depth) for x in children])
+    return replace(node, children=[viewed(child, view, pinned, depth) for child in children])
 
 
 def pinned_by(root: TreeNode, keys: Collection[str]) -> set[TreeNode]:
     """The nodes of these modules and ops, and those around them."""
-    found: set[TreeNode] = set()
+    pinned: set[TreeNode] = set()
 
     def visit(node: TreeNode) -> bool:
         inner = [visit(child) for child in node.children]
         if any(inner) or (node.calls and node.calls[0].key in keys):
-            found.add(node)
-        return node in found
+            pinned.add(node)
+        return node in pinned
 
     visit(root)
-    return found
+    return pinned
 
 
 def fitted(root: TreeNode, pinned: Collection[TreeNode], room: int) -> tuple[TreeNode, bool]:
@@ -207,13 +211,13 @@ def fitted(root: TreeNode, pinned: Collection[TreeNode], room: int) -> tuple[Tre
 
     if size(root) <= room:
         return root, True
-    best = viewed(root, ViewOptions(1, False, room), pinned)
+    best = viewed(root, ViewOptions(1, ops=False, most=room), pinned)
     for depth in count(2):
-        deeper = viewed(root, ViewOptions(depth, False, room), pinned)
+        deeper = viewed(root, ViewOptions(depth, ops=False, most=room), pinned)
         if size(deeper) > room:
             break
         if size(deeper) == size(best) and depth > 8:
-            with_ops = viewed(root, ViewOptions(depth, True, room), pinned)
+            with_ops = viewed(root, ViewOptions(depth, ops=True, most=room), pinned)
             return (with_ops if size(with_ops) <= room or not size(best) else best), False
         best = deeper
     return best, False

@@ -25,13 +25,14 @@ def _figure(width: float, height: float) -> "Figure":
 
 @dataclass(frozen=True)
 class Similarity:
-    """Linear CKA: `matrix[i, j]` is of `student[i]` and `teacher[j]`."""
+    """The linear CKA of two models' layers: `matrix[i, j]` is of `student[i]` and `teacher[j]`."""
 
     student: list[str]
     teacher: list[str]
     matrix: Tensor
 
     def plot(self, path: str | Path | None = None) -> "Figure":
+        """Draw the matrix as a heat map, and save it to any `path`."""
         figure = _figure(3.5 + 0.3 * len(self.teacher), 2.2 + 0.3 * len(self.student))
         axes = figure.subplots()
         figure.colorbar(axes.imshow(self.matrix.numpy(), vmin=0, vmax=1, cmap="magma"), label="CKA")
@@ -42,20 +43,20 @@ class Similarity:
         return figure.save(path)
 
 
-def energy(features: Any, variable: Variable) -> Tensor | None:
-    """`[samples, height, width]` from 0 to 1: where in a map or a sequence features are large."""
+def energy(features: object, variable: Variable) -> Tensor | None:
+    """Where a map's or a sequence's features are large, as `[samples, height, width]` in 0 to 1."""
     layout = variable.layout
     if not isinstance(features, Tensor) or layout.features is None or layout.axes[0] != "b":
         return None
-    found = features[:_SAMPLES_SHOWN].detach().float().square().mean(layout.features).cpu()
+    maps = features[:_SAMPLES_SHOWN].detach().float().square().mean(layout.features).cpu()
     extras = layout.before + layout.after
-    if layout.grid is not None and found.shape[1] == extras + layout.grid[0] * layout.grid[1]:
-        found = found[:, layout.before : found.shape[1] - layout.after].unflatten(1, layout.grid)
-    if found.ndim not in (2, 3):
+    if layout.grid is not None and maps.shape[1] == extras + layout.grid[0] * layout.grid[1]:
+        maps = maps[:, layout.before : maps.shape[1] - layout.after].unflatten(1, layout.grid)
+    if maps.ndim not in (2, 3):
         return None
-    found = found.reshape(len(found), -1, found.shape[-1])
-    low, high = found.amin((1, 2), True), found.amax((1, 2), True)
-    return ((found - low) / (high - low)).nan_to_num()
+    maps = maps.reshape(len(maps), -1, maps.shape[-1])
+    low, high = maps.amin((1, 2), keepdim=True), maps.amax((1, 2), keepdim=True)
+    return ((maps - low) / (high - low)).nan_to_num()
 
 
 def paired_maps(terms: Sequence[Term], variables: Mapping[str, Variable]) -> dict[str, list[str]]:
@@ -63,24 +64,24 @@ def paired_maps(terms: Sequence[Term], variables: Mapping[str, Variable]) -> dic
     ends = {term.name: term.all_links()[0].ends for term in terms}
     pairs = {name: [*x.student[:1], *x.teacher[:1]] for name, x in ends.items() if x.teacher}
     return {
-        title: own
-        for title, own in pairs.items()
-        if all(name in variables and len(variables[name].shape) > 2 for name in own)
+        title: names
+        for title, names in pairs.items()
+        if all(name in variables and len(variables[name].shape) > 2 for name in names)
     }
 
 
 def feature_maps(
     pairs: Mapping[str, list[str]], values: Mapping[str, Any], variables: Mapping[str, Variable]
 ) -> "Figure":
-    """A row for each term: the teacher's map of each sample, and beside it the student's."""
-    rows = {
-        x: [energy(values[name], variables[name]) for name in own[::-1]] for x, own in pairs.items()
-    }
-    drawn = {x: [each for each in own if each is not None] for x, own in rows.items()}
-    drawn = {title: own for title, own in drawn.items() if len(own) == 2}
+    """A figure with a row for each term: each sample's teacher map, then its student map."""
+    drawn = {}
+    for title, names in pairs.items():
+        energies = [energy(values[name], variables[name]) for name in names[::-1]]
+        if len(maps := [x for x in energies if x is not None]) == 2:
+            drawn[title] = maps
     if not drawn:
         raise InputError("No loss compares maps or sequences, so there is nothing to draw.")
-    count = 2 * min(len(own[0]) for own in drawn.values())
+    count = 2 * min(len(sides[0]) for sides in drawn.values())
     figure = _figure(0.6 + 1.1 * count, 0.4 + 1.1 * len(drawn))
     for row, (title, sides) in zip(
         figure.subplots(len(drawn), count, squeeze=False), drawn.items(), strict=True

@@ -21,12 +21,13 @@ EVERYTHING = "all"
 
 
 def tapped(members: Members, terms: Sequence[Term]) -> dict[Member, list[str]]:
-    """Each model's variables that the terms read, by its own names."""
+    """Each model's variables that the terms read, by their names in that model."""
     names = (name for term in terms for link in term.all_links() for name in link.ends.variables)
-    return {member: list(own.values()) for member, own in members.wanted(names).items()}
+    return {member: list(wanted.values()) for member, wanted in members.wanted(names).items()}
 
 
 def keys_of(member: Member, names: Collection[str]) -> set[str]:
+    """The keys of the modules and ops that make these variables."""
     return {tap.key for tap in member.model.resolve(list(names))[0]}
 
 
@@ -37,14 +38,20 @@ def heading(member: Member) -> str:
 
 
 def block_note(node: TreeNode) -> str:
+    """A loop's or a branch's kind, its place in the source, and any trips."""
     assert node.block is not None
-    trips = f", {node.trips} trip{'s' * (node.trips != 1)}" * (node.kind == "loop")
-    origin = f", {os.path.basename(node.block.origin)}" * bool(node.block.origin)
-    return f"{node.kind} block{origin}{trips}"
+    notes = [f"{node.kind} block"]
+    if node.block.origin:
+        notes.append(os.path.basename(node.block.origin))
+    if node.kind == "loop":
+        notes.append("1 trip" if node.trips == 1 else f"{node.trips} trips")
+    return ", ".join(notes)
 
 
 @dataclass
 class _Printer:
+    """Turns one model's tree into rows of a name, a kind and a description."""
+
     member: Member
     # The device that goes without saying; the modules and ops that no loss needs.
     usual: str
@@ -52,15 +59,15 @@ class _Printer:
     with_weights: bool
 
     def _weights(self, module: nn.Module | None, key: str) -> Iterator[tuple[str, str, str]]:
-        """Its own, and those of its parts that are never called themselves."""
+        """Rows for a module's tensors, and for those of its parts that are never called."""
         names = self.member.model.names
         pending = [] if module is None or not self.with_weights else [(key, module)]
-        for path, own in pending:
-            for kind, table in (("parameter", own._parameters), ("buffer", own._buffers)):
+        for path, part in pending:
+            for kind, table in (("parameter", part._parameters), ("buffer", part._buffers)):
                 for name, tensor in table.items():
                     if tensor is not None:
                         yield f"{path}.{name}".lstrip("."), kind, described(tensor, self.usual)
-            inner = ((f"{path}.{name}".lstrip("."), x) for name, x in own.named_children())
+            inner = ((f"{path}.{name}".lstrip("."), x) for name, x in part.named_children())
             pending += [(name, x) for name, x in inner if not names.has_run(names.keys.get(x, ""))]
 
     def rows(self, node: TreeNode, depth: int) -> Iterator[tuple[str, str, str]]:
@@ -69,13 +76,13 @@ class _Printer:
         if node.block is not None:
             yield name, "", f"({block_note(node)})"
         elif depth:
-            first, last = (node.folded or [node])[0], (node.folded or [node])[-1]
+            parts = node.folded or [node]
+            first, last = parts[0], parts[-1]
             takes = first.calls[0].takes if first.calls else ""
-            count = sum(each.parameters for each in node.folded or [node])
-            is_dropped = all(
-                x.calls and x.calls[0].key in self.dropped for x in node.folded or [node]
-            )
-            notes = f", {count:,} parameters" * bool(count) + ", dropped" * is_dropped
+            count = sum(part.parameters for part in parts)
+            notes = f", {count:,} parameters" if count else ""
+            if all(part.calls and part.calls[0].key in self.dropped for part in parts):
+                notes += ", dropped"
             gives = last.gives(prefix) if last.calls else ""
             takes = takes.replace(f" {self.usual}", "")
             yield name, node.kind, f"{takes} -> {gives}{notes}".lstrip()
@@ -98,9 +105,11 @@ def _dropped(member: Member, names: Sequence[str]) -> tuple[set[str], str]:
     for call in program.calls:  # inner ones come first
         if call.key in needed and call.parent is not None:
             needed.add(call.parent.key)
-    running = {op.scope for op in ops} | {x.parent.key for x in program.calls if x.parent}
+    running = {op.scope for op in ops} | {call.parent.key for call in program.calls if call.parent}
     dropped = {
-        x.key for x in program.calls if x.key in running or not (x.module or x.fused or x.derived)
+        call.key
+        for call in program.calls
+        if call.key in running or not (call.module or call.fused or call.derived)
     }
     return dropped - needed, f", {len(ops) - len(kept):,} of {len(ops):,} ops dropped"
 
@@ -113,7 +122,7 @@ def _member(
     if pattern is not None:
         root = _matching(root, member.prefix, pattern) or TreeNode("", "")
     if isinstance(depth, int):
-        root = outline.viewed(root, ViewOptions(depth, False), ())
+        root = outline.viewed(root, ViewOptions(depth, ops=False), ())
     elif not is_whole:
         root, is_whole = outline.fitted(root, outline.pinned_by(root, keys_of(member, names)), room)
     placements = [placement_of(weight) for weight in model.module.parameters()] or ["cpu"]
@@ -123,16 +132,17 @@ def _member(
     if not root.calls:
         return
     yield f"  takes {arguments_described(*model.example, usual)}"
-    rows = list(_Printer(member, usual, dropped, is_whole).rows(root, 0))
+    rows = list(_Printer(member, usual, dropped, with_weights=is_whole).rows(root, 0))
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
     for name, kind, text in rows:
         yield f"{name:<{widths[0]}}  {kind:<{widths[1]}}  {text}" if kind else f"{name} {text}"
     is_one = [variable.name for variable in root.variables] == [root.name]
-    yield f"  gives {f'{member.prefix}{root.name} ' * is_one}{root.gives(member.prefix)}"
+    label = f"{member.prefix}{root.name} " if is_one else ""
+    yield f"  gives {label}{root.gives(member.prefix)}"
 
 
 def _matching(node: TreeNode, prefix: str, pattern: str) -> TreeNode | None:
-    """What matches, with all inside it and the way to it."""
+    """The nodes that match, with all inside them and the way to them."""
     if matches(pattern, prefix + node.name) or matches(pattern, node.name):
         return node
     children = [x for child in node.children if (x := _matching(child, prefix, pattern))]
@@ -146,9 +156,10 @@ def _one_line(thing: object) -> str:
 def _link(link: Link, shared: bool) -> str:
     ends = link.ends
     others = " and ".join(filter(None, (", ".join(ends.teacher), ends.target)))
+    share = f"{link.share:.3g} x " if shared else ""
     adapters = (_one_line(adapter) for adapter in link.adapters if adapter is not None)
     parts = [
-        f"against {f'{link.share:.3g} x ' * shared}{others}" if others else "",
+        f"against {share}{others}" if others else "",
         *(f"adapter {text}" for text in adapters),
     ]
     return ", ".join(filter(None, parts))
@@ -160,7 +171,7 @@ def _term(term: Term, skipped: int) -> str:
     ends, kind = links[0].ends, "" if term.balance is None else "balanced "
     head = f"  {term.name}: {weight} x {kind}{_one_line(term.loss)} on {', '.join(ends.student)} "
     notes = [
-        head + " and ".join(_link(link, len(links) > 1) for link in links),
+        head + " and ".join(_link(link, shared=len(links) > 1) for link in links),
         f"mask {ends.mask}{ends.modifier}" if ends.mask else "",
         f"skipped {skipped} times" if skipped else "",
     ]
@@ -168,6 +179,7 @@ def _term(term: Term, skipped: int) -> str:
 
 
 def describe_losses(terms: Sequence[Term], skipped: Mapping[str, int]) -> str:
+    """The printout's lines for the terms."""
     lines = (_term(term, skipped.get(term.name, 0)) for term in terms)
     return "\n".join(["losses:" if terms else "losses: none yet", *lines])
 
@@ -175,7 +187,7 @@ def describe_losses(terms: Sequence[Term], skipped: Mapping[str, int]) -> str:
 def describe(
     members: Members, terms: Sequence[Term], depth: int | str | None, pattern: str | None
 ) -> str:
-    """The two models."""
+    """The printout's lines for the models."""
     if depth not in (None, EVERYTHING) and (type(depth) is not int or depth < 1):
         raise InputError(f"depth is a whole number from 1, or '{EVERYTHING}', not {depth!r}.")
     names, models = tapped(members, terms), (members.student, *members.teachers)

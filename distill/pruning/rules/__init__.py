@@ -1,4 +1,8 @@
-"""A rule for each kind of op: how the channels of its arguments become those of its results."""
+"""A rule for each kind of op: how the channels of its arguments become those of its results.
+
+A rule is a function of `t`, the `Tracker` at its op. It raises `NoRule` for a use that it does not
+cover, and all of that op's channels are then frozen.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -10,7 +14,7 @@ Rule = Callable[[Tracker], None]
 
 
 def _control(t: Tracker) -> None:
-    """`torch.cond`, `while_loop`, `scan` and `map`: all trips and branches share their channels."""
+    """The rule for `cond`, `while_loop`, `scan` and `map`: trips and branches share channels."""
     op, bodies = t.op, t.op.bodies
     groups = [[t.axes(x) for x in group] for group in op.args[op.args.index(bodies[-1]) + 1 :]]
     mapped = {"scan": 1, "map": 0}.get(op.name)
@@ -25,9 +29,10 @@ def _control(t: Tracker) -> None:
         t.facts.axes.update(zip(body.inputs, operands, strict=True))
         follow(t, body)
     t.begin(op)
+    returning = bodies[1:] if op.name == "while_loop" else bodies  # the first is its condition
     for index, result in enumerate(op.results):
-        ends = [t.axes((body.outputs or [])[index]) for body in bodies[op.name == "while_loop" :]]
-        axes = [t.tie(*each) for each in zip(*ends, *carried[index : index + 1], strict=True)]
+        ends = [t.axes((body.outputs or [])[index]) for body in returning]
+        axes = [t.tie(*column) for column in zip(*ends, *carried[index : index + 1], strict=True)]
         t.set_axes(t.fixed(result.shape[: len(result.shape) - len(axes)]) + axes, result)
 
 
@@ -63,6 +68,7 @@ def _follow(t: Tracker, op: Op) -> None:
 
 
 def follow(t: Tracker, body: Body) -> None:
+    """Apply each op's rule, in order."""
     for step in body.steps:
         if isinstance(step, Op) and not reads_a_size(step.target):
             _follow(t, step)

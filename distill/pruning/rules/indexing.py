@@ -1,7 +1,6 @@
-"""Ops that join tensors, or take them apart."""
+"""Rules for ops that join tensors, or take them apart."""
 
 from operator import floordiv, sub
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ def concatenate(t: Tracker) -> None:
     parts = [t.axes(x) for x in t.argument(0, "tensors") if len(x.shape) == rank]
     columns = [[axes[index] for axes in parts] for index in range(rank)]
     made = t.joined(columns[place])
-    t.set_axes([made if index == place else t.tie(*own) for index, own in enumerate(columns)])
+    t.set_axes([made if index == place else t.tie(*column) for index, column in enumerate(columns)])
 
 
 def stack(t: Tracker) -> None:
@@ -27,6 +26,7 @@ def stack(t: Tracker) -> None:
 
 
 def _pieces(t: Tracker) -> tuple[Axis, list[Axis]]:
+    """Set the axes of a split's results. Returns the axis that is cut, and its pieces."""
     axes, place = t.axes(t.input), t.dim(2, default=0)
     pieces, start = [], 0
     for result in t.op.results:
@@ -56,8 +56,8 @@ def split(t: Tracker) -> None:
     pieces = _pieces(t)[1]
     sizes = t.argument(1, "split_size", "split_size_or_sections", "split_sizes")
     if isinstance(sizes, tuple | list):
-        for given, piece in zip(sizes, pieces, strict=True):
-            t.bind_size(given, piece)
+        for size, piece in zip(sizes, pieces, strict=True):
+            t.bind_size(size, piece)
     else:
         t.bind_size(sizes, pieces[0])
         t.balance([piece for piece in pieces if len(piece) == len(pieces[0])])
@@ -65,7 +65,7 @@ def split(t: Tracker) -> None:
 
 
 def select(t: Tracker) -> None:
-    """`select` and `unbind`."""
+    """The rule for `select` and `unbind`."""
     axes = t.axes(t.input)
     t.freeze([axes.pop(t.dim(1, default=0))], "picks among them by number")
     t.set_axes(axes)
@@ -79,11 +79,12 @@ def _sliced(t: Tracker, axis: Axis, window: slice) -> Axis:
     if plain.step not in (None, 1):
         t.freeze([axis], "takes them with a stride")
         return axis[plain]
-    for given, number in zip(bounds, (plain.start, plain.stop), strict=True):
+    for bound, number in zip(bounds, (plain.start, plain.stop), strict=True):
+        last = len(axis) if isinstance(bound, Size) else len(axis) - 1
         if number is not None and number < 0:
-            t.bind_size(given, axis[number:], sign=-1)
-        elif number is not None and number < len(axis) + isinstance(given, Size):
-            t.bind_size(given, axis[:number])
+            t.bind_size(bound, axis[number:], sign=-1)
+        elif number is not None and number <= last:
+            t.bind_size(bound, axis[:number])
     return axis if plain.indices(len(axis)) == (0, len(axis), 1) else axis[plain]
 
 
@@ -95,7 +96,7 @@ def narrow(t: Tracker) -> None:
     t.set_axes(axes)
 
 
-def _consumed(item: Any) -> int:
+def _consumed(item: object) -> int:
     """How many axes one entry of an index stands for."""
     if isinstance(item, Value) and item.dtype is torch.bool:
         return len(item.shape)
@@ -146,7 +147,7 @@ def set_item(t: Tracker) -> None:
 
 
 def gather(t: Tracker) -> None:
-    """`gather`, `scatter` and the like, whose index has the axes of the tensors."""
+    """The rule for `gather`, `scatter` and the like, whose index has the axes of the tensors."""
     place, operands = t.dim(1), list(map(t.axes, t.op.reads))
     for axes in operands:
         if len(axes) == len(operands[0]):

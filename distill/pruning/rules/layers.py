@@ -1,4 +1,4 @@
-"""Convolutions, matrix products, embeddings and norms."""
+"""Rules for convolutions, matrix products, embeddings and norms."""
 
 import string
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ from distill.pruning.tracking import NoRule, Tracker
 _MANY_GROUPS = 4
 
 
-def _groups(t: Tracker, given: object) -> Axis:
-    if not isinstance(given, int):
+def _groups(t: Tracker, count: object) -> Axis:
+    if not isinstance(count, int):
         raise NoRule
-    axis = t.new_axis(given, int(given))
+    axis = t.new_axis(count, int(count))
     if len(axis) >= _MANY_GROUPS:
         t.channels.mark(axis, ChannelRole.PREFERRED)
     return axis
@@ -26,36 +26,36 @@ def _with_bias(t: Tracker, made: Axis, bias: Value | None) -> Axis:
 
 def convolution(t: Tracker) -> None:
     data, weight = t.argument(0, "input"), t.argument(1, "weight")
-    given, (first, second, *kernel) = t.axes(data), t.axes(weight)
-    place = len(given) - len(kernel) - 1
+    axes, (first, second, *kernel) = t.axes(data), t.axes(weight)
+    place = len(axes) - len(kernel) - 1
     t.freeze(kernel)
-    t.freeze(given[place + 1 :], "slides over them")
+    t.freeze(axes[place + 1 :], "slides over them")
     groups = _groups(t, t.argument(6, "groups", default=1))
     # A weight's first axis spans all groups, and its second is one group wide.
     t.tie(first, t.channels.merge([groups, t.channels.fresh(len(first) // len(groups))]))
     whole = t.channels.merge([groups, second])
     transposed = "transpose" in t.op.name
     made, taken = (whole, first) if transposed else (first, whole)
-    t.tie(given[place], taken)
+    t.tie(axes[place], taken)
     positions = t.fixed(t.result.shape[place + 1 :])
-    t.set_axes([*given[:place], _with_bias(t, made, t.argument(2, "bias")), *positions])
+    t.set_axes([*axes[:place], _with_bias(t, made, t.argument(2, "bias")), *positions])
     if len(groups) == 1 or len(second) > 1:  # or it is depthwise, and sums over nothing
         t.sums_over(data, place)
         t.add_layer(weight, made, taken)
     t.add_cost(
-        *given[:place], first, second, *kernel, *(given[place + 1 :] if transposed else positions)
+        *axes[:place], first, second, *kernel, *(axes[place + 1 :] if transposed else positions)
     )
 
 
 def _contract(
     t: Tracker, operands: Sequence[Value], terms: Sequence[str], result: str
 ) -> list[Axis]:
-    """Any sum of products, with a letter for each axis as in `einsum`."""
+    """The result's axes for any sum of products, with a letter for each axis as in `einsum`."""
     named: dict[str, list[Axis]] = {}
     for value, term in zip(operands, terms, strict=True):
         for letter, axis in zip(term, t.axes(value), strict=True):
             named.setdefault(letter, []).append(axis)
-    axes = {letter: t.broadcast(*([axis] for axis in own))[0] for letter, own in named.items()}
+    axes = {letter: t.broadcast(*([axis] for axis in uses))[0] for letter, uses in named.items()}
     weights = [value in t.facts.constant for value in operands]
     for value, term, is_weight in zip(operands, terms, weights, strict=True):
         summed = [letter for letter in term if letter not in result]
@@ -74,7 +74,7 @@ def _contract(
 def _matmul(t: Tracker, left: Value, right: Value) -> list[Axis]:
     ranks = len(t.axes(left)), len(t.axes(right))
     batch = string.ascii_uppercase[: max(*ranks, 2) - 2]
-    rows, columns = "m" * (ranks[0] > 1), "n" * (ranks[1] > 1)
+    rows, columns = "m" if ranks[0] > 1 else "", "n" if ranks[1] > 1 else ""
     terms = (batch + rows + "k")[-ranks[0] :], (batch + "k" + columns)[-ranks[1] :]
     return _contract(t, (left, right), terms, batch + rows + columns)
 
@@ -101,19 +101,19 @@ def linear(t: Tracker) -> None:
 def einsum(t: Tracker) -> None:
     if not isinstance(equation := t.argument(0), str):
         raise NoRule
-    given, arrow, result = equation.replace(" ", "").partition("->")
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
     operands, terms, widest = t.op.reads, [], 0
-    for value, term in zip(operands, given.split(","), strict=True):
+    for value, term in zip(operands, inputs.split(","), strict=True):
         hidden = len(value.shape) - len(term.replace("...", ""))
         terms.append(term.replace("...", string.digits[:hidden][::-1]))
         widest = max(widest, hidden)
     if not arrow:
-        result = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
+        result = "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
     t.set_axes(_contract(t, operands, terms, result.replace("...", string.digits[:widest][::-1])))
 
 
 def experts(t: Tracker) -> None:
-    """Rows that each go through one of several matrices."""
+    """The rule for `grouped_mm`, whose rows each go through one of several matrices."""
     rows, matrices, *rest = t.op.reads
     if (len(rows.shape), len(matrices.shape)) != (2, 3) or len(rest) > 1:
         raise NoRule
@@ -132,7 +132,7 @@ def embedding(t: Tracker) -> None:
 
 
 def per_channel(t: Tracker) -> None:
-    """BatchNorm, InstanceNorm and PReLU: every other tensor has one number for each channel."""
+    """The rule for BatchNorm, InstanceNorm and PReLU, whose tensors have a number a channel."""
     axes = t.axes(t.input)
     place = min(1, len(axes) - 1)
     t.broadcast([axes[place]], *(t.axes(value) for value in t.op.reads[1:]))
@@ -153,16 +153,15 @@ def group_norm(t: Tracker) -> None:
 def layer_norm(t: Tracker) -> None:
     axes = t.broadcast(*map(t.axes, t.op.reads))
     shape = t.argument(1, "normalized_shape")
-    for given, axis in zip(
-        [shape] if isinstance(shape, int) else shape[::-1], axes[::-1], strict=False
-    ):
-        t.bind_size(given, axis)
+    sizes = [shape] if isinstance(shape, int) else shape
+    for size, axis in zip(sizes[::-1], axes[::-1], strict=False):
+        t.bind_size(size, axis)
     t.set_axes(axes)
     t.mark_narrowed()
 
 
 def normalised(t: Tracker) -> None:
-    """`normalize`, and the weight of a layer under `weight_norm`."""
+    """The rule for `normalize`, and for the weight of a layer under `weight_norm`."""
     t.set_axes(t.broadcast(*map(t.axes, t.op.reads)))
     t.mark_narrowed()
 

@@ -1,4 +1,4 @@
-"""Ops that treat each channel apart, reduce over axes, or work on the positions alone."""
+"""Rules for ops that treat each channel apart, reduce over axes, or work on positions alone."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,24 +31,24 @@ def where(t: Tracker) -> None:
 
 
 def like_input(t: Tracker) -> None:
-    """Any other tensor only lends its type or device."""
+    """The rule for casts and copies, where any other tensor only lends its type or device."""
     t.set_axes(t.axes(t.input))
 
 
-def _places(t: Tracker, given: Any) -> list[int]:
+def _places(t: Tracker, dims: Any) -> list[int]:
     """The axes that a `dim` argument names. None names all."""
     rank = len(t.input.shape)
-    listed = list(given) if isinstance(given, tuple | list) else [] if given is None else [given]
-    if not all(isinstance(each, int) for each in listed):
+    listed = list(dims) if isinstance(dims, tuple | list) else [] if dims is None else [dims]
+    if not all(isinstance(dim, int) for dim in listed):
         raise NoRule
-    return [int(each) % rank for each in listed if rank] or list(range(rank))
+    return [int(dim) % rank for dim in listed if rank] or list(range(rank))
 
 
 def reduction(t: Tracker) -> None:
-    given = t.argument(2 if "norm" in t.op.name else 1, "dim", "axis")
-    if isinstance(given, Value):  # `torch.max(a, b)`
+    dims = t.argument(2 if "norm" in t.op.name else 1, "dim", "axis")
+    if isinstance(dims, Value):  # `torch.max(a, b)`
         return pointwise(t)
-    axes, places = t.axes(t.input), _places(t, None if isinstance(given, bool) else given)
+    axes, places = t.axes(t.input), _places(t, None if isinstance(dims, bool) else dims)
     if any(not x.dtype.is_floating_point and x in t.used for x in list(t.op.results)[1:]):
         t.freeze((axes[place] for place in places), "gives their index")
     if len(t.result.shape) == len(axes):
@@ -60,12 +60,12 @@ def reduction(t: Tracker) -> None:
 
 
 def along(index: int, default: int | None = None) -> Callable[[Tracker], None]:
-    """For an op that mixes or reorders the axes named by its argument at `index`."""
+    """A rule for an op that mixes or reorders the axes named by its argument at `index`."""
 
     def rule(t: Tracker) -> None:
         axes = t.axes(t.input)
-        given = t.argument(index, "dim", "dims", "axis", default=default)
-        places = _places(t, t.op.args[1:] if t.op.name == "flip" and type(given) is int else given)
+        dims = t.argument(index, "dim", "dims", "axis", default=default)
+        places = _places(t, t.op.args[1:] if t.op.name == "flip" and type(dims) is int else dims)
         t.freeze((axes[place] for place in places), "works across them")
         t.freeze((axis for value in t.op.reads[1:] for axis in t.axes(value)), "indexes by them")
         sizes = t.result.shape
@@ -98,7 +98,7 @@ def triangle(t: Tracker) -> None:
 
 
 def regions(t: Tracker) -> None:
-    """torchvision's `roi_align` and `roi_pool`."""
+    """The rule for torchvision's `roi_align` and `roi_pool`."""
     batch, channels, *rest = t.axes(t.input)
     t.freeze([batch, *rest, *t.axes(t.op.reads[1])])
     count, _, *positions = t.fixed(t.result.shape)

@@ -1,4 +1,4 @@
-"""Stock RNNs and their cells. A unit goes from all of its gates at once."""
+"""Rules for stock RNNs and their cells. A unit goes from all of its gates at once."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from distill.pruning.tracking import KeptCount, LayerAxes, Tracker
 def _cell(
     t: Tracker, weights: Sequence[Value], taken: Axis, steps: Sequence[Axis]
 ) -> tuple[Axis, Axis]:
-    """One layer in one direction. Returns what it hands on, and its units."""
+    """Follow one layer in one direction. Returns the axes of what it hands on, and its units."""
     first, second, *rest = weights
     (gates, columns), (_, state) = t.axes(first), t.axes(second)
     projection = next((x for x in rest if len(x.shape) == 2), None)
@@ -39,37 +39,37 @@ def cell(t: Tracker) -> None:
 
 def layers(t: Tracker) -> None:
     packed = not isinstance(t.op.args[3], bool)
-    start, weights, _, count, _, _, both_ways = t.op.args[1 + packed : 8 + packed]
+    start, weights, _, count, _, _, both_ways = t.op.args[2:9] if packed else t.op.args[1:8]
     *steps, taken = t.axes(t.input)
     t.freeze(steps, "runs over them")
     t.sums_over(t.input, len(steps))
-    directions = 1 + both_ways
-    each = len(weights) // (int(count) * directions)
+    directions = 2 if both_ways else 1
+    per_cell = len(weights) // (int(count) * directions)
     cells = []
     for index in range(int(count)):
         for direction in range(directions):
-            first = (index * directions + direction) * each
-            cells.append(_cell(t, weights[first : first + each], taken, steps))
+            first = (index * directions + direction) * per_cell
+            cells.append(_cell(t, weights[first : first + per_cell], taken, steps))
         taken = t.joined([state for state, _ in cells[-directions:]])
         if t.op.layers:
             t.set_axes([*t.fixed(t.op.layers[index].shape[:2]), taken], t.op.layers[index])
     output, *finals = t.op.results
     t.set_axes([*steps, taken], output)
-    for part, (given, final) in enumerate(zip(values_in(start), finals, strict=True)):
-        *leading, width = t.axes(given)
+    for part, (initial, final) in enumerate(zip(values_in(start), finals, strict=True)):
+        *leading, width = t.axes(initial)
         t.freeze(leading)
-        own = [cell[part] for cell in cells]
+        state_axes = [cell[part] for cell in cells]
         # All layers share the axis of a state that is given or read. Otherwise each may keep
         # other units, as long as they keep as many.
-        if final in t.used or given not in t.zeros:
-            t.tie(width, *own)
-        for axis in own:
+        if final in t.used or initial not in t.zeros:
+            t.tie(width, *state_axes)
+        for axis in state_axes:
             t.equate(KeptCount(axis), KeptCount(width), "needs layers of one width")
-        t.set_axes([*leading, t.tie(width, own[0])], final)
+        t.set_axes([*leading, t.tie(width, state_axes[0])], final)
 
 
 def packing(t: Tracker) -> None:
-    """Packing makes one axis of the batch and the steps, and padding two again."""
+    """The rule for packing, which makes one axis of the batch and the steps, and for padding."""
     axes, data = t.axes(t.input), t.result
     features = len(axes) - (2 if t.op.name == "pack_padded_sequence" else 1)
     t.freeze(axes[: len(axes) - features])

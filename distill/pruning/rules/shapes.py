@@ -1,4 +1,4 @@
-"""Ops that make tensors, or rearrange their axes."""
+"""Rules for ops that make tensors, or rearrange their axes."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -16,9 +16,9 @@ def _factors(t: Tracker, axes: Sequence[Axis], cuts: Sequence[int]) -> dict[int,
     """The axes split at `cuts`, each factor by the number of elements up to its end."""
     factors: dict[int, Axis] = {}
     for axis, end in zip(axes, accumulate(map(len, axes), mul), strict=True):
-        own = [cut for cut in cuts if end // len(axis) <= cut <= end]
-        sizes = [high // low for low, high in pairwise(own)]
-        factors.update(zip(own[1:], t.channels.split(axis, sizes), strict=True) if sizes else ())
+        inside = [cut for cut in cuts if end // len(axis) <= cut <= end]
+        sizes = [high // low for low, high in pairwise(inside)]
+        factors.update(zip(inside[1:], t.channels.split(axis, sizes), strict=True) if sizes else ())
     return factors
 
 
@@ -42,8 +42,8 @@ def regrouped(t: Tracker, axes: Sequence[Axis], shape: Sequence[int]) -> list[Ax
         factors = _factors(t, old, cuts)
         for index in new:
             end = after[index] // low
-            own = [x for cut, x in factors.items() if end // shape[index] < cut <= end]
-            made[index] = t.channels.merge(own)
+            inside = [x for cut, x in factors.items() if end // shape[index] < cut <= end]
+            made[index] = t.channels.merge(inside)
     return made
 
 
@@ -53,18 +53,18 @@ def reshape(t: Tracker) -> None:
         raise NoRule
     axes = regrouped(t, t.axes(t.input), t.result.shape)
     if name in ("view", "reshape"):
-        for given, axis in zip(sizes, axes, strict=False):
-            t.bind_size(given, axis)
+        for size, axis in zip(sizes, axes, strict=False):
+            t.bind_size(size, axis)
     elif name == "unflatten":
-        for given, axis in zip(t.argument(2, "sizes"), axes[t.dim(1) :], strict=False):
-            t.bind_size(given, axis)
+        for size, axis in zip(t.argument(2, "sizes"), axes[t.dim(1) :], strict=False):
+            t.bind_size(size, axis)
     elif name.endswith("_as"):
         t.broadcast(axes, t.axes(t.op.reads[-1]))
     t.set_axes(axes)
 
 
 def permute(t: Tracker) -> None:
-    """The op itself tells the order, on a tensor whose axes have sizes 2, 3, 4 and so on."""
+    """The rule for any transpose. The op shows its order on a tensor of sizes 2, 3, 4 and so on."""
     axes = t.axes(t.input)
     probe = torch.empty([place + 2 for place in range(len(axes))], device="meta")
     args, kwargs = trees.abstract(lambda x: probe if x is t.input else x, (t.op.args, t.op.kwargs))
@@ -72,11 +72,11 @@ def permute(t: Tracker) -> None:
 
 
 def factory(t: Tracker) -> None:
-    sizes = t.varargs(int(t.op.name.startswith("new_")), "size")
+    sizes = t.varargs(1 if t.op.name.startswith("new_") else 0, "size")
     if len(sizes) < len(t.result.shape):
         raise NoRule
     t.set_axes(
-        [t.new_axis(given, size) for given, size in zip(sizes, t.result.shape, strict=False)]
+        [t.new_axis(argument, size) for argument, size in zip(sizes, t.result.shape, strict=False)]
     )
     if "zeros" in t.op.name:
         t.zeros.add(t.result)
@@ -88,8 +88,8 @@ def expand(t: Tracker) -> None:
         return t.set_axes(t.broadcast(axes, t.axes(t.op.reads[-1])))
     axes = t.fixed([1] * (len(shape) - len(axes))) + axes
     axes = [x if len(x) == n else t.channels.fresh(n) for x, n in zip(axes, shape, strict=True)]
-    for given, axis in zip(t.varargs(1, "size"), axes, strict=False):
-        t.bind_size(given, axis)
+    for size, axis in zip(t.varargs(1, "size"), axes, strict=False):
+        t.bind_size(size, axis)
     return t.set_axes(axes)
 
 
@@ -99,26 +99,28 @@ def repeat(t: Tracker) -> None:
     if not all(isinstance(count, int) for count in counts):
         raise NoRule
     counts, axes = [1] * (rank - len(counts)) + counts, t.fixed([1] * (rank - len(axes))) + axes
-    t.set_axes([_repeated(t, axis, count, True) for axis, count in zip(axes, counts, strict=True)])
+    t.set_axes(
+        [_repeated(t, axis, count, tiled=True) for axis, count in zip(axes, counts, strict=True)]
+    )
 
 
-def _repeated(t: Tracker, axis: Axis, count: int, whole: bool) -> Axis:
+def _repeated(t: Tracker, axis: Axis, count: int, tiled: bool) -> Axis:
     if not isinstance(count, Size) and count == 1:
         return axis
     copies = t.new_axis(count, int(count))
-    return t.channels.merge([copies, axis] if whole else [axis, copies])
+    return t.channels.merge([copies, axis] if tiled else [axis, copies])
 
 
 def repeat_interleave(t: Tracker) -> None:
     axes, count, place = t.axes(t.input), t.argument(1, "repeats"), t.dim(2)
     if not isinstance(count, int):
         raise NoRule
-    axes[place] = _repeated(t, axes[place], count, False)
+    axes[place] = _repeated(t, axes[place], count, tiled=False)
     t.set_axes(axes)
 
 
 def shuffle(t: Tracker) -> None:
-    """Ops that trade channels for positions, or deal them out anew."""
+    """The rule for ops that trade channels for positions, or reorder them."""
     axes, shape, name = t.axes(t.input), t.result.shape, t.op.name
     place = 1 if name == "channel_shuffle" else len(axes) - 3
     if name == "unfold" and isinstance(t.op.target, type(torch.Tensor.unfold)):
