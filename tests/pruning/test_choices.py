@@ -1,4 +1,4 @@
-"""How much goes, which channels, what is frozen, and the check. Pitfalls 27 and 29."""
+"""How much goes, which channels, what is frozen, and the check."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""Channels through chunk, split, cat and every kind of convolution. Pitfalls 24 to 26 and 28."""
+"""Channels through chunk, split, cat and every kind of convolution."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Heads, widths, recurrent units and layers. Pitfalls 26 and 28."""
+"""Heads, widths, recurrent units and layers."""
 
 import math
 
