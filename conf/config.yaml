@@ -17,6 +17,8 @@ output_dir: runs/${now:%Y-%m-%d_%H-%M-%S.%f}
 hydra:
   job: {name: distill, chdir: false}
   output_subdir: null
+  callbacks:
+    secrets: {_target_: distill.cli.secrets.HideSecrets}
   # Hydra's own lines, without every library's.
   hydra_logging:
     root: {level: WARNING}

@@ -1,14 +1,13 @@
 """What each `command=` does. Importing this imports PyTorch."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
 from distill.cli.build import build_trainer
+from distill.cli.inputs import require_inputs_kept
+from distill.cli.saving import Interpolations, config_text
 from distill.cli.schema import RUNS, Config
 from distill.errors import ConfigError
 from distill.train.files.report import shown
@@ -42,7 +41,7 @@ def _for_scoring(config: Config) -> Config:
     return replace(config, teacher=teacher, trainer=trainer, losses={}, stages={}, baseline=False)
 
 
-def run(config: Config) -> float:
+def run(config: Config, interpolations: Interpolations) -> float:
     """Returns the student's main score, on the validation data if there is any, for sweepers."""
     if config.command == "inspect":
         teacher = config.teacher | {"allow_untrained": True}
@@ -50,11 +49,12 @@ def run(config: Config) -> float:
         return math.nan
     is_run = config.command in RUNS
     config = config if is_run else _for_scoring(config)
+    if config.command == "export":
+        require_inputs_kept(config)
     trainer = build_trainer(config)
     if is_run:
-        saved = replace(config, output_dir=str(trainer.path), resume=None, working_dir=os.getcwd())
         metrics = (trainer.fit if config.command == "train" else trainer.prune)(
-            config.resume is not None, OmegaConf.to_yaml(OmegaConf.structured(saved))
+            config.resume is not None, config_text(config, interpolations, str(trainer.path))
         )
     else:
         if config.resume is not None:

@@ -11,7 +11,8 @@ from typing import Any, cast
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from distill.cli.overrides import apply, is_inside_section, leaves, section_of
+from distill.cli.leaves import leaves
+from distill.cli.overrides import apply, is_inside_section, path_of, section_of
 from distill.cli.schema import AUTO, Config
 
 _USUAL_RATE = 1e-3
@@ -56,12 +57,12 @@ def with_defaults(
         # The digits' losses and rate were tuned for the digits' models.
         if not any(x.key_or_group == "losses" and not is_inside_section(x) for x in overrides):
             base.losses = {}
-        typed_keys = {key for x in overrides for key, _ in leaves(x.value(), x.key_or_group)}
-        if choices["optimizer"] == "adamw" and "optimizer.lr" not in typed_keys:
+        typed_keys = {path for x in overrides for path in leaves(x.value(), path_of(x))}
+        if choices["optimizer"] == "adamw" and ("optimizer", "lr") not in typed_keys:
             config.optimizer.lr = _USUAL_RATE
     # The files alone decide which losses there are, so that a term from the shell adds to them.
     config.losses = base.losses = _default_losses(base, has_models)
     for override in overrides:
         if section_of(override) == "losses" and is_inside_section(override):
-            apply(config, override)
+            apply(config, override, override.value())
     return config, base

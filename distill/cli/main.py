@@ -17,10 +17,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from distill.cli import overrides, schema, typos
+from distill.cli import environment, overrides, schema, secrets, typos
 from distill.cli.defaults import with_defaults
 from distill.cli.launch import launch
 from distill.cli.resume import resumed
+from distill.cli.saving import Interpolations, escaped, split_by_source
 from distill.errors import ALL_VARIABLES, DistillError, Interrupted
 
 _MISTAKES = (DistillError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError)
@@ -32,6 +33,7 @@ def _app(composed: DictConfig) -> float:
     job = HydraConfig.get()
     try:
         typos.check_closed_sections(composed)
+        secrets.hide_in(composed)
         typed = overrides.parse(_unresolved(job.overrides.task))
         if composed.get("resume") is None:
             config, base = _new_run(composed, typed)
@@ -40,7 +42,8 @@ def _app(composed: DictConfig) -> float:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # so that `_target_` finds the user's own files
         typos.check_open_sections(config, base, typed)
-        return _run(config)
+        with secrets.blanked_in_errors(environment.secret_variables(config)):
+            return _run(config)
     finally:
         with suppress(OSError):
             # Hydra made it; a run that was refused leaves nothing behind.
@@ -59,7 +62,8 @@ def _new_run(composed: DictConfig, typed: list[Override]) -> tuple[DictConfig, D
     if len(kept) < len(typed):
         from_files = hydra.compose(job.job.config_name, [*_unresolved(job.overrides.hydra), *kept])
     config, base = with_defaults(composed, from_files, job.runtime.choices, typed)
-    config.overrides = [text for text in _unresolved(job.overrides.task) if "${" not in text]
+    config.overrides = [escaped(text) for text in _unresolved(job.overrides.task)]
+    config.environment = environment.checksums(config)
     if OmegaConf.get_type(composed) is schema.Config:
         config.output_dir = job.runtime.output_dir
     else:  # a file that stands alone, such as a run's own config, has not told Hydra the folder
@@ -73,21 +77,25 @@ def _unresolved(texts: Sequence[str]) -> list[str]:
     return cast(list[str], OmegaConf.to_container(texts, resolve=False))
 
 
-def _command(config: schema.Config) -> float:
+def _command(config: schema.Config, interpolations: Interpolations) -> float:
     from distill.cli.commands import run  # only now, since it imports PyTorch
 
-    return run(config)
+    return run(config, interpolations)
 
 
 def _run(composed: DictConfig) -> float:
+    environment.require_variables(composed)
+    if composed.command in schema.RUNS:
+        environment.require_unchanged(composed)
     config = cast(schema.Config, OmegaConf.to_object(composed))
+    _, interpolations = split_by_source(composed)
     if config.command == "export":
         config.trainer.devices, config.trainer.device = 1, "cpu"
     if config.command == "inspect":
         config.trainer.devices = 1
     if config.trainer.devices > 1 and "RANK" not in os.environ:
-        return float(launch(partial(_command, config), config.trainer.devices))
-    return _command(config)
+        return float(launch(partial(_command, config, interpolations), config.trainer.devices))
+    return _command(config, interpolations)
 
 
 def _message(error: BaseException) -> str:
@@ -108,7 +116,9 @@ def main() -> None:
     schema.register()
     show_traceback = os.environ.get(_FULL_ERROR) == "1"
     os.environ[_FULL_ERROR] = "1"  # Hydra then raises, and does not print a traceback itself
-    sys.argv[1:] = map(overrides.with_lenient_plus, sys.argv[1:])
+    sys.argv[1:] = [
+        overrides.with_lenient_plus(secrets.hidden_in_argument(x)) for x in sys.argv[1:]
+    ]
     try:
         _app()
     except Interrupted as error:

@@ -1,12 +1,14 @@
 """Read the overrides that were typed in the shell, and apply them to a config."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf, open_dict
+
+from distill.cli.leaves import KeyPath
 
 # One `+` before a dotted key, which cannot be a config group.
 _ONE_PLUS = re.compile(r"\+(?!hydra\.)\w+\.[^=/@]+=")
@@ -30,8 +32,8 @@ def is_inside_section(override: Override) -> bool:
     return "." in override.key_or_group or isinstance(override.value(), dict)
 
 
-def apply(config: DictConfig, override: Override) -> None:
-    """Set or delete the override's key. An unknown key is for `typos` to refuse."""
+def apply(config: DictConfig, override: Override, value: Any) -> None:
+    """Set the override's key to `value`, or delete it. An unknown key is for `typos` to refuse."""
     if override.is_delete():
         parent_key, _, name = override.key_or_group.rpartition(".")
         parent = OmegaConf.select(config, parent_key)
@@ -41,13 +43,19 @@ def apply(config: DictConfig, override: Override) -> None:
         elif parent is not None:
             del parent[int(name)]
     else:
-        OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
+        OmegaConf.update(config, override.key_or_group, value, force_add=True)
 
 
-def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """The plain values in nested dicts and lists, with their dotted keys."""
-    if isinstance(value, dict | list):
-        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(child, f"{key}.{name}" if key else str(name))
-    else:
-        yield key, value
+def path_of(override: Override) -> KeyPath:
+    return tuple(override.key_or_group.split("."))
+
+
+def as_typed(value: Any) -> str:
+    """A plain value in the grammar of an override."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_typed(child)}" for key, child in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(as_typed, value)) + "]"
+    if isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
+    return "null" if value is None else str(value)

@@ -81,6 +81,8 @@ class Config:
     # Where a run was started, which is where its relative paths lead, and with what.
     working_dir: str | None = None
     overrides: list[str] = field(default_factory=list)
+    # A checksum of each environment variable that the run must find unchanged when it is resumed.
+    environment: dict[str, str] = field(default_factory=dict)
     # Also train the student alone, from the same weights and on the same batches.
     baseline: bool = True
     trainer: TrainerSettings = field(default_factory=TrainerSettings)

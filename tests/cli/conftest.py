@@ -34,8 +34,24 @@ def configs(distill, monkeypatch):
     def run(*arguments):
         jobs = []
         with monkeypatch.context() as patched:
-            patched.setattr(main, "_command", lambda config: jobs.append(config) or 0.0)
+            patched.setattr(main, "_command", lambda config, _: jobs.append(config) or 0.0)
             distill(*arguments)
         return jobs
 
     return run
+
+
+@pytest.fixture
+def reviews(tmp_path):
+    rows = (
+        f"{'very ' * (index % 4)}{('good', 'bad')[index % 2]} film;{index % 2}\n"
+        for index in range(40)
+    )
+    (tmp_path / "reviews.csv").write_text("Text;Label\n" + "".join(rows))
+    return (
+        "data=table",
+        "data.train=reviews.csv",
+        "teacher=huggingface",
+        "teacher.name=teacher",
+        "output_dir=run",
+    )

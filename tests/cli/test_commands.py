@@ -48,21 +48,6 @@ def saved_model(folder, kind="BertForSequenceClassification"):
     return transformers
 
 
-@pytest.fixture
-def reviews(tmp_path):
-    rows = (
-        f"{'very ' * (index % 4)}{WORDS[5 + index % 2]} film;{index % 2}\n" for index in range(40)
-    )
-    write(tmp_path / "reviews.csv", "Text;Label\n" + "".join(rows))
-    return (
-        "data=table",
-        "data.train=reviews.csv",
-        "teacher=huggingface",
-        "teacher.name=teacher",
-        "output_dir=run",
-    )
-
-
 def test_a_hugging_face_teacher_into_a_bilstm_and_out_as_onnx(distill, tmp_path, reviews, capsys):
     runtime = pytest.importorskip("onnxruntime")
     saved_model(tmp_path / "teacher")
