@@ -11,6 +11,8 @@ from distill.files import write_whole
 
 
 class Figure(figure.Figure):
+    """A matplotlib figure that shows itself in a notebook. Its size is in inches."""
+
     def __init__(self, width: float, height: float) -> None:
         super().__init__((width, height), layout="constrained")
 
@@ -19,7 +21,7 @@ class Figure(figure.Figure):
         return file.getvalue()
 
     def save(self, path: str | Path | None) -> Self:
-        """In the format of the path's suffix, if there is a path."""
+        """Write it atomically to `path`, if there is one, in the format of the path's suffix."""
         if path is not None:
             kind = Path(path).suffix.lstrip(".").lower()
             if kind not in self.canvas.get_supported_filetypes():

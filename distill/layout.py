@@ -14,7 +14,7 @@ _LETTERS = frozenset("bcsthwd" + UNKNOWN)
 
 
 class Framing(NamedTuple):
-    """How the positions on one axis lie on the input's frames."""
+    """The rate of an axis: how its positions lie on the input's frames."""
 
     # The input's frames from one position to the next. None if the positions are spread over the
     # whole input, whatever its length.
@@ -25,7 +25,7 @@ class Framing(NamedTuple):
 
 
 class Order(NamedTuple):
-    """How the positions on one axis have been moved from the input's order."""
+    """The order of the positions on one axis, where ops have moved them from the input's."""
 
     # None while a reshape hides the axis.
     axis: int | None

@@ -20,6 +20,7 @@ _EXTRAS = {
 
 
 def require(module: str) -> Any:
+    """Import an optional module, or raise an error that says how to install it."""
     package = module.partition(".")[0]
     try:
         return import_module(module)

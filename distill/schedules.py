@@ -13,6 +13,8 @@ from distill.errors import InputError
 
 
 class Schedule:
+    """The base of schedules. It maps the step, and the run's number of steps, to a number."""
+
     def __call__(self, step: int, total: int | None = None) -> float:
         raise NotImplementedError
 
@@ -22,10 +24,12 @@ Setting = float | Schedule | Callable[[int], float]
 
 
 def is_number(value: object) -> bool:
+    """Whether `value` is a finite real number, and no `bool`."""
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def value_at(setting: Setting, step: int, total: int | None) -> float:
+    """The number that a constant, a schedule or a function gives at `step`."""
     if isinstance(setting, Schedule):
         return setting(step, total)
     value = setting(step) if callable(setting) else setting
@@ -40,6 +44,7 @@ def _check_length(name: str, length: float) -> None:
 
 
 def _steps(schedule: Schedule, length: float, total: int | None) -> float:
+    """A length in steps, from a number of steps or a share of the run."""
     if isinstance(length, int) or not 0 < length <= 1:
         return length
     if total is None:
@@ -52,7 +57,7 @@ def _steps(schedule: Schedule, length: float, total: int | None) -> float:
 
 @dataclass(frozen=True)
 class _Ramp(Schedule):
-    """Stays at `start` for `delay` steps, moves to `end` over `steps` more, and stays there."""
+    """A schedule that holds `start` for `delay` steps, then moves to `end` over `steps` more."""
 
     start: float
     end: float
@@ -76,21 +81,21 @@ class _Ramp(Schedule):
 
 
 class Linear(_Ramp):
-    """From `start` to `end` in a straight line. With `steps=0`, a jump at `delay`."""
+    """A straight line from `start` to `end`. With `steps=0`, a jump at `delay`."""
 
     def _between(self, progress: float) -> float:
         return self.start + (self.end - self.start) * progress
 
 
 class Cosine(_Ramp):
-    """From `start` to `end` along half a cosine."""
+    """Half a cosine from `start` to `end`."""
 
     def _between(self, progress: float) -> float:
         return self.end + (self.start - self.end) * (1 + math.cos(math.pi * progress)) / 2
 
 
 class Exponential(_Ramp):
-    """From `start` to `end` by a constant factor a step."""
+    """A curve from `start` to `end` that changes by a constant factor a step."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -24,14 +24,14 @@ OBJECT_DEPTH = 4
 
 
 class Leaf:
-    """Stands for a tensor."""
+    """The base of the objects that stand for a tensor in a nested value."""
 
     __slots__ = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Composite:
-    """Stands for a container whose own class may refuse anything but tensors."""
+    """A stand-in for a container whose own class may refuse anything but tensors."""
 
     shell: Any
     parts: dict[Any, Any]
@@ -87,6 +87,7 @@ def named_leaves(value: Any, depth: int = OBJECT_DEPTH) -> Iterator[tuple[tuple[
 
 
 def leaves(value: Any, depth: int = OBJECT_DEPTH) -> list[Any]:
+    """The leaves of a nested value, in order."""
     if type(value) in _SEQUENCES:  # what nearly every op's arguments are, so it must be quick
         items = value
     elif (parts := parts_of(value, depth)) is None:

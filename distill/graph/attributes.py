@@ -26,10 +26,12 @@ _LONGEST = 256
 
 
 def is_count(value: Any) -> bool:
+    """Whether `value` is a whole number, and no flag or enum."""
     return isinstance(value, Integral) and not isinstance(value, bool | Enum)
 
 
 def _is_config(value: Any) -> bool:
+    """Whether `value` is a plain object that holds settings, such as a Hugging Face config."""
     package = type(value).__module__.partition(".")[0]
     foreign = package in sys.stdlib_module_names and package not in _NAMESPACES
     is_object = type(getattr(value, "__dict__", None)) is dict
@@ -123,6 +125,7 @@ def sharing_copy(model: AnyModule) -> AnyModule:
 
 
 def cast_copy(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """A detached copy, in `dtype` if the tensor is floating-point."""
     return tensor.detach().to(dtype if tensor.is_floating_point() else None, copy=True)
 
 
@@ -134,8 +137,8 @@ def runnable_copy(
     The other parameters share their memory with the model's.
     """
 
-    def own(name: str, tensor: Tensor) -> Tensor:
+    def copy_tensor(name: str, tensor: Tensor) -> Tensor:
         shares = dtype is None and isinstance(tensor, nn.Parameter) and name not in written
         return tensor_like(tensor, tensor.detach() if shares else cast_copy(tensor, dtype))
 
-    return deep_copy(model, own)
+    return deep_copy(model, copy_tensor)

@@ -16,7 +16,7 @@ __all__ = ["Flow", "Loop"]
 
 
 class Flow:
-    """The control flow of one code object. A *place* is the index of an instruction."""
+    """The loops and branches of one code object. A *place* is the index of an instruction."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
@@ -28,10 +28,10 @@ class Flow:
         self._ahead_of: dict[int, frozenset[int]] = {}
 
     def _find_copies(self) -> list[list[int]]:
-        """For each place, all that stand for the same source. The last one names them all.
+        """For each place, all the places compiled from the same source. The last one names them.
 
-        The compiler may repeat a `while` test, a `finally` or a short `return`. Of a test, the
-        last copy is the one inside the loop.
+        The compiler may repeat a `while` test, a `finally` or a short `return`. Of a test, the last
+        copy is the one inside the loop.
         """
         identities: list[object] = [
             place if item.positions.col_offset is None else (item.positions, item.kind)
@@ -50,6 +50,7 @@ class Flow:
         return self._places[offset >> 1]
 
     def where(self, place: int) -> str:
+        """The source line of a place, as `file:line`."""
         line = self._instructions[place].positions.lineno
         return f"{self.code.co_filename}:{line or self.code.co_firstlineno}"
 
@@ -60,7 +61,7 @@ class Flow:
         for loop in loops:
             elsewhere = set(range(len(self._instructions))) - loop.places
             trip = reachable([loop.start], self._graph.successors, avoid=elsewhere)
-            inner = [other.places for other in loops if loop.holds(other)]
+            inner = [other.places for other in loops if loop.contains(other)]
             find_clues(loop, self._instructions, trip.difference(*inner))
         return loops
 
@@ -87,7 +88,7 @@ class Flow:
             for place in range(len(self._instructions))
         }
         for loop in self.loops:
-            inner_ends = {self._end_of_trip(x) for x in self.loops if x is loop or loop.holds(x)}
+            inner_ends = {self._end_of_trip(x) for x in self.loops if x is loop or loop.contains(x)}
             following = {to for place in loop.places for to in onward[place]}
             onward[self._end_of_trip(loop)] = list(following - loop.places - inner_ends)
         return onward

@@ -1,4 +1,4 @@
-"""Read from a loop's code how it uses its variables, which tells layers from steps."""
+"""Read how a loop's code uses its variables, which tells a loop over layers from one over steps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -59,6 +59,7 @@ def _dotted_name(items: Sequence[Instruction]) -> tuple[str, ...]:
 
 
 def _read_uses(loop: Loop, scope: _Scope) -> None:
+    """Note in `loop` what the code of `scope` indexes, looks up and passes on."""
     items = scope.items
     in_index: set[int] = set()
     for place in scope.places:
@@ -77,7 +78,7 @@ def _read_uses(loop: Loop, scope: _Scope) -> None:
 
 
 def find_clues(loop: Loop, items: Sequence[Instruction], own_places: set[int]) -> None:
-    """Fill in a loop's clues. `own_places` are those of a trip that lie in no inner loop."""
+    """Fill in how a loop uses its variables. `own_places` are a trip's, outside inner loops."""
     if items[loop.start].opname == "FOR_ITER":
         for item in items[loop.start + 1 :]:
             # Of two targets with one name, as in `for _, _, layer`, the first may be popped.

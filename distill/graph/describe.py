@@ -1,5 +1,6 @@
 """Values in words: shapes, types, devices and placements, and never data."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ _MOST_PARTS = 6
 
 
 def placement_of(tensor: Tensor) -> str:
-    """Its device; and if it is sharded, its mesh and its placements."""
+    """A tensor's device; and if it is sharded, its mesh and its placements."""
     mesh = getattr(tensor, "device_mesh", None)
     if mesh is None:
         return str(tensor.device)
@@ -21,24 +22,23 @@ def placement_of(tensor: Tensor) -> str:
     return f"{mesh.device_type} mesh {mesh.mesh.tolist()} {placements}"
 
 
-def sized(shape: Any, dtype: torch.dtype) -> str:
+def sized(shape: Iterable[int], dtype: torch.dtype) -> str:
+    """A shape and a type, as in `[8, 64] float32`."""
     return f"{list(shape)} {str(dtype).removeprefix('torch.')}"
 
 
 def described(value: Any, usual: str | None = None) -> str:
-    """A device is left out where it is the `usual` one."""
+    """A nested value in words. A tensor's device is left out where it is the `usual` one."""
     if isinstance(value, Tensor):
-        placement = placement_of(value)
-        return sized(shape_of(value), value.dtype) + f" {placement}" * (placement != usual)
+        text, placement = sized(shape_of(value), value.dtype), placement_of(value)
+        return text if placement == usual else f"{text} {placement}"
     if isinstance(value, Value):
         return sized(value.shape, value.dtype)
     if value is None or isinstance(value, bool | int | float | torch.dtype | torch.Size):
         return repr(value)
     if isinstance(value, slice):
-        ends = (
-            "" if x is None else described(x, usual) for x in (value.start, value.stop, value.step)
-        )
-        return ":".join(ends).removesuffix(":")
+        ends = value.start, value.stop, value.step
+        return ":".join("" if x is None else described(x, usual) for x in ends).removesuffix(":")
     parts = trees.parts_of(value, 0)
     if parts is None:
         return "..." if value is Ellipsis else type(value).__name__
@@ -47,12 +47,14 @@ def described(value: Any, usual: str | None = None) -> str:
         ("" if is_listed else f"{key}=") + described(part, usual)
         for key, part in list(parts.items())[:_MOST_PARTS]
     ]
-    text = ", ".join(shown + [f"{len(parts) - _MOST_PARTS} more"] * (len(parts) > _MOST_PARTS))
+    if len(parts) > _MOST_PARTS:
+        shown.append(f"{len(parts) - _MOST_PARTS} more")
+    text = ", ".join(shown)
     return f"({text})" if is_listed else f"{{{text}}}"
 
 
-def arguments_described(args: Any, kwargs: Any, usual: str | None = None) -> str:
-    named = (
-        f"{name}={described(value, usual)}" for name, value in kwargs.items() if value is not None
-    )
+def arguments_described(
+    args: Iterable[Any], kwargs: Mapping[str, Any], usual: str | None = None
+) -> str:
+    named = (f"{name}={described(x, usual)}" for name, x in kwargs.items() if x is not None)
     return ", ".join([*(described(value, usual) for value in args), *named])

@@ -1,4 +1,4 @@
-"""The runs of the example that a student's structure is read from."""
+"""Record a student on the example in several ways, to learn its whole structure."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -16,7 +16,7 @@ _REFUSALS = ValueError, AssertionError, RuntimeError, TypeError
 
 
 def first_run(model: nn.Module, record: Callable[[], Program]) -> Program:
-    """The example in the model's own mode, or in eval mode if it does not suit that.
+    """Record the example in the model's own mode, or in eval mode if it does not suit that.
 
     Where the model drops layers at random, it is a run that has dropped none.
     """
@@ -81,7 +81,7 @@ def _fullest_run(model: nn.Module, record: Callable[[], Program], first: Program
 
 
 def other_runs(model: nn.Module, record: Callable[[], Program]) -> Iterator[Program]:
-    """The example in train mode and in eval mode, where it suits them."""
+    """Record the example in train mode and in eval mode, where it suits them."""
     for training in (True, False):
         try:
             with modes.in_mode(model, training):

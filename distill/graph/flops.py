@@ -12,7 +12,7 @@ _aten = torch.ops.aten
 
 
 def _convolution_backward(gradient: Shape, data: Shape, weight: Shape, *args: Any, **_: Any) -> int:
-    """Either gradient takes the forward pass's products. PyTorch's count ignores groups."""
+    """The forward pass's FLOPs for each wanted gradient. PyTorch's count ignores groups."""
     *_settings, transposed, _output_padding, _groups, wanted = args
     forward = flop_counter.conv_flop_count(list(data), list(weight), list(gradient), transposed)
     return int(forward * sum(wanted[:2]))
@@ -39,7 +39,7 @@ def _added_with_vector(_: Shape, matrix: Shape, *__: Any, **___: Any) -> int:
 
 
 def _with_matrices(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
-    """Each row of `left` meets one matrix of `right`, as a token meets its expert."""
+    """FLOPs where each row of `left` meets one matrix of `right`, as a token its expert."""
     rows = left[-2:] if len(right) == 2 else left
     return 2 * math.prod(rows) * right[-1]
 
@@ -62,6 +62,6 @@ _FORMULAS = {
 
 
 def new_flop_counter() -> flop_counter.FlopCounterMode:
-    """A silent counter. Its `flop_registry` has the formula of each kernel."""
+    """A FLOP counter that prints nothing. Its `flop_registry` has each kernel's formula."""
     formulas = {getattr(_aten, x): formula for x, formula in _FORMULAS.items() if hasattr(_aten, x)}
     return flop_counter.FlopCounterMode(display=False, custom_mapping=formulas)

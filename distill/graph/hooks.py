@@ -1,4 +1,4 @@
-"""Module names, and hooks: the user's, and ours, which last for one run and serve one thread."""
+"""Name a model's modules, find the user's hooks, and attach ours for one run in one thread."""
 
 import copy
 import threading
@@ -19,7 +19,7 @@ _TRUSTED = ("transformers.", "torch.utils.module_tracker", __name__)
 _FORWARD = ("_forward_pre_hooks", "_forward_hooks")
 _BACKWARD = ("_backward_pre_hooks", "_backward_hooks")
 
-# Is given a module's `forward`, and then its arguments.
+# A replacement for a module's `forward`. It takes that `forward`, and then its arguments.
 StandIn = Callable[..., Any]
 _replacing = threading.Lock()
 
@@ -38,7 +38,7 @@ def module_keys(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def first_keys(modules: dict[str, nn.Module]) -> dict[nn.Module, str]:
-    """A module registered under several names is known by its first."""
+    """Each module's name. One that is registered under several is known by its first."""
     return {module: key for key, module in reversed(modules.items())}
 
 
@@ -65,6 +65,7 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 def first_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call's first argument, whether it was passed by position or by keyword."""
     if args or not kwargs:
         return args[0] if args else None
     code = getattr(original_forward(module), "__code__", None)
@@ -86,7 +87,9 @@ class _Hook:
             self._function(*given)
 
 
-def on_call(stack: ExitStack, module: nn.Module, hook: Callable[[Any, Any], None]) -> None:
+def on_call(
+    stack: ExitStack, module: nn.Module, hook: Callable[[tuple[Any, ...], dict[str, Any]], None]
+) -> None:
     """Give `hook` the module's arguments and keywords at each call, until `stack` closes."""
     # Unbound, because a scripted module disables the method, though hooks work on it.
     handle = nn.Module.register_forward_pre_hook(module, _Hook(hook), with_kwargs=True)
@@ -153,7 +156,7 @@ def _put_back(module: nn.Module, forward: _Forward) -> None:
 
 @contextmanager
 def replaced_forwards(stand_ins: Mapping[nn.Module, StandIn]) -> Iterator[None]:
-    """In this thread only. Each module's hooks still run, around its stand-in."""
+    """Replace modules' `forward` in this thread only. Their hooks still run around it."""
     with ExitStack() as stack:
         for module, stand_in in stand_ins.items():
             _replace(module, stand_in)

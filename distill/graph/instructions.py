@@ -19,7 +19,7 @@ _BUILTIN_CHECK = ["COPY", "LOAD_COMMON_CONSTANT", "IS_OP", "POP_JUMP_IF_FALSE"]
 
 @dataclass(eq=False)
 class Instruction:
-    """One operation. A *place* is the index of one in its function's list."""
+    """One bytecode instruction. A *place* is the index of one in its function's list."""
 
     opname: str
     argval: Any

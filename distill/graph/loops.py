@@ -15,7 +15,7 @@ Edges = Callable[[int], Iterable[int]]
 
 @dataclass(eq=False)
 class Loop:
-    """A `for` or `while`, with the clues that tell a loop over layers from one over steps."""
+    """A `for` or `while` in the source, and how it uses its variables."""
 
     # The place at which it is entered, and a place on its first line.
     start: int
@@ -24,6 +24,7 @@ class Loop:
     places: frozenset[int]
     # The jumps that end a trip, each as its own place and its target.
     back_edges: frozenset[tuple[int, int]]
+    # The variables that a `for` assigns.
     targets: list[str] = field(default_factory=list)
     # Dotted names, such as ("self", "layers"), that it indexes by one of its own variables.
     indexed: list[tuple[str, ...]] = field(default_factory=list)
@@ -32,7 +33,7 @@ class Loop:
     # Its targets that it uses as something other than an index.
     passed_on: set[str] = field(default_factory=set)
 
-    def holds(self, other: "Loop") -> bool:
+    def contains(self, other: "Loop") -> bool:
         """Whether `other` is nested in this loop. On Python 3.11 they may start at one place."""
         return other.start in self.places and len(other.places) < len(self.places)
 
@@ -50,7 +51,7 @@ def reachable(roots: Iterable[int], edges: Edges, avoid: Container[int] = ()) ->
 
 
 class ControlFlowGraph:
-    """Which instruction can follow which."""
+    """The graph of which instruction can follow which."""
 
     def __init__(self, items: Sequence[Instruction]) -> None:
         self._items = items

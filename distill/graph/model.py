@@ -69,11 +69,16 @@ class Model:
     def record(
         self, arguments: Arguments, for_graph: bool = False, keep: Sequence[Tap] = (), **more: Any
     ) -> Program:
-        """`more` are further `RecordOptions`."""
+        """Record one run. The values of the `keep` taps are kept; `more` are `RecordOptions`."""
         sides = {(tap.key, tap.side) for tap in keep}
         more["describes"] = arguments is self.example and not hasattr(self, "names")
         options = RecordOptions(
-            self.frozen, self._control_flow, for_graph, self.debug, sides, **more
+            frozen=self.frozen,
+            control_flow=self._control_flow,
+            for_graph=for_graph,
+            debug=self.debug,
+            keep=sides,
+            **more,
         )
         if self.debug:
             log.info("Recording %s on %s", self.role, arguments_described(*arguments))
@@ -103,12 +108,13 @@ class Model:
     def resolve(self, wanted: Sequence[str]) -> tuple[list[Tap], dict[str, Tensor]]:
         """The taps among `wanted`, and the parameters and buffers."""
         taps = {name: self.names.tap(name) for name in wanted}
-        for tap in taps.values() if self.program.starts_threads else ():
-            if tap is not None and not tap.slots:
-                raise Unsupported(
-                    f"{self.role} starts threads, and '{tap.name}' does not run in the calling "
-                    "one. Name a module around them; of nn.DataParallel, merge its `.module`."
-                )
+        if self.program.starts_threads and (
+            unseen := [tap.name for tap in taps.values() if tap is not None and not tap.slots]
+        ):
+            raise Unsupported(
+                f"{self.role} starts threads, and '{unseen[0]}' does not run in the calling "
+                "one. Name a module around them; of nn.DataParallel, merge its `.module`."
+            )
         untapped = (name for name, tap in taps.items() if tap is None)
         stored = {name: x for name in untapped if (x := self.names.stored_at(name)) is not None}
         return [tap for tap in taps.values() if tap is not None], stored
@@ -116,7 +122,7 @@ class Model:
     def run_plainly(
         self, arguments: Arguments, taps: Sequence[Tap], stop: Stop | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """The model's own Python, with no speed-up."""
+        """Run the model's own Python with no speed-up. Returns its output and the taps' values."""
         return run_live(
             self.module,
             self.names,
@@ -129,7 +135,7 @@ class Model:
 
     @property
     def is_eager(self) -> bool:
-        """Whether neither the user's compiler nor a control-flow op has a say in its run."""
+        """Whether it has neither a compiled part nor a control-flow op."""
         return not (self._compiled or self._control_flow)
 
     def heads(self, names: Collection[str]) -> dict[str, Found]:
@@ -152,7 +158,7 @@ class Model:
         stop: Stop | None,
         deferred: Collection[str],
     ) -> tuple[Any, dict[str, Any]]:
-        """Its output and its variables, which may hold tensors that are not computed yet."""
+        """Run with speed-ups. The output and the variables may hold `Deferred` tensors."""
         if not self.is_eager:
             return self.run_plainly(arguments, taps, stop)
         heads = {head.op: head for head in self.heads(deferred).values()}.values()
@@ -170,7 +176,10 @@ class Model:
     def run(
         self, arguments: Arguments, wanted: Sequence[str], deferred: Collection[str] = ()
     ) -> tuple[Any, dict[str, Any]]:
-        """The model's output, and the wanted variables by name. The `deferred` may be `Logits`."""
+        """Run the model. Returns its output and the `wanted` variables by name.
+
+        Those that are `deferred` may be `Logits`.
+        """
         taps, stored = self.resolve(wanted)
         with explained(self.role, self.module):
             output, found = self._run_live(arguments, taps, None, deferred)

@@ -25,13 +25,17 @@ def autocast_state() -> Autocast:
 
 @dataclass(frozen=True)
 class Context:
-    """The modes that a model set for one of its ops; None where it left them alone."""
+    """The gradient and autocast modes that a model set for one op; None where it set none."""
 
     gradients: bool | None
     autocast: Autocast | None
 
 
+NO_AUTOCAST = Context(gradients=None, autocast=())
+
+
 def run_within(context: Context, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `target` under the modes of `context`."""
     with ExitStack() as stack:
         if context.gradients is not None:
             stack.enter_context(torch.set_grad_enabled(context.gradients))
@@ -43,7 +47,7 @@ def run_within(context: Context, target: Callable[..., Any], /, *args: Any, **kw
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """Like `model.modules()`, in any order, but quick enough for every step."""
+    """The same as `model.modules()`, in any order, but quick enough for every step."""
     found, seen = [model], {model}
     for module in found:
         for child in module._modules.values():
@@ -118,7 +122,7 @@ _eval_mode = _EvalMode()
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients: how a teacher always runs."""
+    """Run in eval mode without gradients, as a teacher always does."""
     try:
         with _eval_mode.of(model), torch.no_grad():
             yield

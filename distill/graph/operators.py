@@ -20,7 +20,7 @@ METADATA = frozenset(
     is_sparse is_nested is_quantized is_mkldnn is_floating_point is_complex is_signed
     element_size itemsize get_device result_type is_inference""".split()
 )
-# The same, unless the tensor's shape depends on data.
+# Reads that they cover too, unless the tensor's shape depends on data.
 SIZES = frozenset(
     "shape size numel nelement __len__ stride is_contiguous storage_offset nbytes".split()
 )
@@ -57,7 +57,7 @@ def reads_a_size(func: Any) -> bool:
 
 
 def is_stock(func: Any) -> bool:
-    """False for an extension's op, whose name says nothing of what it does."""
+    """Whether `func` is PyTorch's, torchvision's or ours. An extension's name tells nothing."""
     if private.is_operator(func):
         return str(func).startswith(("aten.", "torchvision."))
     home = getattr(func, "__module__", None) or "torch"  # a method written in C has none
@@ -72,7 +72,7 @@ def _has_tag(name: str, tag: torch.Tag) -> bool:
 
 @cache
 def is_pointwise(name: str) -> bool:
-    """Whether PyTorch says so of its op of this name."""
+    """Whether PyTorch tags its op of this name as pointwise."""
     return _has_tag(name, torch.Tag.pointwise)
 
 
@@ -101,7 +101,7 @@ def variable_name(raw: str) -> str:
 
 
 def may_write(func: Any, raw: str) -> bool:
-    """False if the function changes a tensor only where a keyword tells it to."""
+    """Whether the function may change a tensor even where no keyword tells it to."""
     is_in_place = raw.endswith("_") and not raw.endswith("__")
     is_special = raw in _AUGMENTED or raw in ("__setitem__", "__set__")
     return is_in_place or is_special or private.is_operator(func)
@@ -130,7 +130,7 @@ def _indexes_by_position(index: Any) -> bool:
 def may_be_shaped_by_data(
     func: Any, name: str, args: Sequence[Any], tensors: Sequence[Tensor]
 ) -> bool:
-    """False only where the result's shape surely follows from the arguments' shapes."""
+    """Whether the result's shape may depend on the tensors' contents. True if in doubt."""
     if not tensors:
         return False
     if name.startswith(_SHAPED_BY_DATA) or private.is_operator(func) or not is_stock(func):

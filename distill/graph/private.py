@@ -86,7 +86,7 @@ def is_bookkeeping(func: Any) -> bool:
 
 
 def name_in_generated_code(function: Callable[..., Any]) -> str:
-    """What `torch.fx` would write for `function`; empty if that cannot be told."""
+    """The name that `torch.fx` would write for `function`; empty if that cannot be told."""
     qualified_name = find("torch.fx.node:_get_qualified_name")
     return "" if qualified_name is None else str(qualified_name(function))
 
@@ -119,7 +119,7 @@ def nested_cond_operands() -> Iterator[None]:
 
 @contextmanager
 def rnns_exportable_at_any_length() -> Iterator[None]:
-    """Without this, `torch.export` fixes the number of steps of an LSTM or a GRU."""
+    """Keep `torch.export` from fixing the number of steps of an LSTM or a GRU."""
     lstm, gru = (
         find(f"torch.export._patches:register_{kind}_while_loop_decomposition") or nullcontext
         for kind in ("lstm", "gru")
@@ -137,7 +137,7 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """Of tensors that are known to have one."""
+    """The version counters of tensors that are known to have one."""
     return [tensor._version for tensor in tensors]
 
 
@@ -169,13 +169,13 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def fake_tensors() -> AbstractContextManager[Any]:
-    """Inside, ops give tensors that have shapes but no memory."""
+    """A context in which ops give tensors that have shapes but no memory."""
     mode = require("torch._subclasses.fake_tensor:FakeTensorMode", "Tracing without values")
     return mode(allow_non_fake_inputs=True)  # type: ignore[no-any-return]
 
 
 def real_tensors() -> AbstractContextManager[Any]:
-    """Inside, `fake_tensors` has no effect."""
+    """A context in which `fake_tensors` has no effect."""
     return (find("torch._subclasses.fake_tensor:unset_fake_temporarily") or nullcontext)()
 
 
@@ -187,13 +187,13 @@ def has_wrapper_tensors() -> bool:
     )
 
 
-def wrapper_tensor(cls: type[Tensor], shape: Any, **options: Any) -> Any:
+def wrapper_tensor(cls: type[Tensor], shape: Iterable[int], **options: Any) -> Any:
     """An instance of a tensor subclass that has no memory."""
     return find("torch:Tensor._make_wrapper_subclass")(cls, shape, **options)
 
 
 def as_plain_tensors() -> AbstractContextManager[Any]:
-    """Inside, no subclass's `__torch_function__` is asked."""
+    """A context in which no subclass's `__torch_function__` is asked."""
     return find("torch._C:DisableTorchFunctionSubclass")()  # type: ignore[no-any-return]
 
 
@@ -201,6 +201,8 @@ def as_plain_tensors() -> AbstractContextManager[Any]:
 
 
 class _NoDispatchMode:
+    """The stand-in for a missing `TorchDispatchMode`. It raises when it is made."""
+
     def __init__(self) -> None:
         require(_DISPATCH_MODE, "A training graph")
 
@@ -232,7 +234,7 @@ def global_hooks(table: str) -> dict[int, Any]:
 
 
 def compiler_is_loaded() -> bool:
-    """False means that nothing is compiled yet. Loading the compiler takes a second or two."""
+    """Whether `torch.compile` has been imported, which takes a second or two."""
     return "torch._dynamo" in sys.modules
 
 
@@ -266,7 +268,7 @@ def call_compiled(compiler: Any, function: Callable[..., Any], /, *args: Any, **
 
 
 def recompile_limit(least: int) -> AbstractContextManager[Any]:
-    """Inside, the compiler makes at least this many variants of one function."""
+    """A context in which the compiler may make at least this many variants of one function."""
     config = find("torch._dynamo:config")
     if not hasattr(config, "recompile_limit"):
         return nullcontext()

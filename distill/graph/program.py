@@ -17,7 +17,7 @@ BlockKind = Literal["main", "loop", "branch"]
 
 
 class Tokens(NamedTuple):
-    """A sequence's learned tokens at either end, and the map that its other tokens came from."""
+    """The layout of a sequence: its learned tokens at either end, and its patches' grid."""
 
     before: int
     after: int
@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """A frame or a stretch that was picked from a sequence, as by one trip of a loop."""
+    """A frame or a run of frames that was picked from a sequence, as by one trip of a loop."""
 
     source: "Value"
     axis: int
@@ -35,13 +35,13 @@ class Step:
     within: "Step | None" = None
     # It stands for each of the slices that `scan` or `map` takes in turn.
     is_scanned: bool = False
-    # When it was first used, after when those that it lies within were.
+    # When it was first used. The times of the steps that it lies within come first.
     first_use: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)
 class Meaning:
-    """What the ops that made a value tell about it. `infer_layouts` fills it in."""
+    """What a value's axes and positions mean, by the ops that made it. See `infer_layouts`."""
 
     # The model's input that its positions come from. None if no input reaches it.
     origin: int | None = None
@@ -92,7 +92,7 @@ def values_in(tree: Any) -> list[Value]:
 
 @dataclass(frozen=True)
 class Guard:
-    """What Python saw of an op's result, and so what later ops may depend on."""
+    """The value or length that Python read from an op's result, which a replay must meet too."""
 
     expected: Any
     of_length: bool = False
@@ -190,6 +190,7 @@ class Body:
         self.outputs: list[Any] | None = None
 
     def within(self, other: "Body | None") -> bool:
+        """Whether this body is `other`, or is nested in it."""
         return other is self or (self.parent is not None and self.parent.within(other))
 
     def walk(self) -> Iterator[Op | Mark]:
@@ -203,6 +204,8 @@ class Body:
 
 @dataclass(eq=False)
 class Program:
+    """One recorded run of a model: its ops, calls and blocks, and when they can stand for it."""
+
     body: Body
     calls: list[ModuleCall]
     blocks: list[Block]

@@ -77,6 +77,7 @@ def _flow_of(code: CodeType) -> Flow | None:
 
 
 def current_site(root: FrameType | None) -> Site:
+    """The site of the running code, counted from the frame `root`."""
     steps = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not root:
@@ -93,10 +94,10 @@ def _is_in_sites(frame: FrameType) -> bool:
 
 
 class Repeat:
-    """Tells at once that a call comes from the same frame and instruction as the last one did.
+    """A quick test that a call comes from the same frame and instruction as the last one.
 
-    That is so for nearly every step of a loop, and saves walking the stack. It must be made
-    and asked in the same function.
+    That is so for nearly every step of a loop, and saves walking the stack. It must be made and
+    asked in the same function.
     """
 
     def __init__(self, root: FrameType) -> None:
@@ -181,7 +182,7 @@ def _picks_layers(loop: Loop, frame: FrameType, inner: Mapping[str, Any]) -> boo
 
 
 def step_loops_in(frame: FrameType, offset: int) -> list[str]:
-    """Where the loops over steps start that lie around an instruction of a frame."""
+    """The source lines of the loops over steps around an instruction of a frame."""
     flow = _flow_of(frame.f_code)
     if flow is None:
         return []
@@ -190,7 +191,7 @@ def step_loops_in(frame: FrameType, offset: int) -> list[str]:
 
 
 class LoopKinds:
-    """Tells a loop over layers, which is no block, from a loop over steps."""
+    """Sorts a run's loops into those over layers, which are no blocks, and those over steps."""
 
     def __init__(self) -> None:
         self.over_layers: set[Loop] = set()

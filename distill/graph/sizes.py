@@ -17,22 +17,28 @@ from distill.graph.sites import Site
 
 
 class Attribute(NamedTuple):
+    """A leaf of a formula: a module's attribute, such as its number of heads."""
+
     key: Hashable
 
 
 class Dimension(NamedTuple):
+    """A leaf of a formula: the size of one axis of a value."""
+
     value: Value
     axis: int
 
 
 class Formula(NamedTuple):
+    """An arithmetic operation or a comparison. Its operands are formulas, leaves or numbers."""
+
     function: Callable[[Any, Any], Any]
     left: Any
     right: Any
 
 
 class Condition(NamedTuple):
-    """Python went on from this outcome of `formula`, in a way that cannot be followed."""
+    """A formula on whose outcome Python went on, in a way that cannot be followed."""
 
     formula: Any
     outcome: Any
@@ -40,6 +46,7 @@ class Condition(NamedTuple):
 
 
 def leaves_of(formula: Any) -> Iterator[Any]:
+    """The attributes and dimensions in a formula."""
     if isinstance(formula, Formula):
         yield from leaves_of(formula.left)
         yield from leaves_of(formula.right)
@@ -48,7 +55,7 @@ def leaves_of(formula: Any) -> Iterator[Any]:
 
 
 def evaluate(formula: Any, read: Callable[[Any], int]) -> Any:
-    """`read` gives the number for each leaf."""
+    """Compute a formula. `read` gives the number for each leaf."""
     if isinstance(formula, Formula):
         return formula.function(evaluate(formula.left, read), evaluate(formula.right, read))
     return formula if isinstance(formula, int | float) else read(formula)
@@ -64,6 +71,8 @@ def _caller() -> str:
 
 
 class Size(int):
+    """An `int` that remembers the formula that it came from."""
+
     formula: Any
     tracer: "SizeTracer"
     depth: int
@@ -78,7 +87,7 @@ class Size(int):
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 
-    def __deepcopy__(self, memo: Any) -> "Size":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Size":
         return self
 
     def __neg__(self) -> int:
@@ -97,10 +106,10 @@ def _method(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[S
 
 
 for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
-    setattr(Size, f"__{_name}__", _method(getattr(operator, _name), False))
-    setattr(Size, f"__r{_name}__", _method(getattr(operator, _name), True))
+    setattr(Size, f"__{_name}__", _method(getattr(operator, _name), reflected=False))
+    setattr(Size, f"__r{_name}__", _method(getattr(operator, _name), reflected=True))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Size, f"__{_name}__", _method(getattr(operator, _name), False))
+    setattr(Size, f"__{_name}__", _method(getattr(operator, _name), reflected=False))
 setattr(Size, "__float__", lambda self: self * 1.0)  # noqa: B010
 
 
@@ -128,7 +137,7 @@ class SizeTracer:
         return outcome
 
     def read(self, value: Value, name: str, arguments: list[Any], result: Any) -> Any:
-        """What `shape`, `size` or `numel` gave, as `Size`s."""
+        """The result of `shape`, `size` or `numel`, as `Size`s."""
         sizes = [self.size(n, Dimension(value, axis)) for axis, n in enumerate(value.shape)]
         if name == "numel":
             return math.prod(sizes)

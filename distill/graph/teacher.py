@@ -14,6 +14,7 @@ from distill.errors import DistillError
 from distill.graph import hooks, modes
 from distill.graph.model import Model
 from distill.graph.naming.taps import Tap, combine
+from distill.graph.passes.drop_dead_ops import drop_dead_ops
 from distill.graph.passes.find_heads import Found, find_head
 from distill.graph.passes.plan_stop import ProvedStop, plan_stop
 from distill.graph.passes.run_loops_ahead import looped_layers
@@ -26,21 +27,23 @@ from distill.graph.running.replay import PreparedWeights, Replay, Variant, is_wo
 from distill.graph.speedups.checksums import Checksums
 from distill.graph.speedups.deferred import computed
 from distill.graph.speedups.logits import Logits
-from distill.graph.speedups.selection import Speedups, Thresholds
+from distill.graph.speedups.selection import Speedups, Thresholds, microseconds
 
-# A teacher keeps this many programs. Each new one uses up one of as many credits, and a replay
-# that fails midway an eighth. With none left it runs live.
+# A teacher keeps this many programs, and starts with as many credits. A recording costs one credit,
+# and a replay that fails midway an eighth. With none left, the teacher runs live for good.
 MOST_PROGRAMS = 8
 MOST_RECORDINGS_IN_A_ROW = 4
 _REPLAYS_A_CREDIT = 100
 # With a fused head, how often a new shape runs live before it is recorded.
 _SIGHTINGS = 2
-# How often its code is read anew to see whether it may stop, and how many shapes are remembered.
+# How often an early stop is proved anew after the code changed, and how many shapes are counted.
 _MOST_READINGS, _MOST_SHAPES = 64, 1024
 
 
 @dataclass(eq=False)
 class _Copy:
+    """A recording, the inputs that it holds for, and the graphs that were copied from it."""
+
     signature: guards.InputSpec
     program: Program
     graphs: dict[Variant, Replay] = field(default_factory=dict)
@@ -53,13 +56,13 @@ class _Copy:
 
 
 def own_copy(arguments: Arguments) -> Arguments:
-    """A teacher may write to its inputs, and the student must not see that."""
+    """A copy of the inputs, since a teacher may write to them and the student must not see that."""
     copied: Arguments = trees.copy_tensors(arguments, lambda x: trees.with_attributes(x, x.clone()))
     return copied
 
 
 class Teacher(Model):
-    """A frozen model. Its copied ops run wherever they are sure to equal its Python."""
+    """A frozen model. It replays its copied ops wherever they are sure to equal its Python."""
 
     frozen = True
     # Whether a live run may end once it has given every wanted value.
@@ -103,11 +106,13 @@ class Teacher(Model):
             return self.record(self.example)
 
     def _set_live(self, reason: str | None) -> bool:
+        """Note why this run is live, or with None that it is not. Returns whether it is."""
         self.live = reason is not None
         self.why = reason or "its copied ops run, under guards"
         return self.live
 
     def keep_live(self, reason: str) -> None:
+        """Run as Python from now on, and let no recording stand for it."""
         self.why_not_replayable = reason
         self._stay_live(reason)
 
@@ -122,6 +127,7 @@ class Teacher(Model):
         return f"there is a user's hook on {hook}" if hook else guards.why_unguardable(arguments)
 
     def _adopt(self, program: Program, signature: guards.InputSpec) -> _Copy | None:
+        """Make `program` the latest recording. Returns its copy, if it can be replayed."""
         self.program, self._stops = program, {}
         self.names.learn(program)
         if program.obstacle is not None:
@@ -138,7 +144,7 @@ class Teacher(Model):
         deferred: Collection[str] = (),
         once: bool = False,
     ) -> tuple[Any, dict[str, Any]]:
-        """With `once`, inputs like these are not expected again, and so it runs live."""
+        """Compute the `wanted` variables. `once` runs live, for inputs that will not come again."""
         taps, stored = self.resolve(wanted)
         found = {name: tensor.detach().clone() for name, tensor in stored.items()}
         self.followed = None
@@ -154,7 +160,7 @@ class Teacher(Model):
         return None, found
 
     def run_as_written(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
-        """Its own Python as far as it is needed, with no speed-up."""
+        """Run its own Python as far as the `wanted` variables need, with no speed-up."""
         taps, stored = self.resolve(wanted)
         found = {name: tensor.detach() for name, tensor in stored.items()}
         if taps:
@@ -175,7 +181,7 @@ class Teacher(Model):
     def _record_without_logits(
         self, arguments: Arguments, taps: Sequence[Tap], deferred: Collection[str]
     ) -> Program | None:
-        """None if the model needs the values of the `deferred` logits on these inputs."""
+        """Record a run that skips the `deferred` logits. None if the model needs their values."""
         heads = self.heads(deferred)
         if not heads:
             return self.record(arguments, keep=taps)
@@ -187,10 +193,16 @@ class Teacher(Model):
             program = self.record(arguments, leaves_out=is_head)
         except Exception:  # if the fault is the model's own, its live run will meet it too
             return None
-        return program if all(self._heads_in(program, heads)) and not program.obstacle else None
+        has_every_head = len(self.heads_in(program, heads)) == len(heads)
+        return program if has_every_head and not program.obstacle else None
 
-    def _heads_in(self, program: Program, names: Collection[str]) -> list[Found | None]:
-        return [find_head(program, self.names.tap(name)) for name in names]
+    def heads_in(self, program: Program, names: Collection[str]) -> dict[str, Found]:
+        """The head behind each of these variables that has one in `program`."""
+        return {name: head for name in names if (head := find_head(program, self.names.tap(name)))}
+
+    def microseconds(self, wanted: Sequence[str]) -> float:
+        """An estimate of the time that the `wanted` variables take, by the last recording."""
+        return microseconds(drop_dead_ops(self.program, self.resolve(wanted)[0]).ops)
 
     def _run_copied(
         self, arguments: Arguments, taps: Sequence[Tap], deferred: Collection[str]
@@ -271,7 +283,7 @@ class Teacher(Model):
         if variant not in copy.graphs and len(copy.graphs) >= MOST_PROGRAMS:
             del copy.graphs[next(iter(copy.graphs))]
         taps, speedups = self.resolve(variant.wanted)[0], replace(self.speedups, fold=variant.folds)
-        heads = list(filter(None, self._heads_in(copy.program, variant.deferred)))
+        heads = list(self.heads_in(copy.program, variant.deferred).values())
         copy.graphs[variant] = Replay(copy.program, taps, speedups, inputs, heads, variant.stops)
 
     def _replay(
@@ -282,6 +294,7 @@ class Teacher(Model):
         taps: Sequence[Tap],
         deferred: Collection[str],
     ) -> dict[str, Any] | None:
+        """The taps' values from one copy's graph. None if a guard or an op fails."""
         wanted, inputs = tuple(tap.name for tap in taps), distinct_tensors(own)
         stops = copy.has_guards and self._stop(arguments, taps) is not None
         variant = Variant(wanted, tuple(deferred), self._folds(copy), stops)

@@ -1,4 +1,4 @@
-"""The forms in which a value is kept: as it is, or smaller and less exact."""
+"""Compress the values that a store keeps, where the user asks for that."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from distill.errors import InputError
 
 @dataclass(frozen=True)
 class Form:
+    """The lossy compression of stored values. The default is none."""
+
     # Of logits, keep this many, and spread the others' probability evenly over them.
     top_k: int | None = None
     # Keep features as bytes, with a scale for each run along their last axis.
@@ -25,7 +27,7 @@ class Form:
         return self.int8 or self.top_k is not None
 
     def packed(self, value: Tensor, is_logits: bool) -> dict[str, Tensor]:
-        """Parts that have all of the value's axes but the last."""
+        """A value as named parts, which each have all of its axes but the last."""
         if not value.is_floating_point() or value.ndim < 2:
             return {"": value}
         if is_logits and self.top_k is not None and value.shape[-1] > self.top_k:
@@ -43,6 +45,7 @@ class Form:
 
 
 def unpacked(parts: Mapping[str, Tensor]) -> Tensor:
+    """The value that `Form.packed` made these parts of."""
     if "bytes" in parts:
         return parts["bytes"] * parts["scale"]
     if "top" not in parts:

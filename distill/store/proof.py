@@ -1,7 +1,7 @@
 """What one recording proves: for which calls it holds, and what their values depend on."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,11 +18,10 @@ from distill.graph import (
     Mark,
     Op,
     Program,
-    Tap,
+    Teacher,
     Value,
     autocast_state,
     drop_dead_ops,
-    find_head,
     graph_of,
 )
 from distill.store.rows import Split, lengths_in, sample_keys
@@ -34,7 +33,7 @@ Part = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Request(NamedTuple):
-    """What is asked of the store, beside the inputs."""
+    """The values that are asked of the store in one call, and how padding is marked."""
 
     names: tuple[str, ...]
     # The names whose heads' inputs are kept in place of their logits.
@@ -45,7 +44,7 @@ class Request(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """The entries of one batch."""
+    """The keys of one batch's entries, and how its values split into them."""
 
     # Hashes: of the ops; of those with the weights and the precision; and of each entry.
     ops: bytes
@@ -56,7 +55,7 @@ class Keys(NamedTuple):
 
 
 class StoredHead(NamedTuple):
-    """A head whose input is kept."""
+    """A head whose input is stored in place of its logits: that input's shape, and the head."""
 
     shape: torch.Size
     apply: Callable[[Tensor], Tensor]
@@ -64,7 +63,7 @@ class StoredHead(NamedTuple):
 
 @dataclass(frozen=True)
 class _Layout:
-    """One way to key a batch."""
+    """One way to key a batch: as a whole, by sample, or by sample without padding."""
 
     fingerprint: bytes
     weights: Sequence[Tensor]
@@ -78,7 +77,7 @@ class _Layout:
 
 
 def _part(program: Program, ops: Collection[Op], results: Sequence[Value]) -> Part:
-    """Some ops as a function, which neither holds the recording nor changes its inputs."""
+    """Some ops as a function, which neither keeps the recording alive nor changes its inputs."""
     if not ops:
         places = list(map(program.body.inputs.index, results))
         return lambda inputs: [inputs[place] for place in places]
@@ -92,7 +91,7 @@ def _part(program: Program, ops: Collection[Op], results: Sequence[Value]) -> Pa
 
 
 def _whole_batch(program: Program, plan: KeptOps) -> _Layout:
-    """One entry for the batch, which is right whatever the ops do. It names the guards too."""
+    """One key for the whole batch, which is right whatever the ops do. It hashes guards too."""
     fingerprint, inputs = Fingerprint(), program.body.inputs
     fingerprint.add([(value, tuple(value.shape)) for value in inputs])
     for step in program.body.walk():
@@ -105,7 +104,7 @@ def _whole_batch(program: Program, plan: KeptOps) -> _Layout:
 
 
 def _by_sample(program: Program, plan: KeptOps, sizes: Sizes, request: Request) -> _Layout:
-    """Raises `Mixes` unless samples are apart; with `sizes.tokens`, from their padding too."""
+    """A key for each sample; with `sizes.tokens`, without its padding. May raise `Mixes`."""
     place = None if sizes.tokens is None else request.mask
     separation = separate(
         program, plan, sizes, None if place is None else program.body.inputs[place]
@@ -118,18 +117,20 @@ def _by_sample(program: Program, plan: KeptOps, sizes: Sizes, request: Request) 
         require(shape.count((BATCH,)) == 1 and is_plain(x for x in shape if x != (BATCH,)))
         axes[name] = shape.index((BATCH,))
     return _Layout(
-        separation.fingerprint.digest(),
-        separation.fingerprint.weights,
-        _part(program, separation.prologue, list(separation.sources)),
-        list(separation.sources.values()),
-        Split(axes, frozenset(padded), sizes.tokens or 0),
-        sizes.batch,
-        place,
-        separation.conditions,
+        fingerprint=separation.fingerprint.digest(),
+        weights=separation.fingerprint.weights,
+        sources=_part(program, separation.prologue, list(separation.sources)),
+        shapes=list(separation.sources.values()),
+        split=Split(axes, frozenset(padded), sizes.tokens or 0),
+        count=sizes.batch,
+        mask=place,
+        conditions=separation.conditions,
     )
 
 
-def sizes_of(inputs: Sequence[Any], batch_axis: int, mask: int | None) -> Sizes:
+def sizes_of(
+    inputs: Sequence[Tensor] | Sequence[Value], batch_axis: int, mask: int | None
+) -> Sizes:
     """A guess at the number of samples in some tensors or values, and at their length."""
     shapes = [x.shape for x in inputs]
     batch = next((shape[batch_axis] for shape in shapes if len(shape) > batch_axis), 0)
@@ -139,6 +140,7 @@ def sizes_of(inputs: Sequence[Any], batch_axis: int, mask: int | None) -> Sizes:
 
 
 def _precision(device: torch.device) -> str:
+    """A text of all that decides a result's last digits, beside the ops and weights."""
     backends: Any = torch.backends
     on_cuda = backends.cuda.matmul, backends.cudnn.conv
     kernels = on_cuda if device.type == "cuda" else (backends.mkldnn.matmul,)
@@ -148,16 +150,15 @@ def _precision(device: torch.device) -> str:
 
 
 class Proof:
-    """The way to key the calls that take one recording's path. It does not hold the recording."""
+    """Makes the keys of the calls that take one recording's path. It keeps no recording alive."""
 
-    def __init__(
-        self, program: Program, taps: Mapping[str, Tap], request: Request, batch_axis: int
-    ) -> None:
-        self.holds, self._taps = program.holds, [(x.looped, x.step) for x in taps.values()]
+    def __init__(self, teacher: Teacher, program: Program, request: Request) -> None:
+        taps = teacher.resolve(request.names)[0]
+        self.holds, self._taps = program.holds, [(tap.looped, tap.step) for tap in taps]
         self.heads: dict[str, StoredHead] = {}
         hidden = {}
-        for name in request.deferred:
-            if (head := find_head(program, taps[name])) and head.is_large(head.hidden.shape):
+        for name, head in teacher.heads_in(program, request.deferred).items():
+            if head.is_large(head.hidden.shape):
                 self.heads[name] = StoredHead(head.hidden.shape, head.from_hidden())
                 hidden[name] = head.op
         checks = drop_dead_ops(program, ()).ops
@@ -168,23 +169,21 @@ class Proof:
             for value in op.reads
         )
         self._check = _part(program, checks, ()) if self.is_checkable else None
-        listed = list(taps.values())
         self._layouts: list[_Layout] = []
-        sizes = sizes_of(program.body.inputs, batch_axis, request.mask)
+        sizes = sizes_of(program.body.inputs, teacher.names.batch_axis, request.mask)
         if self.is_checkable and sizes.batch:
-            plan = drop_dead_ops(program, listed, Keep.NO_GUARDS, hidden)
+            plan = drop_dead_ops(program, taps, Keep.NO_GUARDS, hidden)
             for tried in dict.fromkeys([sizes, replace(sizes, tokens=None)]):
                 with suppress(Mixes):
                     self._layouts.append(_by_sample(program, plan, tried, request))
         if not self._layouts or self._layouts[-1].conditions:
-            self._layouts.append(
-                _whole_batch(program, drop_dead_ops(program, listed, Keep.GUARDS, hidden))
-            )
+            plan = drop_dead_ops(program, taps, Keep.GUARDS, hidden)
+            self._layouts.append(_whole_batch(program, plan))
         self.fingerprint = self._layouts[0].fingerprint
         self.device = next((x.stored.device for x in program.stored if x.stored is not None), None)
 
     def admits(self, inputs: Sequence[Tensor]) -> bool:
-        """False if Python would take another path. If it is not checkable, that may still be so."""
+        """Whether these inputs may take this path. If it `is_checkable`, they then surely do."""
         try:
             if self._check is not None:
                 self._check(inputs)
@@ -193,7 +192,7 @@ class Proof:
         return True
 
     def keys(self, inputs: Sequence[Tensor], checksum: Callable[[Sequence[Tensor]], bytes]) -> Keys:
-        """By the finest layout whose conditions these inputs meet."""
+        """The keys of a batch, by the finest scheme whose conditions its inputs meet."""
         for layout in self._layouts:
             sources = [tensor.cpu() for tensor in layout.sources(inputs)]
             lengths: Sequence[int | None] = [None] * layout.count
@@ -207,10 +206,5 @@ class Proof:
         teacher = xxhash.xxh3_128_digest(
             layout.fingerprint + checksum(layout.weights) + setting.encode()
         )
-        return Keys(
-            layout.fingerprint,
-            teacher,
-            sample_keys(teacher, sources, layout.shapes, lengths),
-            lengths,
-            layout.split,
-        )
+        entries = sample_keys(teacher, sources, layout.shapes, lengths)
+        return Keys(layout.fingerprint, teacher, entries, lengths, layout.split)

@@ -22,6 +22,7 @@ _CREDITS = 16
 
 
 def why_never_stored(program: Program) -> str | None:
+    """Why a teacher's values must not be stored, if they must not."""
     ops = [step for step in program.body.steps if isinstance(step, Op)]
     if any(op.random for op in ops):
         return "the teacher draws random numbers"
@@ -29,7 +30,7 @@ def why_never_stored(program: Program) -> str | None:
 
 
 class Proofs:
-    """By the signature of a call. Python may branch on any size, so each has its own recording."""
+    """One teacher's proofs, by input signature, since Python may branch on any size."""
 
     def __init__(self, teacher: Teacher) -> None:
         self._teacher, self._credit = teacher, _CREDITS
@@ -37,7 +38,7 @@ class Proofs:
         self._fingerprints: set[bytes] = set()
 
     def admitting(self, request: Request, arguments: Arguments) -> Iterator[Proof]:
-        """Those that hold for the teacher as it is now, and that these inputs do not contradict."""
+        """The proofs that hold for the teacher as it is now, and that these inputs may follow."""
         known = self._known.get((request, input_spec(arguments)), [])
         if known and not has_global_hooks():
             with frozen(self._teacher.module):
@@ -63,9 +64,8 @@ class Proofs:
             program = teacher.path_for(arguments, request.deferred)
         if program is None or why_never_stored(program):
             return None
-        taps = {tap.name: tap for tap in teacher.resolve(request.names)[0]}
         with frozen(teacher.module):
-            proof = Proof(program, taps, request, teacher.names.batch_axis)
+            proof = Proof(teacher, program, request)
         if proof.fingerprint in self._fingerprints:
             self.earn_credit()
         self._fingerprints.add(proof.fingerprint)
@@ -73,4 +73,5 @@ class Proofs:
         return proof
 
     def earn_credit(self) -> None:
+        """Allow one more recording, since the earlier ones have paid off."""
         self._credit = min(self._credit + 1, _CREDITS)

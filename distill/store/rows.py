@@ -1,4 +1,4 @@
-"""A batch as its samples: their keys, and their parts of each value."""
+"""Split a batch into its samples: their keys, and their parts of each value."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ Values = dict[str, Tensor]
 
 
 def _bytes(tensor: Tensor) -> Any:
-    """An array with one more axis, for the bytes of each entry."""
+    """A tensor as an array with one more axis, for the bytes of each element."""
     on_host = tensor.detach().cpu().resolve_conj().resolve_neg()
     dense = on_host.clone(memory_format=torch.contiguous_format)
     return np.from_dlpack(dense.unsqueeze(-1).view(torch.uint8))
@@ -25,7 +25,7 @@ def _bytes(tensor: Tensor) -> Any:
 
 def lengths_in(mask: Tensor) -> Tensor:
     """The number of each sample's tokens, up to its last that is no padding."""
-    return ((mask.cpu() != 0) * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
+    return torch.where(mask.cpu() != 0, torch.arange(1, mask.shape[1] + 1), 1).amax(1)
 
 
 def sample_keys(
@@ -63,7 +63,7 @@ def some_samples(arguments: Arguments, sizes: Sizes, rows: Sequence[int]) -> Arg
 
 @dataclass(frozen=True)
 class Split:
-    """How values come apart into entries. The default is one entry for the whole batch."""
+    """The axes along which values split into entries. By default a batch is one entry."""
 
     # The axis of each value's samples.
     axes: Mapping[str, int] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class Split:
         return part[:length] if name in self.padded else part
 
     def joined(self, name: str, parts: Sequence[Tensor]) -> Tensor:
-        """The reverse of `part`, with zeros for padding."""
+        """A batch's value from its samples' parts, with zeros for padding."""
         if name not in self.padded:
             return torch.stack(list(parts), self.axes[name]) if self.axes else parts[0]
         whole = parts[0].new_zeros(len(parts), self.tokens, *parts[0].shape[1:])

@@ -1,4 +1,4 @@
-"""Put a batch's values on the shelf as entries, and make a batch's values from entries."""
+"""Write a batch's values to the database as entries, and make a batch's values from entries."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,18 +14,20 @@ from distill.store.sqlite import SqliteStore
 
 
 class Server:
-    """Reads and writes the entries for one set of values, in one form."""
+    """Reads and writes the entries for one set of values, under one compression."""
 
     def __init__(self, shelf: SqliteStore, form: Form, logits: Mapping[str, bool]) -> None:
         """`logits` has each value's name, and whether it is logits."""
         self._shelf, self._form, self._logits = shelf, form, logits
-        self._salt = repr((list(logits.items()), form)).encode()
+        # This text is part of every key in format 1, and so must stay as it is.
+        options = f"Form(top_k={form.top_k!r}, int8={form.int8!r})"
+        self._salt = f"({list(logits.items())!r}, {options})".encode()
 
     def _key(self, entry: bytes) -> bytes:
         return xxhash.xxh3_128_digest(entry + self._salt)
 
     def get(self, keys: Keys) -> dict[bytes, bytes]:
-        """Those of the entries that are on the shelf."""
+        """The data of those of a batch's entries that are in the database."""
         found = {entry: self._shelf.get(keys.teacher, self._key(entry)) for entry in keys.entries}
         return {entry: data for entry, data in found.items() if data is not None}
 
@@ -38,10 +40,11 @@ class Server:
         }
 
         def data(row: int, length: int | None) -> bytes:
-            pieces = {f"{n} {p}": keys.split.part(n, x, row, length) for (n, p), x in parts.items()}
-            return save(
-                {k: x.clone(memory_format=torch.contiguous_format) for k, x in pieces.items()}
-            )
+            pieces = {}
+            for (name, part), tensor in parts.items():
+                piece = keys.split.part(name, tensor, row, length)
+                pieces[f"{name} {part}"] = piece.clone(memory_format=torch.contiguous_format)
+            return save(pieces)
 
         rows = enumerate(zip(keys.entries, keys.lengths, strict=True))
         fresh = {entry: data(row, length) for row, (entry, length) in rows if entry not in known}
@@ -50,6 +53,7 @@ class Server:
 
     @staticmethod
     def values(keys: Keys, entries: Sequence[bytes], device: torch.device) -> Values:
+        """A batch's values on `device`, from the data of all its entries."""
         rows, parts = list(map(load, entries)), defaultdict[str, Values](dict)
         for key in rows[0]:
             name, _, part = key.rpartition(" ")

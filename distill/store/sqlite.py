@@ -26,7 +26,7 @@ _PATIENCE = 60
 
 
 class SqliteStore:
-    """Without a path, the file has no name, and goes when its process does."""
+    """A table of entries in an SQLite file. Without a path, the file is a temporary one."""
 
     def __init__(self, path: str | Path | None = None, gigabytes: float | None = None) -> None:
         if gigabytes is not None and not (is_number(gigabytes) and gigabytes > 0):
@@ -65,6 +65,8 @@ class SqliteStore:
         self._connection = None
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
+        """Create the table or check its format, and set the limit on the file's size."""
+
         def read(name: str) -> int:
             return int(connection.execute(f"PRAGMA {name}").fetchone()[0])
 
@@ -101,9 +103,10 @@ class SqliteStore:
         return next((data for sum_, data in found if sum_ == xxhash.xxh3_64_digest(data)), None)
 
     def put(self, teacher: bytes, entries: Mapping[bytes, bytes]) -> None:
-        """All or none. Once the limit is met, other teachers' entries go, and then no more come."""
+        """Write all or none. At the limit, other teachers' entries go, and then no more come."""
         self._teachers.add(teacher)
-        rows = [(x, teacher, self.writer, xxhash.xxh3_64_digest(y), y) for x, y in entries.items()]
+        digest = xxhash.xxh3_64_digest
+        rows = [(key, teacher, self.writer, digest(data), data) for key, data in entries.items()]
         while not self.is_full:
             try:
                 with self._open() as connection:

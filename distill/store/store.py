@@ -11,15 +11,7 @@ from torch import Tensor
 
 from distill.arguments import Arguments
 from distill.errors import DistillError, InputError
-from distill.graph import (
-    Logits,
-    Teacher,
-    Thresholds,
-    distinct_tensors,
-    drop_dead_ops,
-    microseconds,
-    why_unguardable,
-)
+from distill.graph import Logits, Teacher, Thresholds, distinct_tensors, why_unguardable
 from distill.store.forms import Form
 from distill.store.proof import Keys, Proof, Request, sizes_of
 from distill.store.proofs import Proofs, why_never_stored
@@ -36,7 +28,7 @@ _MOST_CHANGES = 3
 
 
 class Use(NamedTuple):
-    """How the losses read one value."""
+    """The way that the losses read one of the teacher's values."""
 
     # An input mask outside which none of them does, if there is one.
     mask: Tensor | None
@@ -45,7 +37,7 @@ class Use(NamedTuple):
 
 @dataclass
 class _Batch:
-    """One call of the teacher, with what is known of it."""
+    """One call of the teacher: its inputs, its keys, and the entries that were found for them."""
 
     arguments: Arguments
     # Runs the teacher, at most once.
@@ -68,15 +60,14 @@ def _request(
     padding: Tensor | None,
 ) -> Request:
     places = {id(tensor): place for place, tensor in enumerate(tensors)}
-    mask = next(
-        (x for x in (*(use.mask for use in uses.values()), padding) if id(x) in places), None
-    )
+    masks = (*(use.mask for use in uses.values()), padding)
+    mask = next((x for x in masks if id(x) in places), None)
     masked = frozenset(name for name, use in uses.items() if mask is not None and use.mask is mask)
     return Request(tuple(uses), tuple(deferred), places.get(id(mask)), masked)
 
 
 def _to_keep(values: Values, proof: Proof) -> Values | None:
-    """With what each head takes in place of its logits. None if they are not all tensors."""
+    """The values with each head's input in place of its logits. None unless all are tensors."""
     kept = {}
     for name, value in values.items():
         is_deferred = isinstance(value, Logits) and value.is_pending
@@ -91,7 +82,7 @@ def _to_keep(values: Values, proof: Proof) -> Values | None:
 
 
 class Store:
-    """Serves a teacher's values from a shelf, for the calls that a recording is proved to cover."""
+    """A cache of one teacher's values, for the calls that a recording is proved to cover."""
 
     def __init__(
         self, teacher: Teacher, shelf: SqliteStore, form: Form, told: bool, worth_it: bool = False
@@ -127,24 +118,17 @@ class Store:
         self.state, self._ended = f"is off, since {reason}", True
 
     def _gain(self, tensors: list[Tensor], request: Request) -> float:
-        teacher = self._teacher
-        if request.names not in self._gains:
-            if reason := why_never_stored(teacher.program):
-                self._end(reason)
-            heads = teacher.heads(request.deferred)
-            kept = [
-                heads[x].hidden if x in heads else teacher.names.variable(x) for x in request.names
-            ]
-            size = sum(abs(x.shape.numel()) * x.dtype.itemsize for x in kept if x is not None)
-            cost = 500 + (size + sum(x.nbytes for x in tensors)) / 1000
-            ops = drop_dead_ops(teacher.program, teacher.resolve(request.names)[0]).ops
-            self._gains[request.names] = microseconds(ops) / cost
-        return self._gains[request.names]
+        """The teacher's estimated time for this request, over the store's."""
+        teacher, heads = self._teacher, self._teacher.heads(request.deferred)
+        kept = [heads[x].hidden if x in heads else teacher.names.variable(x) for x in request.names]
+        size = sum(abs(x.shape.numel()) * x.dtype.itemsize for x in kept if x is not None)
+        cost = 500 + (size + sum(x.nbytes for x in tensors)) / 1000
+        return teacher.microseconds(request.names) / cost
 
     def _note_repeats(self, tensors: list[Tensor], request: Request) -> None:
-        """By a guess at the samples, since nothing but the store's start depends on it."""
+        """Note whether a sample was seen before. A guess at the axes does for starting."""
         sizes = sizes_of(tensors, self._teacher.names.batch_axis, request.mask)
-        lengths: list[Any] = [None] * sizes.batch
+        lengths: list[int | None] = [None] * sizes.batch
         if sizes.tokens is not None and request.mask is not None:
             lengths = lengths_in(tensors[request.mask]).tolist()
         keys = sample_keys(b"", tensors, [sizes.guess(x.shape) for x in tensors], lengths)
@@ -152,14 +136,20 @@ class Store:
         self._seen.update(keys if len(self._seen) < _MOST_REMEMBERED else ())
 
     def _is_on(self, arguments: Arguments, request: Request) -> bool:
+        """Whether to use the store for this call. It also updates `state`."""
         if reason := self._teacher.why_not_replayable:
             self._end(reason)
         tensors = distinct_tensors(arguments)
         if self._ended or why_unguardable(arguments) or not tensors:
             return False
-        gain = self._gain(tensors, request)
-        if self._ended or any(x.is_meta for x in tensors):
+        if request.names not in self._gains:
+            if reason := why_never_stored(self._teacher.program):
+                self._end(reason)
+                return False
+            self._gains[request.names] = self._gain(tensors, request)
+        if any(x.is_meta for x in tensors):
             return False
+        gain = self._gains[request.names]
         if gain < Thresholds.storing and not self._worth_it:
             self.state = "is off, since the teacher is quicker"
             return False
@@ -185,7 +175,7 @@ class Store:
         uses: Mapping[str, Use],
         is_made_up: bool = False,
     ) -> _Batch | None:
-        """None unless the teacher's path for these very inputs is known.
+        """Look a call up. None unless the teacher's path for these very inputs is known.
 
         A made-up batch is only recorded, which is undone, since its path might write state.
         """
@@ -226,6 +216,7 @@ class Store:
             batch.entries |= part.entries | self._compute(part)
 
     def _note_weights(self, batch: _Batch) -> None:
+        """Turn the store off if the teacher's weights keep changing between hits."""
         ops, state = batch.keys.ops, batch.keys.teacher
         self._changes += self._states.get(ops, state) != state
         self._states[ops] = state
@@ -235,6 +226,7 @@ class Store:
             self._end("the teacher keeps changing")
 
     def _serve(self, batch: _Batch, request: Request, uses: Mapping[str, Use]) -> Values:
+        """A batch's values, from its entries where it has them and from the teacher elsewhere."""
         missing, keys, is_exact = len(batch.missing), batch.keys, not self._form.is_lossy
         self.hits, self.misses = self.hits + len(keys.entries) - missing, self.misses + missing
         self._note_weights(batch)

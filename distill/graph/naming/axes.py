@@ -24,6 +24,7 @@ PERMUTES = frozenset("permute transpose swapaxes swapdims movedim moveaxis t T m
 
 
 def argument(op: Op, position: int, name: str, default: Any = None) -> Any:
+    """An op's argument, whether it was passed by position or by name."""
     if len(op.args) > position:
         return op.args[position]
     return op.kwargs.get(name, op.kwargs.get("axis", default) if name == "dim" else default)
@@ -131,6 +132,7 @@ def _by_fixed_square(op: Op) -> bool:
 
 
 def feature_axis(op: Op, result: Value) -> int | None:
+    """The axis of a result's channels or features; None if the op does not tell."""
     rank = len(result.shape)
     if _by_fixed_square(op):
         keeps_axes = op.name not in ("einsum", "tensordot")

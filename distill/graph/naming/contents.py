@@ -1,4 +1,4 @@
-"""What a recorded value held, where no weight went into it: indices, masks and fixed matrices."""
+"""Compute again what a recorded value held, if no weight went into it: indices, masks and so on."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -53,7 +53,7 @@ def _contents_read(op: Op) -> list[Value]:
 
 
 class Contents:
-    """Computes values again from their ops. `note` gives it each op in turn."""
+    """Computes recorded values again from their ops. `note` must be given each op in turn."""
 
     def __init__(self, program: Program, inputs: Sequence[Tensor] | None) -> None:
         self._inputs = set(program.body.inputs)
@@ -69,8 +69,8 @@ class Contents:
         for storage in op.writes:
             self._writers[storage].append(op)
 
-    def recipe(self, value: Value) -> Recipe | None:
-        """None if weights or random draws go into it."""
+    def derivation(self, value: Value) -> Recipe | None:
+        """The ops that make a value. None if weights or random draws go into it."""
         ops: set[Op] = set()
         pending, reads_inputs = [value], False
         while pending:
@@ -90,7 +90,7 @@ class Contents:
         return Recipe(sorted(ops, key=self._places.__getitem__), reads_inputs)
 
     def tensor(self, value: Value, recipe: Recipe) -> Tensor | None:
-        """On the CPU. None if it cannot be computed."""
+        """Compute a value on the CPU. None if that fails."""
         if recipe.reads_inputs and not self._given:
             return None
         tensors: dict[Value, Tensor] = {}

@@ -23,6 +23,8 @@ _DRAWING_NAMES = frozenset(
 
 
 class Seeds(NamedTuple):
+    """A seed for each library's default generator."""
+
     torch: int
     numpy: int
     python: int

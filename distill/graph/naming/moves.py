@@ -44,10 +44,11 @@ class Move(NamedTuple):
 
 
 def keeps_order(op: Op) -> bool:
+    """Whether an op is known to leave the order of all positions as it is."""
     if op.name in ("getitem", "setitem"):
-        return not axes.has_tensor_index(op) or any(
-            x.dtype is torch.bool for x in values_in(op.args[1])
-        )
+        if not axes.has_tensor_index(op):
+            return True
+        return any(x.dtype is torch.bool for x in values_in(op.args[1]))
     if op.name == "linear":
         return len(op.reads) < 2 or isinstance(op.reads[1].stored, nn.Parameter)
     return _always_keeps_order(op.name)
@@ -64,7 +65,7 @@ def _is_selection(matrix: Tensor) -> bool:
 
 
 class Trial:
-    """One op, ready to be run on stand-ins for its source."""
+    """Runs one op on the numbers of its source's positions, to see where they go."""
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class Trial:
 
     @classmethod
     def of(cls, op: Op, contents: Contents) -> "Trial | None":
-        """None if the op has no one source that the inputs reach, or is a learned layer."""
+        """The probe of an op. None for a learned layer, or without one source from the inputs."""
         if not is_repeatable(op) or len(op.results) > 1:
             return None
         if op.name in _PRODUCTS:
@@ -99,7 +100,7 @@ class Trial:
         for value in op.reads[1:-1] if writes else op.reads[1:]:
             if value.dtype.is_floating_point:
                 return None
-            recipe = contents.recipe(value)
+            recipe = contents.derivation(value)
             controls[value] = None if recipe is None else contents.tensor(value, recipe)
             if recipe is None or recipe.reads_inputs or controls[value] is None:
                 steered.append(value)
@@ -112,7 +113,7 @@ class Trial:
         if len(op.reads) != 2:
             return None
         for source, other in (op.reads, op.reads[::-1]):
-            recipe = None if source.meaning.origin is None else contents.recipe(other)
+            recipe = None if source.meaning.origin is None else contents.derivation(other)
             matrix = None if recipe is None else contents.tensor(other, recipe)
             if recipe is not None and matrix is not None and _is_selection(matrix):
                 steered = [other] if recipe.reads_inputs else []
@@ -141,7 +142,7 @@ class Trial:
         return int(axis == 0) if batch is None or batch == axis else batch
 
     def moves(self) -> list[Move]:
-        """One for each axis that it can follow. None at all if the op does not only move values."""
+        """What the op does to each axis that can be followed. Empty unless it only moves values."""
         try:
             return self._moves()
         except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
@@ -209,6 +210,6 @@ class Trial:
 
 
 def _varying_axes(places: Tensor) -> list[int]:
-    """Entries that are not finite stand for no position, and differ from none."""
+    """The axes along which `places` varies. Entries that are not finite differ from none."""
     low, high = places.nan_to_num(*[torch.inf] * 3), places.nan_to_num(*[-torch.inf] * 3)
     return [x for x in range(places.ndim) if (high.amax(x) - low.amin(x) > 0.01).any()]

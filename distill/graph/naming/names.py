@@ -72,6 +72,7 @@ def _suffix(path: Iterable[Any]) -> str:
 
 
 def _steps(tap: Tap) -> list[ModuleCall]:
+    """The calls that make up a tap's value on the example, in the order run."""
     calls = sorted((call for slot in tap.chosen for call in slot.calls), key=lambda call: call.end)
     calls = [call for call in calls if not call.speculative] or calls[:1]
     if tap.step is not None:
@@ -79,17 +80,18 @@ def _steps(tap: Tap) -> list[ModuleCall]:
     return calls if tap.looped else calls[:1]
 
 
-def _layout(part: Any) -> dict[tuple[Any, ...], torch.Size]:
+def _shapes(part: Any) -> dict[tuple[Any, ...], torch.Size]:
     return {path: x.shape for path, x in trees.named_leaves(part) if isinstance(x, Value)}
 
 
 def _stacks(tap: Tap) -> bool:
-    layouts = [_layout(part) for call in _steps(tap) if (part := tap.part(call)) is not None]
-    return all(layout == layouts[0] for layout in layouts)
+    """Whether all the steps of a tap have the same shapes, and so can be stacked."""
+    shapes = [_shapes(part) for call in _steps(tap) if (part := tap.part(call)) is not None]
+    return all(step == shapes[0] for step in shapes)
 
 
 class Names:
-    """Grows as later runs reach modules and ops that the example did not."""
+    """The variables of one model by name. It grows as later runs reach more modules and ops."""
 
     def __init__(self, model: nn.Module, role: str, program: Program) -> None:
         self.role = role
@@ -110,7 +112,7 @@ class Names:
         self.learn(program)
 
     def _follow_orders(self) -> None:
-        """Put off until a variable is described, since a merge alone needs no layout."""
+        """Work out the orders of new recordings. A merge alone needs none, so this is put off."""
         while self._unfollowed:
             program = self._unfollowed.pop()
             follow_orders(program, self.inputs if program is self.program else None)
@@ -129,6 +131,7 @@ class Names:
                 self._find_modules()
 
     def learn(self, program: Program) -> None:
+        """Add the modules, ops and blocks of a recording that are new."""
         self._find_modules()
         if self._slots and any(call.key not in self._slots for call in program.calls):
             infer_layouts(program)
@@ -171,6 +174,7 @@ class Names:
         return next((table[last] for table in tables if last in table), None)
 
     def _parse(self, name: str) -> tuple[str, int | None, Side, tuple[str, ...]] | None:
+        """Split a name into its key, `@k`, side and `[parts]`. None if it has no known key."""
         key, call, path = name, None, list[str]()
         side: Side = "output"
         while key not in self._slots and key not in self.modules:
@@ -234,6 +238,7 @@ class Names:
     def _choose(
         self, name: str, key: str, call: int | None, side: Side, path: tuple[str, ...]
     ) -> Tap:
+        """The tap for a parsed name. Raises if it could mean several calls."""
         slots = self._slots[key]
         looped = [slot for slot in slots if slot.looped]
         module = slots[0].calls[0].module
@@ -250,7 +255,7 @@ class Names:
         if (len(slots) == 1 or peeled) and _stacks(tap):
             return tap
         calls = [str(x) for x in self._listed(key, side) if x.name.endswith(_suffix(path))]
-        shown = calls[:_MOST_CALLS_SHOWN] + ["..."] * (len(calls) > _MOST_CALLS_SHOWN)
+        shown = [*calls[:_MOST_CALLS_SHOWN], "..."] if len(calls) > _MOST_CALLS_SHOWN else calls
         raise AmbiguousVariable(
             f"'{name}' is called several times in {self.role}. Choose one: {', '.join(shown)}."
         )
@@ -266,7 +271,7 @@ class Names:
         owner = self.modules.get(key.rpartition(".")[0], self._model)
         if isinstance(owner, torch.jit.ScriptModule):
             reason = "it is inside TorchScript"
-        elif weights or any(key in self._slots for key in inner) or "forward" not in _own(module):
+        elif weights or any(key in self._slots for key in inner) or not _has_forward(module):
             reason = "its parts are used, but it is never called as a module"
         else:
             return
@@ -280,9 +285,9 @@ class Names:
             side: Side = "input" if ":input" in name else "output"
             names = [variable.name for variable in self._listed(within, side)][:_MOST_CALLS_SHOWN]
         listed = ", ".join(str(known[near]) for near in names) or "none"
+        reason = f": {because}" if because else ""
         return UnknownVariable(
-            f"{self.role} has no variable '{name}'{because and ': ' + because}.\n"
-            f"Nearest: {listed}. {ALL_VARIABLES}"
+            f"{self.role} has no variable '{name}'{reason}.\nNearest: {listed}. {ALL_VARIABLES}"
         )
 
     def _describe(self, tap: Tap) -> Iterator[Variable]:
@@ -365,6 +370,6 @@ class Names:
         return {variable.name: variable for variable in found}
 
 
-def _own(module: nn.Module) -> set[str]:
-    """The names that a module or its classes define, other than `nn.Module` itself."""
-    return {name for x in (module, *type(module).__mro__) if x is not nn.Module for name in vars(x)}
+def _has_forward(module: nn.Module) -> bool:
+    """Whether a module or one of its classes, other than `nn.Module` itself, defines `forward`."""
+    return any("forward" in vars(x) for x in (module, *type(module).__mro__) if x is not nn.Module)

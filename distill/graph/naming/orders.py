@@ -22,10 +22,12 @@ _HIDE_AXES = axes.RESHAPES | {"flatten", "unflatten", "einsum", "pack_padded_seq
 # These join on an axis of their own.
 _JOINED_AXIS = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
 _JOINS = axes.JOINS | {"stack", *_JOINED_AXIS}
+# The results of these are in the order of their first argument.
+_FOLLOW_THE_FIRST = axes.PRODUCTS | attention.KERNELS | recurrent.RNN_KERNELS
 
 
 def _resized(order: Order, axis: int, size: int) -> Order:
-    """After a stride or a crop, a reversal is still one. Of any other order, little is known."""
+    """An order after a stride or a crop. A reversal stays one; any other becomes unknown."""
     if size == order.size:
         return order._replace(axis=axis)
     places = (tuple(range(size - 1, -1, -1)),) if order.is_reversed else None
@@ -33,7 +35,7 @@ def _resized(order: Order, axis: int, size: int) -> Order:
 
 
 def _found_again(order: Order, result: Value) -> Order:
-    """A hidden axis is the one axis of positions that has its size."""
+    """Put a hidden order on the one axis of positions that has its size, if there is one."""
     taken = result.meaning.batch, result.meaning.features
     fitting = [x for x, size in enumerate(result.shape) if size == order.size and x not in taken]
     return order._replace(axis=fitting[0] if len(fitting) == 1 and len(result.shape) > 2 else None)
@@ -68,6 +70,7 @@ def _unknown(orders: Iterable[Order], op: Op) -> list[Order]:
 
 
 def _assign(value: Value, orders: Iterable[Order]) -> None:
+    """Set a value's orders, less those that are the input's or lie on its features."""
     features = value.meaning.features
     value.meaning.orders = tuple(
         order
@@ -77,6 +80,8 @@ def _assign(value: Value, orders: Iterable[Order]) -> None:
 
 
 class _Follower:
+    """Carries orders and steps from each op's arguments to its results."""
+
     def __init__(self, program: Program, inputs: Sequence[Tensor] | None) -> None:
         self.contents, self._loops, self._clock = Contents(program, inputs), program.loops, count(1)
         self._blanks: set[Value] = set()
@@ -103,7 +108,7 @@ class _Follower:
 
     @staticmethod
     def _enter(op: Op, value: Value) -> None:
-        """An input of a control-flow op's body is one of its operands, or a slice along axis 0."""
+        """Describe a control-flow body's input: an operand, or a slice of one along axis 0."""
         for operand in op.reads:
             if operand.shape == value.shape:
                 value.meaning.orders = operand.meaning.orders
@@ -150,19 +155,14 @@ class _Follower:
         read = [value.meaning.step for value in data if value.meaning.step is not None]
         for step in read:
             if not step.first_use:
-                step.first_use = (
-                    *(step.within.first_use if step.within else ()),
-                    next(self._clock),
-                )
+                outer = step.within.first_use if step.within else ()
+                step.first_use = (*outer, next(self._clock))
         return max(read, key=lambda step: step.first_use, default=None)
 
     @staticmethod
     def _inherited(op: Op, data: list[Value], result: Value) -> list[Order]:
-        if (
-            op.name in axes.PRODUCTS
-            or op.name in attention.KERNELS
-            or op.name in recurrent.RNN_KERNELS
-        ):
+        """The orders that a result takes over from the op's arguments."""
+        if op.name in _FOLLOW_THE_FIRST:
             return _carried(op, data[0], result)
         if op.name in _JOINS:
             peers = data
@@ -187,6 +187,7 @@ class _Follower:
         return _unknown(orders, op) if is_opaque or op.name == "pad_sequence" else orders
 
     def _try(self, op: Op) -> None:
+        """Find the orders after an op that may move positions, by running it."""
         trial = Trial.of(op, self.contents)
         moves = [] if trial is None else trial.moves()
         if trial is None or not moves:
@@ -220,7 +221,7 @@ class _Follower:
             self._pieces[result] = step
 
     def _join(self, op: Op) -> None:
-        """Steps or pieces put together are in the order of the list that held them."""
+        """Give steps or pieces that are put together the order of the list that held them."""
         parts, result = values_in(axes.argument(op, 0, "tensors")), next(iter(op.results))
         dim = axes.argument(op, 1, "dim", _JOINED_AXIS.get(op.name, 0))
         if type(dim) is not int or (axis := dim % len(result.shape)) == result.meaning.features:
@@ -242,7 +243,7 @@ class _Follower:
         result.meaning.step = read[0].within
 
     def _write(self, op: Op, written: object) -> None:
-        """`op` indexes the tensor that is written to."""
+        """Note a write into a tensor. `op` is the indexing of that tensor."""
         target = op.reads[0]
         if not isinstance(written, Value) or None in (x.meaning.origin for x in (target, written)):
             return
@@ -267,11 +268,9 @@ class _Follower:
             self._replace(target, axis, order._replace(axis=axis, size=size))
 
     def _open(self, op: Op) -> None:
-        """What lies inside a fused op takes the order of what that op reads."""
-        result = next(iter(op.results))
-        in_time = [
-            x for x in result.meaning.orders if x.axis is None or x.axis != result.meaning.batch
-        ]
+        """Give the variables inside a fused op the order of what that op reads."""
+        meaning = next(iter(op.results)).meaning
+        in_time = [x for x in meaning.orders if x.axis is None or x.axis != meaning.batch]
         for layer in op.layers:
             _assign(layer, [_resized(order, 1, layer.shape[1]) for order in in_time[:1]])
         for name, operand in zip(("query", "key", "value"), op.reads, strict=False):

@@ -25,7 +25,7 @@ def unflattened(variable: Variable) -> Value | None:
 
 
 def batch_axis_of(value: Value) -> int | None:
-    """0 or 1; None if the ops do not tell."""
+    """The axis of a value's batch, 0 or 1; None if the ops do not tell."""
     if value.meaning.batch in (0, 1):
         return value.meaning.batch
     inputs = [] if value.body is None else value.body.inputs

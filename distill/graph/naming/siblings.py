@@ -1,4 +1,4 @@
-"""Layers that a run skipped, known by the layers of the same make beside them in a list."""
+"""Describe a layer that a run skipped by the layers of the same structure beside it in a list."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from distill.graph.naming.draws import may_draw_its_path
 from distill.graph.naming.names import Names, Variable
 
 
-def _make(module: nn.Module) -> tuple[object, ...]:
+def _structure(module: nn.Module) -> tuple[object, ...]:
     return type(module), [(name, x.shape) for name, x in module.named_parameters()]
 
 
@@ -20,16 +20,16 @@ def may_skip_layers(names: Names) -> bool:
 
 
 def same_name_in_siblings(name: str, names: Names) -> Iterator[str]:
-    """`layers.0.ffn[0]`, `layers.2.ffn[0]` and so on for `layers.1.ffn[0]`, which is among them."""
+    """The name in each sibling layer and its own: `layers.0.ffn`, `layers.1.ffn` and so on."""
     key = names.key_of(name) or ""
     parts = key.partition("/")[0].split(".") if name.startswith(key) else []
     for depth in range(len(parts), 0, -1):
         layer, parent = ".".join(parts[:depth]), ".".join(parts[: depth - 1])
         if parts[depth - 1].isdigit() and layer in names.modules:
-            make = _make(names.modules[layer])
+            structure = _structure(names.modules[layer])
             for other, module in names.modules.items():
                 home, _, number = other.rpartition(".")
-                if home == parent and number.isdigit() and _make(module) == make:
+                if home == parent and number.isdigit() and _structure(module) == structure:
                     yield other + name.removeprefix(layer)
 
 
@@ -42,7 +42,7 @@ def described_by_sibling(name: str, names: Names) -> Variable | None:
 
 
 def in_order_of_modules(variables: list[str], names: Names) -> list[str]:
-    """For names that no one run has made all of."""
+    """Sort names as their modules are registered, for when no one run has made them all."""
     places = {key: place for place, key in enumerate(names.modules)}
 
     def place(name: str) -> int:

@@ -67,7 +67,7 @@ def advancing(values: Sequence[Value]) -> Sequence[Step]:
 
 
 def order_of(steps: Sequence[Step], indices: Sequence[int], axis: int, op: str) -> Order | None:
-    """Of a sequence that holds these indices of what the steps were picked from."""
+    """The order of a sequence that holds these indices of what the steps were picked from."""
     source = steps[-1].source
     before = next((x for x in source.meaning.orders if x.axis in (None, steps[-1].axis)), None)
     order = Order(axis, len(indices), (tuple(indices),))
@@ -77,19 +77,15 @@ def order_of(steps: Sequence[Step], indices: Sequence[int], axis: int, op: str) 
         order = order._replace(places=None)
     if before is not None:
         places = None
-        if (
-            before.places
-            and before.axis is not None
-            and order.places
-            and max(indices) < before.size
-        ):
+        is_known = before.axis is not None and order.places
+        if before.places and is_known and max(indices) < before.size:
             places = tuple(tuple(row[index] for index in indices) for row in before.places)
         order = before._replace(axis=axis, size=len(indices), places=places)
     return None if order.is_kept else order._replace(ops=(*order.ops, op))
 
 
 def order_of_trips(values: Sequence[Value]) -> Order | None:
-    """Of a loop's values, stacked on axis 1 as they were made."""
+    """The order of a loop's values, stacked on axis 1 as they were made."""
     if read := advancing(values):
         return order_of(read, [step.index for step in read], 1, "a loop")
     step = values[0].meaning.step

@@ -40,7 +40,7 @@ def producer(value: Value) -> Op | None:
 
 
 def _on_axis(setting: Any, index: int) -> Any:
-    """A layer's stride or the like is one number, or one for each of its last axes."""
+    """A layer's stride or the like on one axis, from one number or one for each last axis."""
     if isinstance(setting, tuple | list):
         return setting[index if len(setting) > 1 else 0] if setting else None
     return setting
@@ -135,7 +135,7 @@ def earlier_axis(op: Op, result: Value, axis: int) -> tuple[Value, int] | None:
 
 
 def _of_axis(value: Value, axis: int, stride: Fraction, needs: Fraction) -> Framing | None:
-    """`stride` and `needs` are those of the ops after `value`."""
+    """Follow an axis back to the input. `stride` and `needs` are those of the later ops."""
     while (op := producer(value)) is not None:
         earlier = earlier_axis(op, value, axis)
         if earlier is None or (op.name == "linear" and axis == len(value.shape) - 1):
@@ -154,7 +154,7 @@ def _of_axis(value: Value, axis: int, stride: Fraction, needs: Fraction) -> Fram
 
 
 def framing_of(values: list[Value], axis: int, stacked: bool) -> Framing | None:
-    """Of an axis of one value, or of a loop's values stacked on axis 1. None if no op tells."""
+    """The rate of an axis of one value, or of a loop's steps stacked on axis 1; or None."""
     if not stacked or axis != 1:
         return _of_axis(values[0], axis - 1 if stacked else axis, _SAME, _SAME)
     read = steps.advancing(values)

@@ -20,7 +20,7 @@ from distill.graph.sites import Site
 
 @dataclass(eq=False)
 class Slot:
-    """What `key@k` means: one call, or every step of a call in a loop."""
+    """The calls that `key@k` stands for: one call, or every step of a call in a loop."""
 
     calls: list[ModuleCall]
     # Which call at its site it is, for a site that runs repeatedly outside any loop of steps.
@@ -111,7 +111,7 @@ def _interchangeable(first: ModuleCall, second: ModuleCall) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Tap:
-    """A resolved name."""
+    """A resolved name: the calls, the side and the part that a variable is taken from."""
 
     name: str
     key: str
@@ -130,6 +130,7 @@ class Tap:
         return any(slot.looped for slot in self.chosen)
 
     def takes(self, slot: Slot | None) -> bool:
+        """Whether a call in this slot is part of the variable. None is a call in no slot."""
         if slot is None and self.sole:
             raise AmbiguousVariable(
                 f"'{self.key}' is called more often on this input than on the example, so "
@@ -153,6 +154,7 @@ class Tap:
         return call.start if self.side == "input" else call.end
 
     def part(self, call: ModuleCall) -> Any:
+        """The variable's part of a call's input or output."""
         return trees.pick(call.input if self.side == "input" else call.output, self.path)
 
 

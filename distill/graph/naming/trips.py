@@ -21,7 +21,7 @@ _layers: WeakKeyDictionary[ModuleCall, Layers] = WeakKeyDictionary()
 
 
 def _innermost_loop(site: Site) -> tuple[int, Loop] | None:
-    """With the depth in the site of the function that holds it."""
+    """The innermost loop around a site, with the depth of the function that holds it."""
     for depth in reversed(range(len(site))):
         flow, place = site[depth]
         if loops := flow.loops_at(place):
@@ -61,7 +61,7 @@ def note_layers(calls: Iterable[ModuleCall]) -> None:
 
 
 def layers_of(call: ModuleCall) -> Layers:
-    """Of a recorded call's trip; empty if it is in no loop over layers."""
+    """The layers of a recorded call's trip; empty if it is in no loop over layers."""
     return _layers.get(call, frozenset())
 
 

@@ -6,6 +6,7 @@ kernel itself runs as it always does.
 
 import inspect
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,12 +25,13 @@ _FUSED_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causa
 _STOCK_ARGUMENTS = tuple(inspect.signature(functional.multi_head_attention_forward).parameters)
 
 
-def attention_arguments(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def attention_arguments(kernel: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All the arguments of a call of an attention kernel, by name."""
     names = _FUSED_ARGUMENTS if kernel == FUSED_ATTENTION else _STOCK_ARGUMENTS
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-def shapes(kernel: str, args: Any, kwargs: dict[str, Any]) -> dict[str, torch.Size]:
+def shapes(kernel: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, torch.Size]:
     """Each part's shape: `[batch, tokens, heads * width]`, or `[batch, heads, queries, keys]`."""
     given = attention_arguments(kernel, args, kwargs)
     tensors = {part: given[part] for part in ATTENTION_PARTS[:3]}
@@ -56,6 +58,7 @@ def _by_head(tensor: Tensor) -> Tensor:
 
 
 def _fused(part: str, given: dict[str, Any]) -> Tensor:
+    """One part of a call of `scaled_dot_product_attention`."""
     if part != ATTENTION_MAP:
         tokens = _by_head(given[part]).transpose(1, 2)
         return tokens.clone(memory_format=torch.contiguous_format).flatten(2)
@@ -75,6 +78,7 @@ def _fused(part: str, given: dict[str, Any]) -> Tensor:
 
 
 def _stock(part: str, given: dict[str, Any]) -> Tensor:
+    """One part of a call of `nn.MultiheadAttention`."""
     index = ATTENTION_PARTS.index(part)
     if part != ATTENTION_MAP:
         packed, bias = given["in_proj_weight"], given["in_proj_bias"]
@@ -106,7 +110,7 @@ def _stock(part: str, given: dict[str, Any]) -> Tensor:
     )
 
 
-def derive(kernel: str, part: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+def derive(kernel: str, part: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     """One part, as a new tensor. A map holds probabilities before dropout, in float32 or wider."""
     # Activation checkpointing must not count what these ops save: its second pass omits them.
     apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)

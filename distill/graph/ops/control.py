@@ -94,7 +94,7 @@ RUNNERS: dict[str, Callable[..., Outcome]] = {
 
 
 def control_name(func: Any) -> str | None:
-    """The key in `RUNNERS` of what a function mode was handed, if it has one."""
+    """The key in `RUNNERS` of a control-flow op; None for any other function."""
     if not private.is_higher_order(func):
         return None
     name = func.name().removesuffix("_impl")

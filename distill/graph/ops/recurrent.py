@@ -56,13 +56,14 @@ def run_by_layer(
     finals, layers = [], []
     for index in range(count):
         if index and training and dropout:
-            data = torch.dropout(data, dropout, True)
+            data = torch.dropout(data, dropout, train=True)
         rows = slice(index * directions, (index + 1) * directions)
         start = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
         own = weights[index * per_layer : (index + 1) * per_layer]
         if packed:
             data, *final = kernel(data, sizes, start, own, bias, 1, 0.0, training, both_ways)
-            steps = pad_packed_sequence(PackedSequence(data, sizes, None, order), True)[0]
+            sequence = PackedSequence(data, sizes, unsorted_indices=order)
+            steps = pad_packed_sequence(sequence, batch_first=True)[0]
         else:
             data, *final = kernel(data, start, own, bias, 1, 0.0, training, both_ways, False)
             steps = data.transpose(0, 1).clone()

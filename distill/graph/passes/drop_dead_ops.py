@@ -29,7 +29,7 @@ class Keep(Enum):
 
 @dataclass
 class KeptOps:
-    """What of a program to copy."""
+    """The ops and values of a program that are to be copied."""
 
     taps: Sequence[Tap]
     # At each mark: the index of a tap, and the part of the value that it takes.
@@ -63,6 +63,8 @@ def _can_fail(op: Op) -> bool:
 
 
 class _Liveness:
+    """Walks a program backwards, and adds each op that is needed to a `KeptOps`."""
+
     def __init__(self, plan: KeptOps, program: Program, keep: Keep) -> None:
         self._plan = plan
         self._keep = keep
@@ -123,12 +125,16 @@ def drop_dead_ops(
     keep: Keep = Keep.GUARDS,
     cut_at: Mapping[str, Op] | None = None,
 ) -> KeptOps:
-    """`cut_at` has, by a tap's name, an op whose first operand to take in place of the tap."""
+    """The ops that the taps need, and those that `keep` adds.
+
+    `cut_at` has, by a tap's name, an op whose first operand to take in place of the tap.
+    """
     tapped = _find_marks(program, taps)
-    for parts in tapped.values() if cut_at else ():
-        for place, (index, _) in enumerate(parts):
-            if cut_at and taps[index].name in cut_at:
-                parts[place] = index, cut_at[taps[index].name].reads[0]
+    if cut_at:
+        for parts in tapped.values():
+            for place, (index, _) in enumerate(parts):
+                if taps[index].name in cut_at:
+                    parts[place] = index, cut_at[taps[index].name].reads[0]
     plan = KeptOps(taps, tapped)
     _Liveness(plan, program, keep).sweep(program.body)
     return plan

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -22,7 +23,7 @@ _FOLLOWED = POINTWISE | REGROUPING | {"getitem"}
 
 @dataclass(frozen=True)
 class Found:
-    """A head in one recording."""
+    """The linear layer behind a variable of logits, as one recording shows it."""
 
     # The product, and the ops from there to the variable.
     op: Op
@@ -31,7 +32,7 @@ class Found:
     weight: Tensor
     bias: Tensor | None
 
-    def is_large(self, hidden_shape: Any) -> bool:
+    def is_large(self, hidden_shape: torch.Size) -> bool:
         rows = hidden_shape[:-1].numel()
         return len(hidden_shape) > 1 and rows * len(self.weight) >= Thresholds.logits
 
@@ -51,7 +52,7 @@ class Found:
         return (hidden, weight, bias) if fits and self.is_large(hidden.shape) else None
 
     def stand_in(self, *args: Any, **kwargs: Any) -> Tensor:
-        """In place of the product, in a graph that shows that nothing writes its weights."""
+        """The product as `Logits`, for a graph that shows that nothing writes its weights."""
         operands = self.operands(self.op.target, args, kwargs)
         return (
             self.op.target(*args, **kwargs)
@@ -60,7 +61,7 @@ class Found:
         )
 
     def from_hidden(self) -> Callable[[Tensor], Tensor]:
-        """A function from what the head takes to the variable, that does not hold the recording."""
+        """A function from the head's input to the variable, which keeps no recording alive."""
         weight, bias = self.weight, self.bias
         steps = [(op.target, op.args[1:], op.kwargs) for op in self.after]
 
@@ -74,6 +75,7 @@ class Found:
 
 
 def _weights(op: Op, makers: dict[Value, Op]) -> tuple[Value, Value | None] | None:
+    """The weight and bias of a `linear`, or of a product with a transposed weight."""
     if op.name == "linear" and len(op.args) > 1:
         return op.args[1], op.reads[2] if len(op.reads) > 2 else None
     turned = makers.get(op.reads[-1]) if op.name == "matmul" else None
@@ -83,16 +85,15 @@ def _weights(op: Op, makers: dict[Value, Op]) -> tuple[Value, Value | None] | No
 
 
 def find_head(program: Program, tap: Tap | None) -> Found | None:
-    """None unless the logits have many classes, and nothing else in the model needs them whole."""
+    """The head behind a tap, if it has many classes and nothing else needs the logits whole."""
     calls = [] if tap is None or tap.looped else tap.select(program.calls)
     value = tap.part(calls[0]) if tap is not None and len(calls) == 1 else None
     if not isinstance(value, Value) or not private.has_wrapper_tensors():
         return None
     if len(value.shape) < 2 or value.shape[-1] < Thresholds.classes:
         return None
-    ops = [
-        x for x in program.body.steps if isinstance(x, Op) and not operators.reads_a_size(x.target)
-    ]
+    steps = program.body.steps
+    ops = [x for x in steps if isinstance(x, Op) and not operators.reads_a_size(x.target)]
     makers = {result: op for op in ops for result in op.results}
     after: list[Op] = []
     while (op := makers.get(value)) is not None and op.name in _FOLLOWED and len(op.reads) == 1:
@@ -126,6 +127,8 @@ def defer_heads(builder: GraphBuilder, heads: Sequence[Found]) -> None:
 
 
 class _Deferring(TorchFunctionMode):
+    """A function mode that makes one head's product give `Logits`."""
+
     def __init__(self, found: Found) -> None:
         super().__init__()
         self._found = found
@@ -141,7 +144,7 @@ class _Deferring(TorchFunctionMode):
 
 @contextmanager
 def deferring(model: nn.Module, found: Found) -> Iterator[None]:
-    """While the model runs, its head gives `Logits`. A mode slows every op, so it spans no more."""
+    """Make a live model's head give `Logits`. A mode slows every op, so it spans little else."""
     mode, owner = _Deferring(found), hooks.module_at(model, found.op.scope)
     with ExitStack() as stack:
         if owner is not None and not owner._modules:

@@ -12,7 +12,11 @@ from distill.graph.program import Body, Op, Value
 
 
 class Fingerprint:
-    """Takes ops in their order. Values are known by the order in which they first appear."""
+    """A running hash of ops. Values are known by the order in which they first appear.
+
+    The teacher store's keys are made of it, so any change to the hashed text, even to the name of
+    `Context` or `Guard`, makes the entries in users' files miss.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[Value, int] = {}
@@ -37,11 +41,11 @@ class Fingerprint:
         return f"{type(item).__name__}({listed})"
 
     def add(self, *items: Any) -> None:
-        """Anything else that bears on the result: values, or what has an exact `repr`."""
+        """Hash anything else that bears on the result: values, or what has an exact `repr`."""
         self._hash.update(self._text(items).encode())
 
     def add_op(self, op: Op, arguments: Any = None) -> None:
-        """`arguments` stand in for the op's own, where those hold sizes that do not matter."""
+        """Hash an op. `arguments` replace its own, where those hold sizes that do not matter."""
         target = getattr(op.target, "__module__", None), operators.raw_name(op.target)
         given = (op.args, op.kwargs) if arguments is None else arguments
         results = [*op.results, *op.results.values(), *op.layers, *op.parts.values()]

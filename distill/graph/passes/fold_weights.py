@@ -3,6 +3,7 @@
 Whatever depends on weights alone moves to a graph of its own, which runs again when they change.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _LOWERED = (*_CONVOLUTIONS, "linear", "addmm", "matmul")
 
 
-def folded(weight: Tensor, bias: Any, mean: Tensor, variance: Tensor, *rest: Any) -> Any:
+def folded(weight: Tensor, bias: Tensor | None, mean: Tensor, variance: Tensor, *rest: Any) -> Any:
+    """A convolution's weight and bias with the BatchNorm after it folded in."""
     scale, shift, eps = rest
     return nn.utils.fuse_conv_bn_weights(weight, bias, mean, variance, eps, scale, shift)
 
@@ -33,11 +35,12 @@ def row_major(values: Any) -> Any:
     return trees.map_tensors(lambda x: x.contiguous() if x.ndim > 2 else x, values)
 
 
-def own_copy(value: Any) -> Any:
+def cloned(value: Any) -> Any:
     return trees.map_tensors(Tensor.clone, value)
 
 
 def _constants(builder: GraphBuilder) -> dict[fx.Node, None]:
+    """The nodes that depend on weights alone, in the graph's order."""
     found: dict[fx.Node, None] = {}
     for node in builder.graph.nodes:
         inputs = node.all_input_nodes
@@ -47,7 +50,7 @@ def _constants(builder: GraphBuilder) -> dict[fx.Node, None]:
     return found
 
 
-def _pure(builder: GraphBuilder, function: Any, *args: Any) -> fx.Node:
+def _pure(builder: GraphBuilder, function: Callable[..., Any], *args: Any) -> fx.Node:
     node = builder.call(function, *args)
     node.meta["pure"] = True
     return node
@@ -78,16 +81,15 @@ def _fold_norms(builder: GraphBuilder) -> None:
             graph.erase_node(norm)
 
 
-def _part(pair: Any, index: int) -> Tensor:
-    return pair[index].detach()  # type: ignore[no-any-return]
+def _part(pair: tuple[Tensor, Tensor], index: int) -> Tensor:
+    return pair[index].detach()
 
 
 def _prepare(builder: GraphBuilder, device: str, lay_out: bool) -> bool:
-    """Returns whether a convolution now gives channels last."""
+    """Cast and lay out the weights of products. Returns whether any is now channels last."""
     constants, dtype, changed = _constants(builder), dict(modes.autocast_state()).get(device), False
-    for node in [
-        x for x in builder.graph.nodes if x.meta.get("name") in _LOWERED and x.meta["plain"]
-    ]:
+    nodes = [x for x in builder.graph.nodes if x.meta.get("name") in _LOWERED and x.meta["plain"]]
+    for node in nodes:
         with builder.graph.inserting_before(node):
             for place, weight in enumerate(node.args[:3]):
                 if isinstance(weight, fx.Node) and weight in constants and node not in constants:
@@ -102,7 +104,11 @@ def _prepare(builder: GraphBuilder, device: str, lay_out: bool) -> bool:
 def fold_weights(
     builder: GraphBuilder, results: fx.Node, device: str, lay_out: bool
 ) -> tuple[Any, fx.GraphModule | None]:
-    """Returns the new results, and the graph whose values the old one now takes as last inputs."""
+    """Move all that depends on weights alone out of the builder's graph.
+
+    Returns the new results, and a graph of the moved ops, whose values the builder's graph now
+    takes as its last inputs.
+    """
     graph, taps = builder.graph, results
     _fold_norms(builder)
     given = taps.all_input_nodes
@@ -111,7 +117,7 @@ def fold_weights(
     constants = _constants(builder)
     for node in [x for x in given if x in constants]:  # its reader may change it
         with graph.inserting_before(taps):
-            taps.replace_input_with(node, builder.call(own_copy, node))
+            taps.replace_input_with(node, builder.call(cloned, node))
     computed = [node for node in constants if node.op != "get_attr"]
     needed = [node for node in computed if not constants.keys() >= node.users.keys()]
     if not needed:

@@ -13,6 +13,8 @@ _UNPACKS = recurrent.RNN_KERNELS | {"pad_packed_sequence"}
 
 
 class _Inference:
+    """One pass that fills in every value's `meaning`, for one guess at the batch axis."""
+
     def __init__(self, program: Program, batch: int) -> None:
         # An RNN or attention layer took its batch from another axis than the inputs' seemed to be.
         self.contradicted = False
@@ -105,14 +107,14 @@ class _Inference:
             rows, columns = shape[2:] if channels == 1 else shape[1:3]
             flat = (shape[1], rows * columns) if channels == 1 else (rows * columns, shape[3])
             if result.shape[1:] == flat and min(rows, columns) > 1:
-                self._tokens[rows * columns] = Tokens(0, 0, (rows, columns))
+                self._tokens[rows * columns] = Tokens(before=0, after=0, grid=(rows, columns))
                 result.meaning.features = min(channels, 2)
         if op.name in axes.JOINS and type(dim := axes.argument(op, 1, "dim", 0)) is int:
             parts = values_in(axes.argument(op, 0, "tensors"))
             own = [i for i, part in enumerate(parts) if part.meaning.origin is not None]
             if len(own) == 1 and dim % 3 != 2 and dim % 3 != result.meaning.features:
                 sizes = [part.shape[dim] if len(part.shape) == 3 else 0 for part in parts]
-                inner = self._tokens.get(sizes[own[0]], Tokens(0, 0, None))
+                inner = self._tokens.get(sizes[own[0]], Tokens(before=0, after=0, grid=None))
                 before, after = sum(sizes[: own[0]]), sum(sizes[own[0] + 1 :])
                 self._tokens[sum(sizes)] = Tokens(
                     inner.before + before, inner.after + after, inner.grid

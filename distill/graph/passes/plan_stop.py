@@ -51,7 +51,7 @@ def _has_effect_after(program: Program, time: int) -> bool:
 def plan_stop(
     model: nn.Module, program: Program, names: Names, taps: Sequence[Tap]
 ) -> ProvedStop | None:
-    """How a run may be cut short without losing a tap or a lasting effect."""
+    """Where a run can end without losing a tap or a lasting effect; None if nowhere."""
     calls = {tap: tap.select(program.calls) for tap in taps}
     if any(tap.key == OUTPUT or not selected for tap, selected in calls.items()):
         return None

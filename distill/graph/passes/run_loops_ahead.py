@@ -11,7 +11,7 @@ _OPS_A_LAYER = 8
 
 
 def looped_layers(program: Program) -> dict[str, list[Op]]:
-    """By the key of each module that a loop calls: its ops that could run ahead."""
+    """The ops that could run ahead, by the key of the looped module that calls them."""
     looped = {call.key for call in program.calls if call.looped and call.module is not None}
     layers = defaultdict(list)
     for op in program.body.steps:
@@ -59,6 +59,7 @@ def _undisturbed(program: Program) -> set[Op]:
 
 
 def run_loops_ahead(builder: GraphBuilder, program: Program) -> None:
+    """Rewrite the copied calls of looped layers to go through one `LoopFuser`."""
     calls, graph = _undisturbed(program), builder.graph
     nodes = [
         node for node in graph.nodes if builder.origins.get(node) in calls and node.meta["plain"]

@@ -17,7 +17,7 @@ _ASSIGNING = frozenset(
 
 
 class Authorship:
-    """What the code that ran in this thread was able to write."""
+    """A record of what the code that ran in this thread was able to write."""
 
     def __init__(self) -> None:
         self._is_alone = threading.active_count() == 1
@@ -28,6 +28,7 @@ class Authorship:
         self._changed: set[int] = set()
 
     def ran(self, code: CodeType) -> None:
+        """Note the names that some code can assign to."""
         used = references(code)
         self._assigned |= used.assigned
         if sites.is_library(code) and code.co_qualname.startswith("Module."):
@@ -39,11 +40,12 @@ class Authorship:
         self._writes_any_item |= writes_items and used.reflects
 
     def called(self, builtin: Any) -> None:
+        """Note the container that a method such as `append` changes."""
         if builtin.__name__ in CHANGING_METHODS:
             self._changed.add(id(builtin.__self__))
 
-    def made(self, change: Change) -> bool:
-        """False only if the run cannot have made this change."""
+    def may_have_made(self, change: Change) -> bool:
+        """Whether the run may have made this change. True if in doubt."""
         name, container = change.origin.attribute, change.container
         if self._is_alone:
             return True

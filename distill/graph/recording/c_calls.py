@@ -1,4 +1,4 @@
-"""Which functions written in C a model may call, and still be stood in for by its recorded ops.
+"""Which functions written in C a model may call, and still be replayed from its recorded ops.
 
 The lists are of what is known to be safe. Any other function may read or change the world.
 """

@@ -39,7 +39,7 @@ def _is_control_op(function: FunctionType) -> bool:
 
 
 class Reach(NamedTuple):
-    """What a model's code can reach on any path."""
+    """A summary of what a model's code can reach on any path."""
 
     has_control_flow: bool
     # The attributes and globals that it names. With a control-flow op, only some of them.
@@ -62,7 +62,7 @@ def reaches_control_flow(model: nn.Module) -> bool:
 
 
 def reach(model: nn.Module) -> Reach:
-    """Follows names from each `forward` through globals, closures, attributes and classes."""
+    """Follow names from each `forward` through globals, closures, attributes and classes."""
     names = {"forward", "__call__"}
     modules = all_modules(model)
     holders: list[Any] = [*modules]
@@ -79,20 +79,16 @@ def reach(model: nn.Module) -> Reach:
             seen[id(value)] = value
             if isinstance(value, FunctionType):
                 if _is_control_op(value):
-                    return Reach(True, names)
+                    return Reach(has_control_flow=True, names=names)
                 waiting.append(getattr(value, "__wrapped__", None))
                 if not sites.is_library(value.__code__):
                     used = _names(value.__code__)
-                    if any(
-                        name.startswith(CONTROL_FLOW_PACKAGES) for name in used
-                    ):  # imported on the spot
-                        return Reach(True, names)
+                    if any(name.startswith(CONTROL_FLOW_PACKAGES) for name in used):  # an import
+                        return Reach(has_control_flow=True, names=names)
                     names |= used
                     waiting += [value.__globals__[key] for key in used & value.__globals__.keys()]
-                    waiting += [
-                        *(value.__defaults__ or ()),
-                        *map(cell_contents, value.__closure__ or ()),
-                    ]
+                    waiting += value.__defaults__ or ()
+                    waiting += map(cell_contents, value.__closure__ or ())
             elif isinstance(value, (MethodType, classmethod, staticmethod, property, partial)):
                 waiting += [
                     getattr(value, key, None) for key in ("__func__", "fget", "func", "args")
@@ -102,4 +98,5 @@ def reach(model: nn.Module) -> Reach:
                 waiting += filter(callable, items)
             elif isinstance(value, (type, ModuleType)) or hasattr(type(value), "__weakref__"):
                 holders.append(value)
-    return Reach(False, names, "apply" in names or any(map(_is_foreign, seen.values())))
+    is_foreign = "apply" in names or any(map(_is_foreign, seen.values()))
+    return Reach(has_control_flow=False, names=names, has_foreign_code=is_foreign)

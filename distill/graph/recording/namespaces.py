@@ -40,7 +40,7 @@ class Namespaces:
         self._held: list[ModuleType] = []
 
     def of_function(self, scope: dict[str, Any], used: References) -> Found:
-        """`scope` holds the function's globals."""
+        """Watch the globals and imports that a function names. `scope` holds its globals."""
         for name in used.globals:
             yield from self._follow(self._watch(scope, name, name), Origin.variable(name), used)
         imports = [(name, str(scope.get("__name__")), used) for name in used.imports]
@@ -49,24 +49,25 @@ class Namespaces:
             yield from self._of_import(*statement)
 
     def of_imports(self) -> Found:
-        """Again after a run, since a module may not have been loaded before."""
+        """Watch the imports again after a run, which may have loaded their modules."""
         for statement in self._imports:
             yield from self._of_import(*statement)
 
     def hold(self, module: ModuleType, names: Set[str], reflects: bool) -> Found:
+        """Watch the named members of a module that is held as a value."""
         self._held.append(module)
         yield from self._named_members(module, names | {"__getattr__"})
         yield from self._every_member(module) if reflects else ()
 
     def of_held(self, names: Set[str] | None) -> Found:
-        """None stands for any name."""
+        """Watch these names in every held module. None stands for all names."""
         for module in self._held:
             yield from (
                 self._every_member(module) if names is None else self._named_members(module, names)
             )
 
     def _watch(self, scope: dict[str, Any], name: str, path: str) -> Any:
-        """The variable's value; `MISSING` if it has none."""
+        """Watch one variable. Returns its value, or `MISSING` if it has none."""
         if (id(scope), name) not in self._watched:
             self._watched.add((id(scope), name))
             read, write = partial(scope.get, name, MISSING), partial(_set_variable, scope, name)
@@ -79,7 +80,7 @@ class Namespaces:
             yield self._watch(vars(module), name, path), Origin(path, name, name)
 
     def _named_members(self, module: ModuleType, names: Set[str]) -> Found:
-        """Without the libraries that it imports, which would lead to all that is loaded."""
+        """Watch some members, less imported libraries, which would lead to all that is loaded."""
         for value, origin in self._members(module, names):
             is_import = isinstance(value, ModuleType) and in_library(value.__name__)
             if not is_import or value.__name__.startswith(f"{module.__name__}."):
@@ -92,7 +93,7 @@ class Namespaces:
             yield from (item for item in members if not isinstance(item[0], ModuleType))
 
     def _follow(self, value: Any, origin: Origin, used: References) -> Found:
-        """Of a module that a function does not hand on, only that function's names count."""
+        """Yield a global's value; or, of a module that is not handed on, the members named."""
         reached, followed = [(value, origin)], set()
         for value, origin in reached:
             is_module = issubclass(type(value), ModuleType)

@@ -47,7 +47,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 @dataclass(frozen=True)
 class Probe:
-    """State that is read and written through functions."""
+    """A getter and a setter for state that shows in no attribute."""
 
     read: Callable[[], Any]
     write: Callable[[Any], Any]
@@ -105,7 +105,7 @@ def _array(array: Any) -> Probe:
 
 
 def probe_for(value: Any) -> Probe | None:
-    """For a random generator, an array or a context variable."""
+    """The accessor of a random generator, an array or a context variable; else None."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Probe(value.getstate, value.setstate)
     if isinstance(value, (np.random.Generator, np.random.RandomState)):

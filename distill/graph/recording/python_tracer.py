@@ -25,6 +25,8 @@ _UNWATCHED = ("importlib._bootstrap", "_frozen_importlib", "logging", "warnings"
 
 
 class Listener(Protocol):
+    """What a `Watcher` reports to: obstacles, and calls of custom autograd functions."""
+
     def obstruct(self, what: str) -> None: ...
     def enter_function(self, function: type, args: tuple[Any, ...], gradients: bool) -> None: ...
     def leave_function(self, returned: Any) -> None: ...
@@ -54,7 +56,7 @@ def _helps_the_recorder(frame: FrameType) -> bool:
 
 
 class Watcher:
-    """A profile function. It shows `state` all code that runs, and reports impure calls."""
+    """A profile function that passes all code that runs to `state`, and reports impure calls."""
 
     def __init__(self, state: State, listener: Listener, follow_functions: bool) -> None:
         self.paused = False
@@ -92,7 +94,7 @@ class Watcher:
 
     @contextmanager
     def pausing(self, paused: bool = True) -> Iterator[None]:
-        """Look away from the recorder's own work, and from what happens inside an op."""
+        """Pause tracing for the recorder's own work, and for what happens inside an op."""
         before = self.paused
         self._switch(paused)
         try:

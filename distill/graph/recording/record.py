@@ -28,8 +28,10 @@ def distinct_tensors(arguments: Any) -> list[Tensor]:
 
 
 class _Run(NamedTuple):
+    """One recording, and whether a second one might fare better."""
+
     program: Program
-    # A change of Python state is all that obstructs it.
+    # Its only obstacle is a change of Python state, which may be a cache that was filled.
     may_settle: bool
     # It filled a `functools` cache, so a second run would skip code that this one ran.
     filled_cache: bool
@@ -81,7 +83,7 @@ def _numpy_state() -> tuple[Any, ...]:
 def _guard(
     snapshot: Snapshot, tensors: list[Tensor], is_same: Comparison = same
 ) -> Callable[[], bool]:
-    """It holds neither the recording nor the run."""
+    """A test that the state and the tensors are as now. It keeps no recording alive."""
     state_holds, tensors_hold = snapshot.guard(is_same), guard_kinds(tensors)
     return lambda: state_holds() and tensors_hold()
 
@@ -95,7 +97,7 @@ def _record_once(
     state.watch((*objects, *kinds), Origin("inputs", "inputs"))
     recorder = Recorder(model, state, sys._getframe(), options)
     tracker = recorder.tracker
-    undo.callback(state.restore, recorder.watcher.authorship.made)
+    undo.callback(state.restore, recorder.watcher.authorship.may_have_made)
     undo.callback(tracker.restore)
     if options.leaves_out is not None:
         undo.callback(state.clear_caches_of_fake_tensors)
@@ -116,8 +118,8 @@ def _record_once(
     if numpy_state != _numpy_state():
         recorder.obstruct("draws NumPy random numbers")
     _note_unguarded(model, state, recorder)
-    for name in tracker.changed() if options.frozen else ():
-        recorder.obstruct(f"writes to {name}")
+    if options.frozen and (written := tracker.changed()):
+        recorder.obstruct(f"writes to {written[0]}")
     changes = state.snapshot.changes()
     may_settle = bool(changes) and recorder.obstacle is None
     used = {id(value.stored) for value in tracker.stored}
@@ -147,7 +149,7 @@ def _record_once(
 
 
 def _note_unguarded(model: nn.Module, state: State, recorder: Recorder) -> None:
-    """Obstruct the program if the run could read anything that its guards do not cover."""
+    """Note an obstacle if the run could read anything that its guards do not cover."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         recorder.obstruct("has a TorchScript module")
     for origin in state.drop_tallies():
@@ -161,7 +163,10 @@ def _note_unguarded(model: nn.Module, state: State, recorder: Recorder) -> None:
 def _watch_fused_encoders(
     stack: ExitStack, model: nn.Module, recorder: Recorder, frozen: bool
 ) -> None:
-    """Under a function mode `nn.TransformerEncoder` leaves its fused path, which zeroes padding."""
+    """Note an obstacle where a teacher's `nn.TransformerEncoder` would use nested tensors.
+
+    Under a function mode `nn.TransformerEncoder` leaves its fused path, which zeroes padding.
+    """
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs

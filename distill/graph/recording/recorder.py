@@ -30,13 +30,15 @@ log = logging.getLogger("distill")
 
 
 def _names_its_ops(module: nn.Module) -> bool:
-    """A stock layer is one variable; `conv1/conv2d` would only repeat `conv1`."""
+    """Whether a module's ops are variables. In a stock layer they would only repeat it."""
     is_stock = type(module).__module__.startswith("torch.nn.modules.")
     return not is_stock or bool(module._modules)
 
 
 @dataclass(frozen=True)
 class RecordOptions:
+    """How to record a run."""
+
     # Without gradients, so that a custom autograd function is just its ops.
     frozen: bool
     # The model has control-flow ops.
@@ -51,14 +53,14 @@ class RecordOptions:
     sizes: SizeTracer | None = None
     # Put each call's arguments into words.
     describes: bool = False
-    # Is shown each op and its arguments before it runs. What it returns is shown the result.
+    # Takes each op and its arguments before it runs, and returns a function that takes the result.
     inspector: Callable[[Op, Sequence[Any]], Callable[[Any], None]] | None = None
     # Picks the calls whose results are not needed. All that comes of them is without values.
     leaves_out: Callable[[Any, Sequence[Any], dict[str, Any]], bool] | None = None
 
 
 class Recorder(TorchFunctionMode):
-    """Records while it is the active mode and its `watcher` is installed."""
+    """A function mode that records ops and calls, while its `watcher` is installed too."""
 
     def __init__(
         self, model: nn.Module, state: State, root: FrameType, options: RecordOptions
@@ -82,11 +84,8 @@ class Recorder(TorchFunctionMode):
         self._random = RandomState()
         self._speculating, self._leaves_out = False, options.leaves_out
         self._function: tuple[Op, dict[int, Tensor]] | None = None
-        self._sizes, self._describes, self._inspector = (
-            options.sizes,
-            options.describes,
-            options.inspector,
-        )
+        self._sizes, self._describes = options.sizes, options.describes
+        self._inspector = options.inspector
         if self._sizes is not None:
             self._sizes.locate = self._running_site
 
@@ -112,7 +111,7 @@ class Recorder(TorchFunctionMode):
         return self._open[-1].key if len(self._open) > 1 else ""
 
     def _in_words(self, name: str, args: Any, kwargs: Any) -> str:
-        """Logged before the call, so that a failure leaves a trail."""
+        """A call's arguments in words, logged beforehand so that a failure leaves a trail."""
         text = arguments_described(args, kwargs) if self._debug or self._describes else ""
         if self._debug:
             log.info("%s%s takes %s", "  " * len(self._open), name, text)
@@ -156,12 +155,8 @@ class Recorder(TorchFunctionMode):
         self._mark(call, "output", real)
         self.calls.append(call)
         if self._debug and not (real is None and sys.exception()):
-            log.info(
-                "%s%s gives %s",
-                "  " * len(self._open),
-                call.key,
-                described(output if real is None else real),
-            )
+            text = described(output if real is None else real)
+            log.info("%s%s gives %s", "  " * len(self._open), call.key, text)
 
     # Ops
 
@@ -182,6 +177,7 @@ class Recorder(TorchFunctionMode):
             return result
 
     def _op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run and record one call of a PyTorch function."""
         raw = operators.raw_name(func)
         given = trees.leaves([args, *kwargs.values()])
         tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
@@ -224,11 +220,8 @@ class Recorder(TorchFunctionMode):
             self._function[1][id(args[0])] = result
         dynamic = dynamic or operators.may_be_shaped_by_data(func, op.name, args, tensors)
         if self._bind_results(op, result, dynamic):
-            if (
-                dynamic
-                and isinstance(result, (tuple, list))
-                and op.name not in recurrent.RNN_KERNELS
-            ):
+            is_sequence = isinstance(result, (tuple, list))
+            if dynamic and is_sequence and op.name not in recurrent.RNN_KERNELS:
                 op.guard = Guard(len(result), of_length=True)
             self._add(op, result, takes)
             if op.name in recurrent.RNN_KERNELS:
@@ -258,8 +251,8 @@ class Recorder(TorchFunctionMode):
         if gradients == self._gradients and autocast == self._autocast:
             return None
         return Context(
-            None if gradients == self._gradients else gradients,
-            None if autocast == self._autocast else autocast,
+            gradients=None if gradients == self._gradients else gradients,
+            autocast=None if autocast == self._autocast else autocast,
         )
 
     def _note_writes(self, op: Op, values: Sequence[Value]) -> None:
@@ -332,12 +325,9 @@ class Recorder(TorchFunctionMode):
     def _add_parts(self, op: Op, shapes: dict[str, torch.Size]) -> None:
         dtype = next(iter(op.results)).dtype
         for part, shape in shapes.items():
-            own = (
-                torch.promote_types(dtype, torch.float32)
-                if part == attention.ATTENTION_MAP
-                else dtype
-            )
-            op.parts[part] = Value(shape, own, self.tracker.body)
+            is_map = part == attention.ATTENTION_MAP
+            part_dtype = torch.promote_types(dtype, torch.float32) if is_map else dtype
+            op.parts[part] = Value(shape, part_dtype, self.tracker.body)
             call = self._call(f"{op.scope}/{part}", op)
             call.derived = True
             self._close(call, op.parts[part], None)
@@ -409,6 +399,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def _speculation(self) -> Iterator[None]:
+        """A context for tracing, on fake tensors, a body that the run did not reach."""
         if self._speculating:
             yield
             return
@@ -432,7 +423,7 @@ class Recorder(TorchFunctionMode):
             body.inputs = [self.tracker.bind(x) for x in given if isinstance(x, Tensor)]
             for value in body.inputs:
                 value.dynamic = True
-            with self, self.watcher.pausing(False):
+            with self, self.watcher.pausing(paused=False):
                 results, _ = call.body(index, *given)
             body.outputs = self._abstract(list(results))
         finally:

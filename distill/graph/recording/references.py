@@ -117,7 +117,7 @@ def _handed_on(instructions: Instructions) -> set[str]:
 
 
 def references_in(code: CodeType, instructions: Instructions) -> References:
-    """Of some of the instructions of `code`."""
+    """The references in some of the instructions of `code`."""
 
     def names(*opnames: str) -> list[str]:
         return [item.argval for item in instructions if item.opname in opnames]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.graph import modes, operators, private, sites
+from distill.graph.bytecode import Flow
 from distill.graph.recording import c_calls
 from distill.graph.recording.references import (
     References,
@@ -54,7 +55,7 @@ def _statements(code: CodeType) -> Iterator[list[tuple[int, dis.Instruction]]]:
     yield run
 
 
-def _unfinished(flow: Any, place: int) -> list[dis.Instruction]:
+def _unfinished(flow: Flow, place: int) -> list[dis.Instruction]:
     """A running function's code, less the statements that are over and left nothing behind."""
     first = min((loop.start for loop in flow.loops_at(place)), default=place)
     rest: list[dis.Instruction] = []
@@ -108,7 +109,7 @@ class _Reader:
         return operators.may_draw(name)
 
     def _enter(self, function: FunctionType) -> bool:
-        """False if the function assigns to state."""
+        """Read a function's code. Returns False if it assigns to state."""
         for code in nested_code(function.__code__):
             instructions = self._running.get(code) or list(dis.get_instructions(code))
             instructions = without_counters(instructions)
@@ -166,12 +167,11 @@ class _Reader:
         """Whether it can reach a random generator, or anything whose workings cannot be read."""
         state = self.state
         unread = [(x, origin.attribute) for x, origin in state.functions if x not in self._read]
+        harmless = (self._is_skipped(x) or self._is_known_harmless(x, name) for x, name in unread)
         methods = (name for name in state.read if hasattr(Tensor, name))
         return (
             bool(state.opaque or state.generators)
-            or not all(
-                self._is_skipped(x) or self._is_known_harmless(x, name) for x, name in unread
-            )
+            or not all(harmless)
             or not all(c_calls.is_pure(x) and not self._draws(x.__name__) for x in state.builtins)
             or any(map(operators.may_draw, methods))
             or any(vars(module).get("max_norm") for module in self._modules)

@@ -20,7 +20,7 @@ Comparison = Callable[[Any, Any], bool]
 
 
 class Origin(NamedTuple):
-    """How a value was reached."""
+    """The way by which a value was reached from the model, a global or a closure."""
 
     path: str
     # The last attribute or variable on the way.
@@ -105,6 +105,8 @@ def _refill(container: Any, saved: Any) -> None:
 
 
 class _Container(NamedTuple):
+    """A watched container, and a copy of what it held."""
+
     live: Any
     saved: Any
     origin: Origin
@@ -128,6 +130,8 @@ class _Container(NamedTuple):
 
 @dataclass(frozen=True)
 class _Variable:
+    """A watched variable, and the value that it had."""
+
     read: Callable[[], Any]
     write: Callable[[Any], Any]
     saved: Any
@@ -149,44 +153,44 @@ class Snapshot:
         self.size = 0
 
     def add_container(self, container: Any, origin: Origin, has_attributes: bool = False) -> None:
-        """A dict, list, set, deque or class."""
+        """Watch a dict, list, set, deque or class."""
         saved = entries(container) if isinstance(container, dict | type) else list(container)
         self._containers.append(_Container(container, saved, origin, has_attributes))
         self.size += len(saved) + 1
 
     def add_empty(self, tables: Iterable[Any], owner: Origin) -> None:
-        """The empty dicts and sets of one object."""
+        """Watch the empty dicts and sets of one object."""
         for table in tables:
             self._empty.append(table)
             self._empty_origins.append(owner)
 
     def _promote_filled(self) -> None:
+        """Watch the tables that were empty, and no longer are, like any other container."""
         if any(self._empty):
             pairs = list(zip(self._empty, self._empty_origins, strict=True))
             self._empty, self._empty_origins = [], []
             for table, owner in pairs:
                 if table:
                     is_dict = isinstance(table, dict)
-                    self._containers.append(
-                        _Container(table, {} if is_dict else [], owner, is_dict)
-                    )
+                    entry = _Container(table, {} if is_dict else [], owner, has_attributes=is_dict)
+                    self._containers.append(entry)
                 else:
                     self.add_empty([table], owner)
 
     def add_variable(
         self, read: Callable[[], Any], write: Callable[[Any], Any], origin: Origin
     ) -> Any:
-        """State behind two functions. Returns its value."""
+        """Watch the state behind a getter and a setter. Returns its value."""
         self._variables.append(_Variable(read, write, read(), origin))
         self.size += 1
         return self._variables[-1].saved
 
     def add_condition(self, read: Callable[[], Any]) -> None:
-        """A value that is guarded, though no run changes it."""
+        """Guard a value that no run changes, and so is never restored."""
         self._conditions.append(read)
 
     def add_library_class(self, kind: type) -> None:
-        """A class that is guarded, and never restored, since its library may patch it too."""
+        """Guard a class that is never restored, since its library may patch it too."""
         self._classes.append(kind)
 
     def collectors(self, roots: set[str]) -> list[Origin]:

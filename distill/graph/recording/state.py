@@ -57,7 +57,7 @@ _CODE = (FunctionType, classmethod, staticmethod, property, cached_property, par
 
 
 class State:
-    """All that the code shown to `enter` can reach, in a snapshot that grows with that code."""
+    """The Python state that the code passed to `enter` can reach, in a growing snapshot."""
 
     def __init__(self, model: nn.Module) -> None:
         self.snapshot = Snapshot()
@@ -92,6 +92,7 @@ class State:
         self.watch(Tensor, Origin("", ""))
 
     def watch(self, value: Any, origin: Origin) -> None:
+        """Add `value`, and all that can be reached from it."""
         self._waiting.append((value, origin))
         self._drain()
 
@@ -118,7 +119,7 @@ class State:
         self._drain()
 
     def watch_everything(self) -> None:
-        """For a run whose code is not shown to `enter`."""
+        """Watch every attribute, for a run whose code is not passed to `enter`."""
         self._reflect()
         self._drain()
 
@@ -179,7 +180,7 @@ class State:
         self._waiting.extend(self._namespaces.of_held(new))
 
     def _reflect(self) -> None:
-        """Any attribute may now be read."""
+        """Watch the attributes that no code has named, since any may now be read."""
         if not self._reflects:
             self._reflects = True
             while self._unnamed:
@@ -187,6 +188,7 @@ class State:
             self._waiting.extend(self._namespaces.of_held(None))
 
     def _once_named(self, value: Any, origin: Origin) -> Found:
+        """Yield an attribute if some code names it, or else keep it until some code does."""
         if self._reflects or origin.attribute in self._named:
             yield value, origin
         elif type(value) not in trees.LITERALS:
@@ -210,6 +212,7 @@ class State:
                 self._waiting.extend(self._visit(value, origin))
 
     def _visit(self, value: Any, origin: Origin) -> Found:
+        """Add one object to the snapshot, and yield the objects that it holds."""
         kind = type(value)
         if kind in (dict, list, tuple, set):
             yield from self._visit_items(value, origin)
@@ -240,7 +243,7 @@ class State:
             yield from self._visit_object(value, origin)
 
     def _visit_class(self, kind: type) -> Found:
-        """Of a library's classes, only those that users patch are watched, and only their code."""
+        """Watch a class. Of a library's, only those that users patch, and only their code."""
         name, is_library = kind.__name__, in_library(kind.__module__)
         if not is_library or issubclass(kind, nn.Module | Tensor | logging.Logger):
             if is_library:
@@ -307,7 +310,7 @@ class State:
     def _visit_attributes(
         self, value: Any, origin: Origin, always: frozenset[str] | set[str] | None = frozenset()
     ) -> Found:
-        """Those that are not among `always` wait until they are named. None stands for all."""
+        """Watch the attributes in `always` (None for all) now, and the others once named."""
         kind = type(value)
         yield kind, origin
         attributes = probes.attributes_of(value)
@@ -337,7 +340,7 @@ class State:
                 yield from self._once_named(item, origin.attribute_of(str(name)))
 
     def _watch_function(self, function: FunctionType) -> None:
-        """Its code, its defaults and its closure, once it runs."""
+        """Watch the code, the defaults and the closure of a function that runs."""
         if id(function) in self._watched:
             return
         self._watched.add(id(function))

@@ -32,6 +32,8 @@ def _callers(site: Site) -> Site:
 
 
 class _Structure:
+    """Builds the blocks of one run as its calls are placed in them."""
+
     def __init__(
         self,
         calls: Sequence[ModuleCall],
@@ -98,6 +100,7 @@ class _Structure:
             yield from (region for _, region in sorted(found, key=lambda item: item[0]))
 
     def block(self, outer: Block, scope: ModuleCall, *region: Any) -> Block:
+        """The block of a region in `outer`, which is made when it is first asked for."""
         identity, kind, name, origin = region
         key = outer, scope.key, identity
         if key not in self.blocks:
@@ -114,6 +117,7 @@ class _Structure:
         return block
 
     def place(self, call: ModuleCall) -> Block:
+        """The block of a call, which is also noted on the call."""
         if call.block is None:
             call.block = self.block_at(call.site, call.parent, call) if call.parent else self.main
             call.looped = call.block.looped

@@ -42,6 +42,8 @@ def guard_kinds(tensors: Iterable[Tensor]) -> Callable[[], bool]:
 
 @dataclass
 class _Sighting:
+    """A tensor's value in the program, with its version and its storage's writes back then."""
+
     tensor: weakref.ref[Tensor]
     value: Value
     version: int
@@ -50,6 +52,8 @@ class _Sighting:
 
 @dataclass
 class _Backup:
+    """A copy of a stored tensor from before the run."""
+
     tensor: Tensor
     memory: Tensor
     contents: Tensor
@@ -71,7 +75,7 @@ class _Backup:
 
 
 class Tracker:
-    """Holds tensors weakly, so that recording takes no more memory than a plain run."""
+    """Maps a run's tensors to their values. It holds them weakly, so it costs no memory."""
 
     def __init__(self, model: nn.Module, state: State, obstruct: Callable[[str], None]) -> None:
         self.body = Body()
@@ -137,6 +141,7 @@ class Tracker:
         return value
 
     def _adopt(self, tensor: Tensor) -> Value:
+        """A value for a tensor that no op made: a stored one, or else an obstacle."""
         value = self.bind(tensor)
         value.body = None
         if id(tensor) not in self._state.tensors:
@@ -155,7 +160,7 @@ class Tracker:
         return self.back_up_storages(storages)
 
     def back_up_storages(self, storages: Iterable[int]) -> str | None:
-        """Returns the name of a stored tensor that lies in one of them."""
+        """Back up the stored tensors in these storages. Returns the name of one, if any."""
         reached = None
         for storage in storages:
             for tensor in self._stored_in.get(storage, ()):

@@ -51,7 +51,7 @@ def _has_name(function: Any) -> bool:
 
 
 class GraphBuilder:
-    """A graph under construction, and the objects that its `get_attr` nodes refer to."""
+    """An fx graph under construction, and the objects that its `get_attr` nodes refer to."""
 
     def __init__(self) -> None:
         self.graph = fx.Graph()
@@ -62,6 +62,7 @@ class GraphBuilder:
         self.origins: dict[fx.Node, Op] = {}
 
     def attribute(self, name: str, value: Any) -> fx.Node:
+        """The node that fetches `value`, under `name` or a free name like it."""
         if (name, id(value)) not in self._nodes:
             # The name becomes Python source, and comes from the user's model.
             parts = re.sub(r"[^\w.]", "_", name, flags=re.ASCII).split(".")
@@ -75,6 +76,7 @@ class GraphBuilder:
         return self._nodes[name, id(value)]
 
     def held(self, node: fx.Node) -> Any:
+        """The object that a `get_attr` node fetches."""
         return self._attributes[str(node.target)]
 
     def constant(self, value: Any) -> Any:
@@ -94,7 +96,7 @@ class GraphBuilder:
 
 
 class _Copier:
-    """Copies one body. A value from an outer body becomes an extra input of this one."""
+    """Copies one body into a graph. A value from an outer body becomes an extra input."""
 
     def __init__(self, builder: GraphBuilder, plan: KeptOps, prefix: str) -> None:
         self.builder = builder
@@ -150,6 +152,7 @@ class _Copier:
         self.tapped[-1] += [(i, self.argument(x, snapshot)) for i, x in self._plan.tapped[mark]]
 
     def _sub_block(self, op: Op, body: Body, index: int) -> tuple[fx.Node, tuple[fx.Node, ...]]:
+        """Copy a control-flow op's body. Returns the nodes of its graph and of what it captures."""
         inner = _Copier(GraphBuilder(), self._plan, self._prefix)
         if body.outputs is None:
             inner.builder.graph.placeholder("*operands")

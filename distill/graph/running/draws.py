@@ -42,7 +42,9 @@ def _without_dropout(
 
 
 class PinnedDraws(TorchFunctionMode):
-    """Turns dropout off, and gives each draw the top of its range, or for an odd seed the bottom.
+    """A function mode that turns dropout off, and pins each draw to an end of its range.
+
+    That is the top, or for an odd seed the bottom.
 
     A seed alone would not do: the numbers that it gives follow a tensor's shape.
     """

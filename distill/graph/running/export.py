@@ -19,7 +19,7 @@ from distill.graph.running.copy import GraphBuilder, copy_program, invoke
 
 
 class _StateCheck:
-    """Raises once a model's Python would no longer do what its graph does."""
+    """A graph's check that the model's Python would still do what the graph does."""
 
     def __init__(self, model: Model | None = None, program: Program | None = None) -> None:
         self._model = model
@@ -83,10 +83,10 @@ def export_model(
     found = {name: builder.attribute(prefix + name, tensor) for name, tensor in stored.items()}
     if model.frozen:
 
-        def own_copy(node: fx.Node) -> fx.Node:
+        def cloned(node: fx.Node) -> fx.Node:
             return graph.call_method("clone", (graph.call_method("detach", (node,)),))
 
-        inputs = list(map(own_copy, inputs))
-        found = {name: own_copy(node) for name, node in found.items()}
+        inputs = list(map(cloned, inputs))
+        found = {name: cloned(node) for name, node in found.items()}
     plan = drop_dead_ops(program, taps, Keep.GUARDS if model.frozen else Keep.EVERYTHING)
     return found | copy_program(builder, program, plan, inputs, prefix, detach=model.frozen)

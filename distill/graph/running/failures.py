@@ -15,6 +15,8 @@ from distill.errors import DistillError, ModelError
 from distill.graph import hooks, sites
 from distill.graph.describe import arguments_described, described
 
+_FORWARDS = ("forward", "_conv_forward")
+
 
 def _expression(step: TracebackType) -> str:
     """The code that was running in a frame."""
@@ -29,7 +31,7 @@ def _expression(step: TracebackType) -> str:
 
 
 def _operands(expression: str, frame: FrameType) -> str:
-    """The tensors that it names."""
+    """The tensors that an expression names, in words."""
     found: dict[str, Any] = {}
     with suppress(SyntaxError):
         for node in ast.walk(ast.parse(expression)):
@@ -39,53 +41,50 @@ def _operands(expression: str, frame: FrameType) -> str:
                 owner = frame.f_locals.get(node.value.id)
                 own = owner._parameters | owner._buffers if isinstance(owner, nn.Module) else {}
                 found[ast.unparse(node)] = own.get(node.attr)
-    holding = (
-        (name, x)
-        for name, x in found.items()
-        if isinstance(x, Tensor | tuple | list) and trees.tensors_in(x, 0)
+    return ", ".join(
+        f"{name} {described(value)}"
+        for name, value in found.items()
+        if isinstance(value, Tensor | tuple | list) and trees.tensors_in(value, 0)
     )
-    return ", ".join(f"{name} {described(value)}" for name, value in holding)
 
 
-def whereabouts(error: BaseException, model: nn.Module) -> list[str]:
+def _location(error: BaseException, model: nn.Module) -> list[str]:
+    """A line each for the block, the module, the op and the source line that raised."""
     steps: list[TracebackType] = []
     step = error.__traceback__
     while step is not None:
         steps.append(step)
         step = step.tb_next
-    calls = [x.tb_frame for x in steps if sites.is_module_call(x.tb_frame)]
-    own = [
-        x
-        for x in steps
-        if not sites.is_library(x.tb_frame.f_code) and not sites.is_ours(x.tb_frame.f_code)
-    ]
-    loops = [x for each in own for x in sites.step_loops_in(each.tb_frame, each.tb_lasti)]
+    not_ours = [x for x in steps if not sites.is_ours(x.tb_frame.f_code)]
+    in_model = [x for x in not_ours if not sites.is_library(x.tb_frame.f_code)]
+    loops = [loop for x in in_model for loop in sites.step_loops_in(x.tb_frame, x.tb_lasti)]
     lines = [f"block: {f'the loop at {loops[-1]}' if loops else 'main'}"]
     keys = hooks.first_keys(hooks.module_keys(model)) | {model: "the model itself"}
-    for frame in [x for x in calls if x.f_locals["self"] in keys][-1:]:
-        module, given = frame.f_locals["self"], (frame.f_locals["args"], frame.f_locals["kwargs"])
-        lines.append(
-            f"module: {keys[module]} ({type(module).__name__}), given {arguments_described(*given)}"
-        )
+    calls = [x.tb_frame.f_locals for x in steps if sites.is_module_call(x.tb_frame)]
+    if call := next((call for call in reversed(calls) if call["self"] in keys), None):
+        module, arguments = call["self"], arguments_described(call["args"], call["kwargs"])
+        lines.append(f"module: {keys[module]} ({type(module).__name__}), given {arguments}")
     # The op is the last thing that a `forward`, or the model's own code, called.
-    ops = [
-        x for x in steps if x in own or x.tb_frame.f_code.co_name in ("forward", "_conv_forward")
-    ]
-    for last in (x for x in ops[-1:] if not sites.is_ours(x.tb_frame.f_code)):
-        expression = _expression(last)
-        operands = _operands(expression, last.tb_frame)
-        lines += [f"op: {expression}" + f", on {operands}" * bool(operands)] * bool(expression)
-    lines += [f"line: {x.tb_frame.f_code.co_filename}:{x.tb_lineno}" for x in own[-1:]]
+    callers = [x for x in steps if x in in_model or x.tb_frame.f_code.co_name in _FORWARDS]
+    if callers and callers[-1] in not_ours and (expression := _expression(callers[-1])):
+        operands = _operands(expression, callers[-1].tb_frame)
+        lines.append(f"op: {expression}, on {operands}" if operands else f"op: {expression}")
+    if in_model:
+        lines.append(f"line: {in_model[-1].tb_frame.f_code.co_filename}:{in_model[-1].tb_lineno}")
     return lines
 
 
 def explanation(error: BaseException, model: nn.Module) -> str:
-    return "\n  ".join([f"{type(error).__name__}: {error}", *whereabouts(error, model)])
+    """An error's type and message, and where in `model` it arose."""
+    return "\n  ".join([f"{type(error).__name__}: {error}", *_location(error, model)])
 
 
 @contextmanager
 def explained(role: str, model: nn.Module) -> Iterator[None]:
-    """The new error is of the old one's class too, so that users' handlers still catch it."""
+    """Raise a model's error again as a `ModelError` that says where it arose.
+
+    The new error is of the old one's class too, so that users' handlers still catch it.
+    """
     try:
         yield
     except (DistillError, StopIteration):

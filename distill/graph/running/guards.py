@@ -57,8 +57,10 @@ def input_spec(arguments: Any, strides: bool = True) -> InputSpec:
 
 @has_side_effect
 def check_inputs(arguments: Any, expected: InputSpec, maker: str = "to_fx") -> list[Tensor]:
-    """The tensors of a call, if the graph holds for it."""
-    for (where, given), (_, wanted) in zip(input_spec(arguments, False), expected, strict=False):
+    """The tensors of a call. Raises `GuardFailed` unless the graph holds for it."""
+    for (where, given), (_, wanted) in zip(
+        input_spec(arguments, strides=False), expected, strict=False
+    ):
         if given != wanted:
             raise GuardFailed(
                 f"This graph holds where {where or 'the inputs'} is {wanted}, but it is {given}. "

@@ -12,7 +12,7 @@ from distill import trees
 
 
 class _Replacing(TorchFunctionMode):
-    """Makes `deepcopy` put what `function` gives in each tensor's place, whatever holds it."""
+    """A function mode under which `deepcopy` replaces each tensor by what `function` gives."""
 
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
         super().__init__()

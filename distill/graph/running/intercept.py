@@ -21,9 +21,9 @@ from distill.graph.recording.find_control_flow import reaches_control_flow
 from distill.graph.running import draws
 from distill.graph.running.inputs import copied_inputs
 
-# Stands in for one call: given its recorded op, the function, and the live arguments.
+# Runs in place of one call. It takes the recorded op, the function, and the live arguments.
 Handler = Callable[[Op, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-# Is shown each module's key and output.
+# Takes each module's key and output.
 Observer = Callable[[str, Any], None]
 
 # By model. The search is slow beside a short run, and a copy is run many times.
@@ -31,7 +31,10 @@ _has_control_flow: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class Interception(TorchFunctionMode):
-    """One run of a model's copy, without dropout, and with the draws that `seed` stands for."""
+    """One run of a model's copy, in which `handler` runs in place of the recorded `ops`.
+
+    Dropout is off, and the draws are those that `seed` stands for.
+    """
 
     def __init__(
         self, ops: Iterable[Op] = (), handler: Handler | None = None, seed: int = 0

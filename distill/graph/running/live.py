@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
@@ -27,12 +27,12 @@ _ENCODER_FORWARD = nn.TransformerEncoder.forward.__code__
 
 
 class _Done(BaseException):
-    """Unwinds a teacher that has nothing more to give. No `except Exception` stops it."""
+    """The exception that ends a teacher's run early. No `except Exception` catches it."""
 
 
 @dataclass(frozen=True)
 class Stop:
-    """Permission to stop once every tap has its value."""
+    """Permission to end a run once every tap has its value."""
 
     # The module call that shows that the tapped loops have ended.
     after_loops: Tap | None
@@ -55,7 +55,7 @@ def _op_name(func: Any) -> str:
 
 
 class _Run(TorchFunctionMode):
-    """One live run. It is only entered as a mode where an op needs it."""
+    """Collects the taps' values in one live run. It is entered as a mode only where needed."""
 
     def __init__(
         self, names: Names, taps: Sequence[Tap], root: FrameType, stop: Stop | None
@@ -101,7 +101,7 @@ class _Run(TorchFunctionMode):
             self.__exit__(None, None, None)
 
     def leave_scopes(self) -> None:
-        """After an interruption, which skips even the hooks that always run."""
+        """Leave the mode after an interruption, which skips even the hooks that always run."""
         while self._depth > 0:
             self.leave_scope(None)
 
@@ -119,7 +119,7 @@ class _Run(TorchFunctionMode):
         self._stop_if_allowed()
 
     def _snapshot(self, value: Any) -> Any:
-        """A copy, since the model may go on to change the value in place."""
+        """A copy of a tapped value, since the model may go on to change it in place."""
         self._copying = True
         try:
             return trees.map_tensors(self._copy, value)
@@ -240,18 +240,21 @@ def run_live(
     compiled: bool,
     stop: Stop | None = None,
 ) -> tuple[Any, dict[str, Any]]:
-    """Returns the model's output (None if it was stopped), and each tap's value by name."""
+    """Run the model. Returns its output (None if it was stopped), and each tap's value by name."""
     names.follow_replacements(taps)
     run = _Run(names, taps, sys._getframe(), stop)
     try:
-        output = _call(model, names, arguments, run, control_flow, compiled)
+        output = _call(model, names, arguments, run, control_flow=control_flow, compiled=compiled)
         return output, _gather(names, run, output)
     finally:
         del run  # it refers to this frame, and a cycle would keep the step's tensors alive
 
 
 def _needs_whole_model(model: nn.Module, names: Names, scopes: set[str]) -> bool:
-    """Only a mode around `nn.TransformerEncoder` stops it giving its layers nested tensors."""
+    """Whether the function mode must span the whole model.
+
+    Only a mode around `nn.TransformerEncoder` stops it giving its layers nested tensors.
+    """
     outer = {".".join(x.split(".")[:depth]) for x in scopes for depth in range(x.count(".") + 1)}
     around = (names.modules.get(key, model) for key in outer)
     return not scopes <= names.modules.keys() or any(
@@ -264,6 +267,7 @@ def _call(
     names: Names,
     arguments: Arguments,
     run: _Run,
+    *,
     control_flow: bool,
     compiled: bool,
 ) -> Any:
@@ -298,19 +302,12 @@ def _call(
 
 
 def _gather(names: Names, run: _Run, output: Any) -> dict[str, Any]:
+    """Each tap's value by name, once the run is over."""
     found: dict[str, Any] = {}
     if run.unseen:
         names.learn_calls(
-            ModuleCall(
-                x.key,
-                x.site,
-                None,
-                x.module,
-                _described(x.input),
-                _described(x.output),
-                looped=x.looped,
-            )
-            for x in run.unseen
+            replace(call, input=_described(call.input), output=_described(call.output))
+            for call in run.unseen
         )
     for tap, captured in run.values.items():
         values = [_settled(tap, *pair) for pair in captured]

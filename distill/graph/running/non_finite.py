@@ -18,6 +18,7 @@ from distill.graph.recording.tracker import is_ordinary
 
 
 def _fault(tensors: Sequence[Tensor]) -> str | None:
+    """The worst that the tensors hold, "NaN" or "infinite"; None if they are finite."""
     own = [x.detach() for x in tensors if x.is_floating_point() and is_ordinary(x)]
     if any(x.isnan().any() for x in own):
         return "NaN"
@@ -25,7 +26,10 @@ def _fault(tensors: Sequence[Tensor]) -> str | None:
 
 
 def first_non_finite(model: Model, arguments: Arguments, prefix: str) -> str | None:
-    """Runs the model once more, leaving no trace. An infinity that is asked for is a mask."""
+    """A sentence on the first op to give NaN or infinity. None if no op does.
+
+    It runs the model once more, leaving no trace. An infinity that an op is given is a mask.
+    """
     found: list[str] = []
     turns = Counter[str]()
 
@@ -38,18 +42,15 @@ def first_non_finite(model: Model, arguments: Arguments, prefix: str) -> str | N
         def look(result: Any) -> None:
             fault = None if found or "empty" in op.name else _fault(trees.tensors_in(result, 0))
             if fault == "NaN" or (fault and not asked):
-                own = name if model.names.has_run(name) or not op.scope else op.scope
-                spoilt = [
-                    x.name or "an input"
-                    for x, was in zip(op.reads, before, strict=False)
-                    if was == "NaN"
-                ]
-                found.append(
-                    f"'{prefix}{own}' {described(result)} is the first to be {fault}"
-                    + f", in its call {turn}" * bool(turn)
-                    + f". It comes from {op.name} at {sites.source_location(op.site)}"
-                    + "".join(f", which is given NaN in {source}" for source in spoilt[:1])
-                )
+                variable = name if model.names.has_run(name) or not op.scope else op.scope
+                text = f"'{prefix}{variable}' {described(result)} is the first to be {fault}"
+                if turn:
+                    text += f", in its call {turn}"
+                text += f". It comes from {op.name} at {sites.source_location(op.site)}"
+                pairs = zip(op.reads, before, strict=False)
+                if spoilt := [value.name or "an input" for value, was in pairs if was == "NaN"]:
+                    text += f", which is given NaN in {spoilt[0]}"
+                found.append(text)
 
         return look
 

@@ -20,7 +20,7 @@ from distill.graph.speedups.streams import Captured
 
 
 class Variant(NamedTuple):
-    """What tells the graphs of one recording apart."""
+    """The options that one recording's graphs differ in."""
 
     wanted: tuple[str, ...]
     # The names among those whose heads give `Logits`.
@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 
 
 class PreparedWeights:
-    """A teacher's folded weights: one set, since graphs for other shapes mostly need the same."""
+    """A cache of a teacher's folded weights. It keeps one set, which most shapes share."""
 
     def __init__(self, checksums: Checksums) -> None:
         self._checksums = checksums
@@ -41,7 +41,7 @@ class PreparedWeights:
         self._kept: tuple[Any, Sequence[Tensor]] = None, ()
 
     def from_graph(self, graph: fx.GraphModule, held: Sequence[Any]) -> Sequence[Tensor]:
-        """`held` has the weights and constants that the graph refers to."""
+        """The results of `graph`, cached. `held` has the weights and constants that it reads."""
         weights = [x for x in held if isinstance(x, Tensor)]
         constants = repr([x for x in held if not isinstance(x, Tensor)])
         key = graph.code, constants, autocast_state(), self._checksums.of(weights)
@@ -59,14 +59,14 @@ def is_worth_folding(ops: Collection[Op]) -> bool:
 
 
 def _minds_layout(op: Op, written: set[int]) -> bool:
-    """Random numbers follow the layout, as does whether a write to a reshaped map reaches it."""
+    """Whether an op's result depends on the memory layout, as a draw or a reshape's alias does."""
     may_copy = op.name in ("reshape", "reshape_as", "flatten", "contiguous")
     is_written = any(value.storage in written for value in (*op.reads, *op.results))
     return op.random or op.opaque or op.name == "as_strided" or (may_copy and is_written)
 
 
 def _can_capture(ops: Collection[Op], tensors: Sequence[Tensor]) -> bool:
-    """A CUDA graph would not repeat what the host does, and holds its memory for good."""
+    """Whether the ops suit a CUDA graph, which skips host work and holds its memory for good."""
     is_small = microseconds(ops) <= Thresholds.capturing * len(ops)
     on_cuda = all(x.is_cuda for x in tensors)
     return is_small and on_cuda and not any(op.random or op.opaque or op.bodies for op in ops)
@@ -84,7 +84,7 @@ class Replay:
         heads: Sequence[Found],
         stops: bool,
     ) -> None:
-        """Without `inputs`, maps keep the layout that they were recorded with."""
+        """Build the graph. Without `inputs`, feature maps keep their recorded memory layout."""
         builder = GraphBuilder()
         plan = drop_dead_ops(program, taps, Keep.EARLIER_GUARDS if stops else Keep.GUARDS)
         nodes = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]

@@ -32,8 +32,10 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _memories(steps: Tensor, outputs: Tensor, state: Sequence[Tensor], weights: Any) -> Tensor:
-    """An LSTM's memory at each step but the last, which its kernel does not give."""
+def _memories(
+    steps: Tensor, outputs: Tensor, state: Sequence[Tensor], weights: Sequence[Any]
+) -> Tensor:
+    """An LSTM's cell state at each step but the last, which its kernel does not give."""
     before, width = torch.cat([state[0].unsqueeze(0), outputs[:-1]]), outputs.shape[-1]
     from_input, from_state = (
         functional.linear(
@@ -88,7 +90,7 @@ def _rest(x: Tensor, source: Tensor, stride: int, most: int) -> Tensor | None:
 
 
 def _is_harmless(kind: str, steps: Tensor, weights: Sequence[Any]) -> bool:
-    """A step that is never asked for must not fail, nor spoil a gradient with its NaN."""
+    """Whether steps that are never asked for can neither fail nor spoil a gradient with NaN."""
     if steps.is_meta or not steps.numel():
         return False
     if kind == "embedding":
@@ -99,12 +101,12 @@ def _is_harmless(kind: str, steps: Tensor, weights: Sequence[Any]) -> bool:
 
 
 def _is_inference(x: Tensor) -> bool:
-    """Such a tensor, and all that is made in that mode, has no version."""
+    """Whether a tensor, or what is made from it now, has no version counter."""
     return x.is_inference() or torch.is_inference_mode_enabled()
 
 
 class Slices:
-    """The parts of larger tensors that one run has made."""
+    """A record of the larger tensors that one run's slices were taken from."""
 
     def __init__(self) -> None:
         # By a slice's id: the slice, its gradient's node when it was made, and its source.
@@ -125,10 +127,10 @@ class Slices:
 
 
 class _Memories:
-    """An LSTM's memories over one stretch, computed when one is first read."""
+    """An LSTM's cell states over some fused steps, computed when one is first read."""
 
     def __init__(self, make: Callable[[], Tensor], storages: set[int]) -> None:
-        """`storages` gains theirs."""
+        """`make` computes them all. Their storage is then added to `storages`."""
         self._make, self._storages = make, storages
         self._parts: Sequence[Tensor] | None = None
 
@@ -141,7 +143,7 @@ class _Memories:
 
 
 class _Track:
-    """One layer in one run."""
+    """One looped layer in one run: its last call, and the results that it has computed ahead."""
 
     def __init__(self, slices: Slices, kind: str, weights: Sequence[Any], defers: bool) -> None:
         self._slices, self._kind, self.weights, self._defers = slices, kind, weights, defers
@@ -163,7 +165,7 @@ class _Track:
         self._answers, self._stretch = [], 0
 
     def settle(self) -> None:
-        """Stop, and compute the memories that anyone still holds, before the weights can change."""
+        """Stop, and compute the cell states that are still held, before the weights change."""
         self.stop()
         self._state, self._watched = (), []
         for memories in filter(None, (reference() for reference in self._deferred)):
@@ -171,7 +173,7 @@ class _Track:
         self._deferred.clear()
 
     def call(self, x: Tensor, state: Sequence[Tensor]) -> Any:
-        """The answer, or None if the op must run. Either way, `gave` is told the result."""
+        """This call's result if it was computed ahead, or else None. Call `gave` either way."""
         last, source = self._last, self._slices.source_of(x)
         facts = x.shape, x.stride(), x.dtype, x.requires_grad, torch.is_grad_enabled()
         now = self._last = _Slice(source, int(x.storage_offset()), (facts, private.version(x)))
@@ -193,6 +195,7 @@ class _Track:
         return self._answers.pop()
 
     def gave(self, result: Any) -> None:
+        """Note a call's result, which a cell is expected to take back as its next state."""
         self._state = result if self._kind == "lstm_cell" else (result,)
         self._watched = [x for x in self._state if type(x) is Tensor] + self._tensors
         self._versions = private.versions(self._watched)
@@ -219,10 +222,11 @@ class _Track:
         return parts
 
     def _run(self, steps: Tensor, state: Sequence[Tensor]) -> list[Any]:
-        """What each call returns."""
+        """Run the layer on all the steps. Returns the result of each call."""
         if self._kind in ("linear", "embedding"):
             return list(self._handed_out(getattr(functional, self._kind)(steps, *self.weights)))
         has_bias = len(self._tensors) > 2
+        # By position, as function modes expect: one layer, no dropout, one direction, steps first.
         settings = self._tensors, has_bias, 1, 0.0, torch.is_grad_enabled(), False, False
         start = [part.unsqueeze(0) for part in state]
         with warnings.catch_warnings(action="ignore"):  # cuDNN's, that it has to gather the weights
@@ -238,8 +242,8 @@ class _Track:
         return list(zip(states, memories, strict=True))
 
     def _memories(self, steps: Tensor, outputs: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        """Most loops only hand them on, so they wait until they are read, where they can."""
-        context = modes.Context(outputs.requires_grad, ())
+        """An LSTM's cell states, deferred where they can be, since most loops never read them."""
+        context = modes.Context(gradients=outputs.requires_grad, autocast=())
         make = partial(modes.run_within, context, _memories, steps, outputs, state, self.weights)
         memories, places = _Memories(make, self.storages), range(len(steps) - 1)
         if (outputs.requires_grad and not self._defers) or not private.has_wrapper_tensors():
@@ -275,7 +279,7 @@ class LoopFuser:
             track.settle()
 
     def op(self, kind: str, target: Any, x: Any, *rest: Any, **options: Any) -> Any:
-        """In place of `target(x, *rest, **options)`, an op of one of the `KINDS`."""
+        """Return `target(step, *rest, **options)`, for an op of one of the `KINDS`."""
         state: Sequence[Tensor] = ()
         if kind == "embedding":
             weights = (rest[0], options.get("padding_idx"))

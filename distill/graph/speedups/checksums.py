@@ -37,7 +37,7 @@ def summary(memory: Tensor) -> Tensor:
 
 
 def _digests(tensors: Sequence[Tensor]) -> list[bytes]:
-    """One for each tensor's storage. Each accelerator is waited for once."""
+    """A hash of each tensor's storage. Each accelerator is waited for once."""
     memories = {(x.device, x.untyped_storage().data_ptr()): _memory(x) for x in tensors}
     digests = {key: _hash(memory) for key, memory in memories.items() if memory.is_cpu}
     for device in {device for device, _ in memories.keys() - digests.keys()}:
@@ -60,6 +60,8 @@ def checksum(tensors: Sequence[Tensor]) -> bytes:
 
 @dataclass
 class _Reading:
+    """A tensor's last hash, with its version and address then, and how often it was the same."""
+
     tensor: Tensor
     stamp: tuple[int, int]
     digest: bytes
@@ -78,7 +80,10 @@ class Checksums:
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        """Inside, nobody is expected to write. Call `verify` before keeping what came of that."""
+        """A context in which hashes are cached, since nobody is expected to write.
+
+        Call `verify` before keeping anything that was computed inside.
+        """
         self._readings = {}
         try:
             yield

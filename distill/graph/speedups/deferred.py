@@ -21,15 +21,21 @@ def _refuse(*_: Any) -> Any:
 
 
 class Deferred(Tensor):
-    """A tensor that tells its shape and type. Any other use computes it, and goes to the result."""
+    """A lazy tensor. It tells its shape and type, and any other use computes it first."""
 
     _make: Callable[[], Tensor] | None
     _real: Tensor | None = None
 
     @classmethod
     def like(
-        cls, shape: Sequence[int], dtype: torch.dtype, source: Tensor, gradient: bool, make: Any
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        source: Tensor,
+        gradient: bool,
+        make: Callable[[], Tensor],
     ) -> Self:
+        """A tensor on the device of `source`, which `make` computes when it is first read."""
         made: Self = private.wrapper_tensor(
             cls, shape, dtype=dtype, device=source.device, requires_grad=gradient
         )
@@ -72,7 +78,7 @@ class Deferred(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        """For TorchScript and extensions, which ask no `__torch_function__`."""
+        """Serve TorchScript and extensions, which ask no `__torch_function__`."""
         given = tuple(args), kwargs or {}
         if any(x.requires_grad for x in trees.tensors_in(given, 0) if isinstance(x, Deferred)):
             _refuse()

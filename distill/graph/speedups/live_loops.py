@@ -1,4 +1,4 @@
-"""Run a live model's loops ahead, while watching every op for what would spoil the answers."""
+"""Fuse a live model's loops, while watching every op for what would spoil the fused results."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -20,6 +20,8 @@ _SLICING = frozenset({"__getitem__", "select", "unbind"})
 
 
 class _Role(Enum):
+    """What an op means for the loops that are being fused."""
+
     LAYER = auto()
     SLICE = auto()
     # An op that changes no tensor, unless a keyword says so; and one that does.
@@ -32,6 +34,7 @@ class _Role(Enum):
 
 @lru_cache(maxsize=4096)
 def _role(func: Any) -> tuple[_Role, str]:
+    """A function's kind and its name."""
     name = operators.raw_name(func)
     if not operators.is_stock(func) or name in operators.ESCAPES:
         return _Role.UNKNOWN, name
@@ -45,7 +48,7 @@ def _role(func: Any) -> tuple[_Role, str]:
 
 
 class LiveLoops(TorchFunctionMode):
-    """A function mode for one run. Whatever the model does, it gets the results of plain steps."""
+    """A function mode that fuses the loops of one live run, with the results of plain steps."""
 
     def __init__(self, role: str, defers: bool) -> None:
         super().__init__()

@@ -38,15 +38,15 @@ class Head:
         return self.weight.detach().to(self.dtype)
 
     def whole(self) -> Tensor:
-        given = (
-            x if x is None else x.to(self.dtype) for x in (self.hidden, self.weight, self.bias)
-        )
-        return modes.run_within(modes.Context(None, ()), functional.linear, *given)  # type: ignore[no-any-return]
+        """All the logits, as `[rows, classes]`."""
+        operands = self.hidden, self.weight, self.bias
+        cast = (x if x is None else x.to(self.dtype) for x in operands)
+        return modes.run_within(modes.NO_AUTOCAST, functional.linear, *cast)  # type: ignore[no-any-return]
 
 
 @dataclass
 class _Family:
-    """All that has come of one head. Once any member is read, each is computed as it was asked for.
+    """The deferred tensors that came of one head. Reading one computes them all, in order.
 
     From then on they alias each other, and pass gradients on, just as they would have all along.
     """
@@ -64,6 +64,8 @@ class _Family:
 
 
 class _Member(Deferred):
+    """A deferred tensor that is computed together with the others from its head."""
+
     family: _Family
 
     def joining(self, family: _Family) -> Self:
@@ -77,14 +79,14 @@ class _Member(Deferred):
 
 
 class Logits(_Member):
-    """The result of a head, after any `steps` that treat each of its rows alike."""
+    """Deferred logits: a head's result, after any `steps` that treat each of its rows alike."""
 
     head: Head
     steps: tuple[Step, ...]
 
     @classmethod
     def of(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, may_change: bool) -> "Logits":
-        """`may_change` says that the weights might be written before the logits are read."""
+        """The logits of a linear layer. `may_change` copies weights that might be written."""
         lowered = dict(modes.autocast_state()).get(weight.device.type)
         dtype = weight.dtype if lowered is None or weight.dtype is torch.float64 else lowered
         if may_change:
@@ -143,13 +145,14 @@ class Logits(_Member):
 
 
 def finished(rows: Tensor, steps: Sequence[Step]) -> Tensor:
+    """Some rows of a head's result, after the `steps` of its `Logits`."""
     for step in steps:
         rows = step(rows)
     return rows
 
 
 class OwnLoss(_Member):
-    """The mean cross-entropy that a model takes of its own logits."""
+    """The deferred mean cross-entropy that a model takes of its own logits."""
 
     logits: Logits
     target: Tensor

@@ -40,6 +40,7 @@ def outside_compiler(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def _blocks(names: Names, taps: Sequence[Tap], spared: Sequence[str]) -> Iterator[nn.Module]:
+    """The outermost repeated blocks that hold no tap, no loop and no `spared` module."""
     looped = [call.key for call in names.program.calls if call.looped or call.fused]
     inner = [*(tap.key for tap in taps), *looped, *(f"{key}/" for key in spared)]
     # An op's tap needs a function mode around all of its module.
@@ -73,7 +74,7 @@ class Regions:
     def stand_ins(
         self, names: Names, taps: Sequence[Tap], spared: Sequence[str], is_asked: bool
     ) -> dict[nn.Module, hooks.StandIn]:
-        """The blocks to compile, if it `is_asked` or a compiler waits outside.
+        """A compiled `forward` for each block, if that `is_asked` or a compiler waits outside.
 
         `spared` has the keys of modules that run under a function mode.
         """
@@ -93,5 +94,6 @@ class Regions:
 
 @contextmanager
 def compiled(stand_ins: dict[nn.Module, hooks.StandIn]) -> Iterator[None]:
+    """A context in which the blocks run their compiled `forward`."""
     with hooks.replaced_forwards(stand_ins), private.recompile_limit(_MOST_VARIANTS):
         yield

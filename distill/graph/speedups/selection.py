@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any
 
 from distill.errors import InputError
 from distill.graph.program import Op
@@ -11,6 +10,8 @@ from distill.graph.program import Op
 
 @dataclass(frozen=True)
 class Speedups:
+    """The speed-ups that a merged program may take."""
+
     # Serve a teacher's values from a store once its inputs repeat.
     store: bool = True
     # Run a loop over a stock cell, or over a layer that needs no state, as one kernel.
@@ -27,15 +28,18 @@ class Speedups:
     compile: bool = False
 
     def names(self) -> list[str]:
-        """As `optimize` takes them."""
+        """The names of those that are on, as `optimize` takes them."""
         return [name for name, is_on in vars(self).items() if is_on and name != "compile"]
 
     @classmethod
-    def of(cls, optimize: Any, compile: Any) -> "Speedups":
+    def of(cls, optimize: object, compile: object) -> "Speedups":
+        """The user's `optimize` and `compile` arguments, checked."""
         known = [each.name for each in fields(cls) if each.name != "compile"]
-        usual = [name for name in known if getattr(cls, name)]
-        names = usual * optimize if isinstance(optimize, bool) else optimize
-        names = (known if names == "all" else [names]) if isinstance(names, str) else names
+        names = optimize
+        if isinstance(optimize, bool):
+            names = [name for name in known if optimize and getattr(cls, name)]
+        elif isinstance(optimize, str):
+            names = known if optimize == "all" else [optimize]
         if not isinstance(names, list | tuple | set) or any(x not in known for x in names):
             raise InputError(f"optimize is True, False, 'all' or some of {known}: {optimize!r}.")
         if not isinstance(compile, bool):
@@ -44,7 +48,7 @@ class Speedups:
 
 
 class Thresholds:
-    """Below these, a speed-up costs about as much as it saves."""
+    """The sizes below which a speed-up costs about as much as it saves."""
 
     # A teacher's estimated microseconds, for folding; and over the store's own, for storing.
     folding = 3000.0
@@ -67,7 +71,7 @@ _PRODUCTS_A_MICROSECOND = {"cpu": 5e4, "cuda": 5e7}
 
 
 def microseconds(ops: Iterable[Op]) -> float:
-    """An estimate, from the ops' number and their weights' sizes."""
+    """An estimate of the time that ops take, from their number and their weights' sizes."""
     total = 0.0
     for op in ops:
         total += _MICROSECONDS_AN_OP

@@ -23,7 +23,7 @@ def _side_stream(device: torch.device) -> Any:
 
 @contextmanager
 def forked_stream(device: torch.device, until: ExitStack) -> Iterator[None]:
-    """What runs inside goes on beside later work, up to the end of `until`.
+    """Run the block on a side stream, beside later work, until the stack `until` closes.
 
     Memory from the side stream is only reused after its next fork, and so after all that read it.
     """
@@ -36,7 +36,7 @@ def forked_stream(device: torch.device, until: ExitStack) -> Iterator[None]:
 
 
 def _never_waits(forward: Forward, inputs: Sequence[Tensor]) -> bool:
-    """This is also the run that CUDA's libraries need before a capture."""
+    """Whether `forward` never synchronises. This is also the warm-up that a capture needs."""
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
         stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
         with forked_stream(inputs[0].device, stack):

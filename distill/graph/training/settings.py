@@ -1,4 +1,4 @@
-"""What a step's Python read beside its inputs, so that a graph knows when it is out of date."""
+"""What a traced step read beside its inputs, so that its graph knows when it is out of date."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +52,7 @@ class Settings:
         return [(id(x), x.shape, x.dtype, x.device, x.requires_grad) for x in tensors]
 
     def are_current(self) -> bool:
+        """Whether all is as it was traced. Raises if a module's mode has changed."""
         if self._modes != self._current_modes():
             raise GuardFailed(
                 "This graph holds for the modules that the model had, in the modes that they "

@@ -44,7 +44,7 @@ class Slot(trees.Leaf):
 
     @property
     def bytes(self) -> int:
-        """Without the elements that broadcasting repeats."""
+        """Its size, without the elements that broadcasting repeats."""
         sizes = zip(self.shape, self.strides, strict=True)
         return math.prod(size for size, stride in sizes if stride or not size) * self.dtype.itemsize
 
@@ -76,6 +76,8 @@ class Kernel:
 
 @dataclass
 class Memory:
+    """One storage of the step: its size, and when it is allocated and freed."""
+
     bytes: int
     # The ops during which it exists. None for what outlasts the step.
     first: int | None = None
@@ -97,6 +99,8 @@ def _plain(value: Any) -> Any:
 
 @dataclass(repr=False)
 class TrainingGraph:
+    """One training step as a list of kernels, which can be costed, saved as JSON and run."""
+
     ops: list[Kernel]
     tensors: list[Slot]
     storages: list[Memory]
@@ -118,12 +122,12 @@ class TrainingGraph:
 
     @property
     def held_bytes(self) -> int:
-        """Of weights, buffers, the optimiser's state and the inputs."""
+        """The memory of weights, buffers, the optimiser's state and the inputs."""
         return sum(memory.bytes for memory in self.storages if memory.first is None)
 
     @property
     def peak_bytes(self) -> int:
-        """Those, and the most that the step's own tensors take at once when PyTorch runs it."""
+        """`held_bytes`, plus the most that the step's own tensors take at once in PyTorch."""
         changes = [0] * (len(self.ops) + 1)
         for memory in self.storages:
             if memory.first is not None:
@@ -132,7 +136,7 @@ class TrainingGraph:
         return self.held_bytes + max(accumulate(changes))
 
     def costs(self) -> dict[tuple[str, str], dict[str, int]]:
-        """(model, phase) -> its `ops`, `flops` and `bytes`."""
+        """The `ops`, `flops` and `bytes` of each (model, phase)."""
         found: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         for op in self.ops:
             found[op.model, op.phase].update(ops=1, flops=op.flops, bytes=op.bytes)
@@ -148,7 +152,7 @@ class TrainingGraph:
         return "\n".join([*lines, f"peak memory {peak:,.1f} MB, of which {held:,.1f} MB is held"])
 
     def run(self, /, *args: Any, **keywords: Any) -> Tensor:
-        """One step on inputs like the first ones. It updates the model, and returns the loss.
+        """Run one step on inputs like the first ones. It updates the model, and returns the loss.
 
         Where a learning rate or an attribute has changed, the graph first becomes that of the step
         as it is now.
@@ -156,20 +160,14 @@ class TrainingGraph:
         given = guards.check_inputs((args, keywords), self._signature, "training_graph")
         if not self._settings.are_current():
             vars(self).update(vars(self._trace_again((args, keywords))), after_step=self.after_step)
-        values = self.held | {
-            slot: torch.empty_strided(
-                slot.shape, slot.strides, dtype=x.dtype, device=x.device
-            ).copy_(x.detach())
-            if 0 not in slot.strides
-            else x.detach()
-            for slot, x in zip(self.inputs, given, strict=True)
-        }
+        pairs = zip(self.inputs, given, strict=True)
+        values = self.held | {slot: _with_traced_strides(slot, tensor) for slot, tensor in pairs}
         last = {slot: op for op in self.ops for slot in (*op.outputs, *op.inputs)}
         buffers = {x: x.clone() for slot, x in self.held.items() if slot.kind == "buffer"}
         try:
             with torch.no_grad():
                 for op in self.ops:
-                    modes.run_within(modes.Context(None, ()), _run, op, values)
+                    modes.run_within(modes.NO_AUTOCAST, _run, op, values)
                     for slot in (*op.inputs, *op.outputs):
                         if last[slot] is op and slot is not self.loss:
                             values.pop(slot, None)
@@ -211,6 +209,13 @@ class TrainingGraph:
 
     def save(self, path: str | Path) -> None:
         write_text(path, self.to_json())
+
+
+def _with_traced_strides(slot: Slot, tensor: Tensor) -> Tensor:
+    if 0 in slot.strides:
+        return tensor.detach()
+    copy = torch.empty_strided(slot.shape, slot.strides, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor.detach())
 
 
 def _run(op: Kernel, values: dict[Slot, Tensor]) -> None:

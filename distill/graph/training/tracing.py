@@ -50,8 +50,10 @@ def require_steady(model: Model, arguments: Arguments) -> None:
 
 
 class _Facts(NamedTuple):
+    """What the tracer needs to know about a kernel."""
+
     name: str
-    counts_flops: Any
+    counts_flops: Callable[..., int] | None
     moves_bytes: bool
 
 
@@ -64,7 +66,7 @@ def _facts(func: Any) -> _Facts:
 
 
 class _Tracer(private.DispatchMode):  # type: ignore[misc]
-    """Holds the step's tensors weakly, and so sees when PyTorch frees each."""
+    """A dispatch mode that notes each kernel. It holds tensors weakly, to see them freed."""
 
     def __init__(self, known: Mapping[int, tuple[str, str]]) -> None:
         """`known` has the kind and name of tensors, by their ids."""
@@ -180,7 +182,7 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
 
 
 class _Readings(TorchFunctionMode):
-    """Values that Python or a kernel's wrapper reads without any op."""
+    """A function mode that notes the values that Python or a wrapper reads without any op."""
 
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
@@ -197,7 +199,7 @@ class _Readings(TorchFunctionMode):
 
 
 def _find_weight_gradients(tracer: _Tracer) -> None:
-    """A backward op is one unless it leads to another layer's backward ops."""
+    """Mark each backward op as a weight gradient, unless it leads on to another layer's."""
     # For each tensor: the layers whose ops read it, and "on" if a backward op does.
     onward: dict[Slot, set[Any]] = defaultdict(set)
     for op in (op for op in reversed(tracer.ops) if op.phase == "backward"):
@@ -208,10 +210,14 @@ def _find_weight_gradients(tracer: _Tracer) -> None:
         is_sum = op.name.startswith(("aten.add.", "aten.add_."))
         is_layer = tracer.nodes.get(node, (None, True))[1] and not is_sum
         for slot in op.inputs:
-            onward[slot].update(["on"] if op.phase == "backward" else [node] * is_layer)
+            if op.phase == "backward":
+                onward[slot].add("on")
+            elif is_layer:
+                onward[slot].add(node)
 
 
 def _undoing(stack: ExitStack, trained: nn.Module) -> None:
+    """Set up the modes of a traced step, and make `stack` undo all that the step changes."""
     stack.enter_context(modes.preserved_random_state())
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.enable_grad())
@@ -226,7 +232,7 @@ def _undoing(stack: ExitStack, trained: nn.Module) -> None:
 
 
 def _unfuse_rnns(stack: ExitStack, models: Sequence[nn.Module]) -> None:
-    """Their fused kernels have no count of FLOPs, and hide their weights' gradients."""
+    """Turn off fused RNN kernels, which have no FLOP count and hide their weights' gradients."""
     if any(isinstance(module, nn.RNNBase) for model in models for module in model.modules()):
         backend: Any
         for backend in (torch.backends.mkldnn, torch.backends.cudnn):
@@ -239,26 +245,24 @@ def trace(
     arguments: Arguments,
     trained: nn.Module,
     models: Mapping[str, tuple[str, nn.Module]],
-    optimizer: Any,
+    optimizer: str | torch.optim.Optimizer,
 ) -> TrainingGraph:
-    """`trained` has all that trains. `models` has each model by its title, with its prefix."""
+    """Trace one step of `loss_of(*arguments)` and `optimizer`, and undo it.
+
+    `trained` has all that trains. `models` has each model by its title, with its prefix.
+    """
     if reason := guards.why_unguardable(arguments):
         raise Unsupported(f"No training graph can be made, because {reason}.")
     known: dict[int, tuple[str, str]] = {}
     for prefix, model in reversed(list(models.values())):
-        for kind, own in (
-            ("parameter", model.named_parameters()),
-            ("buffer", model.named_buffers()),
-        ):
-            known |= {id(tensor): (kind, prefix + name) for name, tensor in own}
+        known |= {id(x): ("parameter", prefix + name) for name, x in model.named_parameters()}
+        known |= {id(x): ("buffer", prefix + name) for name, x in model.named_buffers()}
     optimizer = updates.chosen(optimizer, list(trained.parameters()))
     modules, attributes = [model for _, model in models.values()], plain_attributes(trained)
     steps = list(updates.states(optimizer))
     for weight, state, _ in steps:
-        known |= {
-            id(x): ("state", f"{known.get(id(weight), ('', ''))[1]}/{key}")
-            for key, x in state.items()
-        }
+        name = known.get(id(weight), ("", ""))[1]
+        known |= {id(x): ("state", f"{name}/{key}") for key, x in state.items()}
     tracer, own = _Tracer(known), trees.copy_tensors(arguments, lambda x: x.detach().clone())
     inputs = [tracer.bind(tensor, "input") for tensor in distinct_tensors(own)]
     with ExitStack() as stack:
@@ -272,7 +276,7 @@ def trace(
             raise InputError("The loss must be one number that depends on a parameter that trains.")
         tracer.phase, result = "backward", tracer.slot(loss)
         with tracer:
-            gradients = torch.autograd.grad(loss, [each[0] for each in steps], allow_unused=True)
+            gradients = torch.autograd.grad(loss, [step[0] for step in steps], allow_unused=True)
         changes = dict(plain_attributes(trained).items() - attributes.items())
         tracer.phase, unreached, states = "update", list[str](), {}
         for (weight, state, update), gradient in zip(steps, gradients, strict=True):
@@ -303,7 +307,7 @@ def trace(
 def _follow_modules(
     stack: ExitStack, tracer: _Tracer, models: Mapping[str, tuple[str, nn.Module]]
 ) -> None:
-    """A module that two models share counts as that of whichever is running."""
+    """Keep `tracer.scopes` up to date. A shared module counts for the model that is running."""
 
     def enter(names: Mapping[str, str], is_root: bool, _: Any) -> None:
         if is_root:  # a teacher that was stopped early has left its modules open

@@ -9,10 +9,13 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from distill.errors import InputError, Unsupported
 
+Group = dict[str, Any]
+State = dict[str, Tensor]
 _NAMED = {"sgd": SGD, "adamw": AdamW}
 
 
 def chosen(given: Any, parameters: Sequence[Tensor]) -> Optimizer:
+    """The optimiser that the user named or passed, checked to be one whose update is known."""
     if isinstance(given, str) and given.lower() in _NAMED:
         if not any(parameter.requires_grad for parameter in parameters):
             raise InputError("There is no parameter to train.")
@@ -30,7 +33,7 @@ def chosen(given: Any, parameters: Sequence[Tensor]) -> Optimizer:
     return given
 
 
-def _initial(name: str, parameter: Tensor, group: dict[str, Any]) -> Tensor:
+def _initial(name: str, parameter: Tensor, group: Group) -> Tensor:
     """An entry of the state before the first step, as the optimiser itself would make it."""
     if name != "step":
         return torch.zeros_like(parameter)
@@ -38,8 +41,8 @@ def _initial(name: str, parameter: Tensor, group: dict[str, Any]) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=parameter.device if is_on_device else "cpu")
 
 
-def states(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Tensor], Callable[..., None]]]:
-    """Each parameter, with its state, and its update of (parameter, gradient, state)."""
+def states(optimizer: Optimizer) -> Iterator[tuple[Tensor, State, Callable[..., None]]]:
+    """Each trained parameter, its state, and a function that updates both from a gradient."""
     update = _sgd if isinstance(optimizer, SGD) else _adam
     for group in optimizer.param_groups:
         names = ["step", "exp_avg", "exp_avg_sq"]
@@ -54,12 +57,12 @@ def states(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Tensor], Ca
             yield parameter, state, _bound(update, group)
 
 
-def _bound(update: Callable[..., None], group: dict[str, Any]) -> Callable[..., None]:
+def _bound(update: Callable[..., None], group: Group) -> Callable[..., None]:
     rate = float(group["lr"])
     return lambda *tensors: update(group, rate, *tensors)
 
 
-def _sgd(group: Any, rate: float, weight: Tensor, gradient: Tensor, state: Any) -> None:
+def _sgd(group: Group, rate: float, weight: Tensor, gradient: Tensor, state: State) -> None:
     if group["weight_decay"]:
         gradient = gradient.add(weight, alpha=group["weight_decay"])
     if momentum := group["momentum"]:
@@ -68,7 +71,7 @@ def _sgd(group: Any, rate: float, weight: Tensor, gradient: Tensor, state: Any) 
     weight.add_(gradient, alpha=-rate)
 
 
-def _adam(group: Any, rate: float, weight: Tensor, gradient: Tensor, state: Any) -> None:
+def _adam(group: Group, rate: float, weight: Tensor, gradient: Tensor, state: State) -> None:
     first, second = map(float, group["betas"])
     if group["weight_decay"] and group["decoupled_weight_decay"]:
         weight.mul_(1 - rate * group["weight_decay"])

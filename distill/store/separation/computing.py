@@ -52,13 +52,11 @@ def pointwise(call: Operands) -> list[Shape]:
 
 
 def converted(call: Operands) -> list[Shape]:
-    """A cast, a copy, or dropout that is off. Any other operand only gives a type."""
-    require(call.op.reads[0].shape == call.result_sizes)
-    if (
-        call.op.reads[0].dtype.is_floating_point
-        == next(iter(call.op.results)).dtype.is_floating_point
-    ):
-        call.result_padding = call.padding(call.op.reads[0])
+    """The rule for a cast, a copy, or dropout that is off. Other operands only give a type."""
+    source, result = call.op.reads[0], next(iter(call.op.results))
+    require(source.shape == result.shape)
+    if source.dtype.is_floating_point == result.dtype.is_floating_point:
+        call.result_padding = call.padding(source)
     return [call.first]
 
 
@@ -68,7 +66,7 @@ def _across(call: Operands, axes: Sequence[int]) -> list[Shape]:
 
 
 def along(position: int, default: int | None = None, name: str = "dim") -> Rule:
-    """For an op that keeps the rank, and works along the axes that one argument names."""
+    """The rule for an op that keeps the rank, and works along the axes that an argument names."""
     return lambda call: _across(call, call.axes(position, name, default))
 
 
@@ -77,7 +75,7 @@ def on_last(count: int) -> Rule:
 
 
 def on_each_sample(call: Operands) -> list[Shape]:
-    """For an op that takes its first axis for the batch."""
+    """The rule for an op that takes its first axis for the batch."""
     return _across(call, range(1, len(call.first)))
 
 
@@ -130,7 +128,7 @@ def softmax(call: Operands) -> list[Shape]:
 
 
 def require_zero_padding(call: Operands, value: Value, axis: int) -> None:
-    """So that a sum over the tokens on this axis gets nothing from the padding."""
+    """Require zeros at the padding, so that a sum over this axis gets nothing from it."""
     shape, padding = call.shape(value), call.padding(value)
     if padding.zero_axis != axis - len(shape):
         masks: tuple[Mask, ...] = (*padding.zero, *call.masks(value, is_zero))
@@ -155,7 +153,7 @@ def reduction(call: Operands) -> list[Shape]:
 
 
 def extreme(call: Operands) -> list[Shape]:
-    """`max` and `min`: of two tensors, or along an axis."""
+    """The rule for `max` and `min`: of two tensors, or along an axis."""
     return pointwise(call) if len(call.op.reads) == 2 else reduction(call)
 
 
@@ -168,7 +166,7 @@ def cell(call: Operands) -> list[Shape]:
 
 
 def recurrent(call: Operands) -> list[Shape | None]:
-    """A stock RNN. One that runs forwards has seen no padding until a sample's end."""
+    """The rule for a stock RNN. One that runs forwards sees no padding before a sample's end."""
     args = call.op.args
     require(len(args) == 9 and isinstance(args[3], bool))  # it is not packed
     count, (both_ways, batch_first) = len(call.op.results), args[7:]

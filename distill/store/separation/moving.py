@@ -25,7 +25,7 @@ def reshape(call: Operands) -> list[Shape]:
 
 
 def permute(call: Operands) -> list[Shape]:
-    """The op itself shows its order, on a tensor whose axes all differ in size."""
+    """The rule for permutations, found by running the op on axes that all differ in size."""
     require(len(call.op.reads) == 1 and call.op.args)
     probe = torch.empty(list(range(2, len(call.first) + 2)), device="meta")
     moved = call.op.target(probe, *call.op.args[1:], **call.op.kwargs)
@@ -33,7 +33,7 @@ def permute(call: Operands) -> list[Shape]:
 
 
 def expand(call: Operands) -> list[Shape]:
-    """Also `repeat`. A value that is repeated once for each sample gets the batch's symbol."""
+    """The rule for `expand` and `repeat`. One copy for each sample gets the batch's symbol."""
     sizes, result = call.result_sizes, list[Axis]()
     source = ((),) * (len(sizes) - len(call.first)) + call.first
     was = [1] * (len(sizes) - len(call.first)) + list(call.op.reads[0].shape)
@@ -53,13 +53,13 @@ def expand(call: Operands) -> list[Shape]:
 
 
 def filled_like(call: Operands) -> list[Shape]:
-    """`zeros_like` and its kind."""
+    """The rule for `zeros_like` and its kind."""
     require(len(call.op.reads) == 1)
     return [call.first]
 
 
 def new_filled(call: Operands) -> list[Shape]:
-    """`new_zeros` and its kind. Every entry is the same, so any guess at the axes is right."""
+    """The rule for `new_zeros` and its kind. All entries are equal, so any guess is right."""
     require(len(call.op.reads) == 1)
     fill = call.argument(2, "fill_value") if call.op.name == "new_full" else None
     call.arguments = (repr(fill),)
@@ -81,7 +81,7 @@ def concatenate(call: Operands) -> list[Shape]:
 
 
 def drop_axis(call: Operands) -> list[Shape]:
-    """`unbind` and `select`. Every sample has a first token."""
+    """The rule for `unbind` and `select`. Every sample has a first token."""
     (dim,) = call.axes(1, default=0)
     is_first_token = call.first[dim] == (TOKENS,) and call.argument(2, "index") == 0
     require(len(call.op.reads) == 1 and (is_first_token or is_plain([call.first[dim]])))

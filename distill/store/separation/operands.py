@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from distill.graph import Op, Value
-from distill.store.separation.padding import Mask
+from distill.store.separation.padding import Hides, Mask
 from distill.store.separation.shapes import Shape, Sizes, is_plain, require
 
 
@@ -55,15 +55,15 @@ class Operands:
         )
 
     def axes(self, position: int, name: str = "dim", default: Any = None) -> list[int]:
-        """An argument that names one axis or several. None stands for all."""
+        """The axes that one argument names. None stands for all."""
         given, rank = self.argument(position, name, default), len(self.first)
         listed = [given] if type(given) is int else given or range(rank)
         require(rank and isinstance(listed, Sequence) and all(type(x) is int for x in listed))
         return [axis % rank for axis in listed]
 
     def require_plain_rest(self, count: int = 1) -> None:
-        """All but the first operands are the same for every sample, as weights are."""
+        """Require all but the first `count` operands to be the same for every sample."""
         require(all(is_plain(self.shape(value)) for value in self.op.reads[count:]))
 
-    def masks(self, value: Any, hides: Any) -> tuple[Mask, ...]:
+    def masks(self, value: Any, hides: Hides) -> tuple[Mask, ...]:
         return (Mask(value, hides),) if self.is_key(value) else ()

@@ -10,6 +10,9 @@ from torch import Tensor
 from distill.graph import Value
 from distill.store.separation.shapes import BATCH, TOKENS, Shape
 
+# From a mask to the positions that it hides.
+Hides = Callable[[Tensor], Tensor]
+
 
 def is_zero(mask: Tensor) -> Tensor:
     return mask == 0
@@ -20,32 +23,32 @@ def is_set(mask: Tensor) -> Tensor:
 
 
 def is_very_negative(mask: Tensor) -> Tensor:
-    """Added to a score, such a number leaves it no probability."""
+    """Where an additive mask is so negative that it leaves a score no probability."""
     least = torch.finfo(mask.dtype).min / 2 if mask.is_floating_point() else -torch.inf
     return mask <= max(-1e9, least)
 
 
 @dataclass(frozen=True)
 class Mask:
-    """A value that is part of the key, and where it hides a position."""
+    """A mask that is part of the key, with a function that tells which positions it hides."""
 
     value: Value
-    hides: Callable[[Tensor], Tensor]
+    hides: Hides
 
 
 @dataclass(frozen=True)
 class Condition:
-    """Some masks, broadcast to `shape`, together hide all the padding on one axis."""
+    """The condition that some masks, broadcast to `shape`, hide all padding on one axis."""
 
     # Each mask by its place among the key's tensors.
-    masks: tuple[tuple[int, Callable[[Tensor], Tensor]], ...]
+    masks: tuple[tuple[int, Hides], ...]
     shape: Shape
     axis: int
     # A softmax over nothing but hidden positions would spread over the padding.
     needs_one_visible: bool
 
     def is_met(self, tensors: Sequence[Tensor], lengths: Tensor, size: int) -> bool:
-        """`lengths` has each sample's number of tokens, of `size`."""
+        """Whether a batch meets it. `lengths` has each sample's number of tokens, of `size`."""
         hidden = torch.zeros([1] * len(self.shape), dtype=torch.bool)
         hidden = reduce(torch.logical_or, (x(tensors[i]) for i, x in self.masks), hidden)
         ends = lengths.view([-1 if axis == (BATCH,) else 1 for axis in self.shape])

@@ -12,7 +12,7 @@ from distill.graph import (
 )
 from distill.store.separation.computing import require_zero_padding
 from distill.store.separation.operands import Operands
-from distill.store.separation.padding import Mask, is_set, is_very_negative, is_zero
+from distill.store.separation.padding import Hides, Mask, is_set, is_very_negative, is_zero
 from distill.store.separation.shapes import (
     TOKENS,
     Axis,
@@ -45,7 +45,7 @@ def matmul(call: Operands) -> list[Shape]:
 
 
 def added_product(call: Operands) -> list[Shape]:
-    """`addmm` and `baddbmm`."""
+    """The rule for `addmm` and `baddbmm`."""
     added, left, right = call.op.args
     return [broadcast([call.shape(added), _product(call, left, right)])]
 
@@ -67,7 +67,7 @@ def einsum(call: Operands) -> list[Shape]:
     return [tuple(axes[letter] for letter in output)]
 
 
-def _masks_in(call: Operands, mask: Value | None, hides_if_boolean: object) -> tuple[Mask, ...]:
+def _masks_in(call: Operands, mask: Value | None, hides_if_boolean: Hides) -> tuple[Mask, ...]:
     if mask is None:
         return ()
     hides = hides_if_boolean if mask.dtype is torch.bool else is_very_negative
@@ -75,7 +75,7 @@ def _masks_in(call: Operands, mask: Value | None, hides_if_boolean: object) -> t
 
 
 def _parts(call: Operands, samples: Axis, queries: Axis, keys: Axis) -> list[Shape]:
-    """Of the variables that are computed beside the kernel."""
+    """The shapes of the variables that are computed beside an attention kernel."""
     shapes: list[Shape] = []
     for part, value in call.op.parts.items():
         if part == ATTENTION_MAP:
@@ -104,7 +104,7 @@ def fused_attention(call: Operands) -> list[Shape]:
 
 
 def stock_attention(call: Operands) -> list[Shape | None]:
-    """That of `nn.MultiheadAttention`, whose operands are `[tokens, batch, width]`."""
+    """The rule for `nn.MultiheadAttention`, whose operands are `[tokens, batch, width]`."""
     given = attention_arguments(STOCK_ATTENTION, call.op.args, call.op.kwargs)
     query, key, value = (call.shape(given.pop(name)) for name in ("query", "key", "value"))
     require(len(query) == 3 and key[:2] == value[:2] and query[1] == key[1])

@@ -13,11 +13,11 @@ Shape = tuple[Axis, ...]
 
 
 class Mixes(Exception):
-    """An op is not known to keep the positions of a symbolic axis apart."""
+    """Raised where an op is not known to keep the positions of a symbolic axis apart."""
 
 
 def axis_of(factors: Iterable[int | str]) -> Axis:
-    """With neighbouring numbers multiplied."""
+    """An axis of these factors, with neighbouring numbers multiplied."""
     merged: list[int | str] = []
     for factor in factors:
         if merged and isinstance(merged[-1], int) and isinstance(factor, int):
@@ -28,6 +28,7 @@ def axis_of(factors: Iterable[int | str]) -> Axis:
 
 
 def plain(sizes: Iterable[int]) -> Shape:
+    """A shape without symbols."""
     return tuple(axis_of([size]) for size in sizes)
 
 
@@ -41,7 +42,7 @@ def require(condition: object) -> None:
 
 
 def broadcast(shapes: Iterable[Shape]) -> Shape:
-    """A plain axis that only happens to be as long as a symbolic one would tell samples apart."""
+    """The broadcast shape. A symbolic axis does not meet a plain one that is merely as long."""
     result = []
     for axes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=()):
         distinct = set(axes) - {()}
@@ -60,7 +61,7 @@ def across(source: Shape, axes: Collection[int], sizes: Sequence[int]) -> Shape:
 
 @dataclass(frozen=True)
 class Sizes:
-    """What the symbols stand for in one recording."""
+    """The numbers that the symbols stand for in one recording."""
 
     batch: int
     # None where padding is not looked for.
@@ -77,7 +78,7 @@ class Sizes:
         return tuple(math.prod(map(self.of, axis)) for axis in shape)
 
     def guess(self, sizes: Sequence[int]) -> Shape:
-        """For a tensor that becomes part of the key. A wrong guess only makes the proof fail."""
+        """A symbolic shape for a tensor in the key. A wrong guess only makes the proof fail."""
         places = [self.batch_axis, 0] if self.batch == self.tokens else [self.batch_axis, 0, 1]
         fitting = (axis for axis in places if axis < len(sizes) and sizes[axis] == self.batch)
         samples = None if tuple(sizes) == (self.tokens,) else next(fitting, None)

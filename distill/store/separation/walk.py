@@ -44,6 +44,8 @@ class Separation:
 
 
 class _Walk:
+    """Gives each op's results their symbolic shapes, and hashes the ops as it goes."""
+
     def __init__(self, program: Program, sizes: Sizes, mask: Value | None) -> None:
         self._sizes, self._inputs = sizes, set(program.body.inputs)
         self.fingerprint, self.prologue = Fingerprint(), list[Op]()
@@ -138,7 +140,7 @@ class _Walk:
 
 
 def separate(program: Program, plan: KeptOps, sizes: Sizes, mask: Value | None) -> Separation:
-    """Raises `Mixes` unless the planned ops are known to keep the samples apart."""
+    """Prove that the `plan` ops keep the samples apart, or raise `Mixes`."""
     walk, steps = _Walk(program, sizes, mask), [list[Shape]() for _ in plan.taps]
     for step in program.body.steps:
         if isinstance(step, Mark):
