@@ -85,16 +85,16 @@ class Layout:
     shuffled: tuple[Order, ...] = field(default=(), repr=False)
 
     @classmethod
-    def of(cls, given: Any) -> "Layout":
+    def of(cls, layout: Any) -> "Layout":
         """A user's layout, checked: a `Layout`, its letters, or a dict of its fields."""
-        known = {each.name for each in fields(cls)}
-        values = vars(given) if isinstance(given, Layout) else given
+        known = {entry.name for entry in fields(cls)}
+        values = vars(layout) if isinstance(layout, Layout) else layout
         values = {"axes": values} if isinstance(values, str) else values
         if not isinstance(values, Mapping) or not {"axes"} <= set(values) <= known:
-            raise InputError(f"A layout is letters such as 'btc', or a Layout, not {given!r}.")
+            raise InputError(f"A layout is letters such as 'btc', or a Layout, not {layout!r}.")
         axes, grid = str(values["axes"]).lower().replace("nchw", "bchw"), values.get("grid")
-        once = axes.count("b") == axes.count("c") == 1
-        if axes != ATTENTION and not (once and _LETTERS.issuperset(axes)):
+        has_batch_and_channels = axes.count("b") == axes.count("c") == 1
+        if axes != ATTENTION and not (has_batch_and_channels and _LETTERS.issuperset(axes)):
             raise InputError(
                 f"The axes {axes!r} need one b (batch) and one c (channels), and s (steps), t "
                 f"(tokens) or d, h, w (space) for the rest. Attention maps are '{ATTENTION}'."
@@ -104,7 +104,7 @@ class Layout:
         if any(type(count) is not int or count < 0 for count in extras) or (
             grid is not None and any(type(side) is not int or side < 1 for side in sides)
         ):
-            raise InputError(f"In {given!r}, before and after are counts, and grid is two sizes.")
+            raise InputError(f"In {layout!r}, before and after are counts, and grid is two sizes.")
         return cls(axes, *extras, grid and (grid[0], grid[1]), bool(values.get("backwards")))
 
     @property

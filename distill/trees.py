@@ -94,13 +94,13 @@ def leaves(value: Any, depth: int = OBJECT_DEPTH) -> list[Any]:
         return [value]
     else:
         items, depth = parts.values(), _deeper(value, depth)
-    found = []
+    flat = []
     for item in items:
         if type(item) in LITERALS or isinstance(item, Tensor):
-            found.append(item)
+            flat.append(item)
         else:
-            found += leaves(item, depth)
-    return found
+            flat += leaves(item, depth)
+    return flat
 
 
 def tensors_in(value: Any, depth: int = OBJECT_DEPTH) -> list[Tensor]:

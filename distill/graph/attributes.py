@@ -77,23 +77,23 @@ def rewrite_attributes(model: nn.Module, change: Callable[[str, Any], Any]) -> N
 
 def held_values(model: nn.Module) -> dict[str, Any]:
     """Each attribute and each of its parts, by path."""
-    found: dict[str, Any] = {}
+    values: dict[str, Any] = {}
 
     def note(path: str, value: Any) -> Any:
-        found[path] = value
+        values[path] = value
         return value
 
     rewrite_attributes(model, note)
-    return found
+    return values
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers under all their names, then the tensors that are neither."""
-    found = dict[str, Tensor](model.named_parameters(remove_duplicate=False))
-    found |= dict(model.named_buffers(remove_duplicate=False))
-    known = set(map(id, found.values()))
+    tensors = dict[str, Tensor](model.named_parameters(remove_duplicate=False))
+    tensors |= dict(model.named_buffers(remove_duplicate=False))
+    known = set(map(id, tensors.values()))
     loose = held_values(model).items()
-    return found | {path: x for path, x in loose if isinstance(x, Tensor) and id(x) not in known}
+    return tensors | {path: x for path, x in loose if isinstance(x, Tensor) and id(x) not in known}
 
 
 def tensor_like(tensor: Tensor, data: Tensor) -> Tensor:

@@ -121,11 +121,14 @@ class Flow:
         """The conditional jump that the value computed at `place` decides, if any."""
         depth = len(self._instructions[place].hidden)
         while True:
-            item, successors = self._instructions[place], self._graph.successors(place)
+            instruction, successors = self._instructions[place], self._graph.successors(place)
             # Pass over an inlined comprehension, as over the call that 3.11 has in its place.
-            if len(item.hidden) > depth and item.stores in (None, *item.hidden):
+            if len(instruction.hidden) > depth and instruction.stores in (
+                None,
+                *instruction.hidden,
+            ):
                 place += 1
-            elif item.opname.startswith(("STORE", "POP_TOP", "FOR_ITER")):
+            elif instruction.opname.startswith(("STORE", "POP_TOP", "FOR_ITER")):
                 return None
             elif len(successors) == 2:
                 return place

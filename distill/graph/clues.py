@@ -63,31 +63,31 @@ def _read_uses(loop: Loop, scope: _Scope) -> None:
     items = scope.items
     in_index: set[int] = set()
     for place in scope.places:
-        item = items[place]
-        if item.index_operands:
-            index = _operand_start(items, place, item.index_operands)
+        instruction = items[place]
+        if instruction.index_operands:
+            index = _operand_start(items, place, instruction.index_operands)
             in_index.update(range(index, place))
             if scope.loaded(range(index, place)):
-                indexed = _operand_start(items, place, item.index_operands + 1)
+                indexed = _operand_start(items, place, instruction.index_operands + 1)
                 loop.indexed.append(_dotted_name(items[indexed:index]))
-        elif isinstance(item.argval, str) and item.argval in _LOOKUPS:
+        elif isinstance(instruction.argval, str) and instruction.argval in _LOOKUPS:
             calls = (p for p in scope.places if p > place and "CALL" in items[p].opname)
             loop.looks_up |= bool(scope.loaded(range(place, next(calls, place))))
     elsewhere = [place for place in scope.places if place not in in_index]
     loop.passed_on |= scope.loaded(elsewhere) & set(loop.targets)
 
 
-def find_clues(loop: Loop, items: Sequence[Instruction], own_places: set[int]) -> None:
-    """Fill in how a loop uses its variables. `own_places` are a trip's, outside inner loops."""
-    if items[loop.start].opname == "FOR_ITER":
-        for item in items[loop.start + 1 :]:
+def find_clues(loop: Loop, instructions: Sequence[Instruction], trip_places: set[int]) -> None:
+    """Fill in how a loop uses its variables. `trip_places` are a trip's, outside inner loops."""
+    if instructions[loop.start].opname == "FOR_ITER":
+        for item in instructions[loop.start + 1 :]:
             # Of two targets with one name, as in `for _, _, layer`, the first may be popped.
             if not item.opname.startswith(("UNPACK", "STORE", "POP_TOP")):
                 break
             if item.stores and item.stores not in loop.targets:
                 loop.targets.append(item.stores)
     places = sorted(loop.places)
-    body = _Scope(items, places, frozenset(), loop.start)
-    stored = {name for p in own_places if (name := items[p].stores) and body.sees(name, p)}
-    for scope in _Scope(items, places, frozenset(stored), loop.start).with_nested():
+    body = _Scope(instructions, places, frozenset(), loop.start)
+    stored = {name for p in trip_places if (name := instructions[p].stores) and body.sees(name, p)}
+    for scope in _Scope(instructions, places, frozenset(stored), loop.start).with_nested():
         _read_uses(loop, scope)

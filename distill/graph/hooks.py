@@ -31,10 +31,12 @@ def plain_path(path: str) -> str:
 
 def module_keys(model: nn.Module) -> dict[str, nn.Module]:
     """Every name of every submodule. One that is called `output` becomes `self.output`."""
-    found: dict[str, nn.Module] = {}
+    modules: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        found.setdefault(plain_path(path), module)
-    return {f"self.{key}" if key == OUTPUT else key: module for key, module in found.items() if key}
+        modules.setdefault(plain_path(path), module)
+    return {
+        f"self.{key}" if key == OUTPUT else key: module for key, module in modules.items() if key
+    }
 
 
 def first_keys(modules: dict[str, nn.Module]) -> dict[nn.Module, str]:
@@ -82,9 +84,9 @@ class _Hook:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
 
-    def __call__(self, module: nn.Module, *given: Any) -> None:
+    def __call__(self, module: nn.Module, *args: Any) -> None:
         if self._function is not None and threading.get_ident() == self._thread:
-            self._function(*given)
+            self._function(*args)
 
 
 def on_call(
@@ -179,8 +181,8 @@ def user_hook(model: nn.Module, backward: bool = False) -> str | None:
     """Where the user has a forward hook, or a backward hook, in `model`."""
 
     def is_users(table: dict[int, Any]) -> bool:
-        homes = (getattr(hook, "__module__", None) or "" for hook in table.values())
-        return any(not home.startswith(_TRUSTED) for home in homes)
+        packages = (getattr(hook, "__module__", None) or "" for hook in table.values())
+        return any(not package.startswith(_TRUSTED) for package in packages)
 
     kinds = _BACKWARD if backward else _FORWARD
     if any(is_users(private.global_hooks(kind)) for kind in kinds):

@@ -62,9 +62,11 @@ class ControlFlowGraph:
 
     def successors(self, place: int) -> list[int]:
         """What can follow `place` if it raises nothing."""
-        item = self._items[place]
-        following = [place + 1] if item.falls_through and place + 1 < len(self._items) else []
-        return following if item.target is None else [*following, item.target]
+        instruction = self._items[place]
+        following = (
+            [place + 1] if instruction.falls_through and place + 1 < len(self._items) else []
+        )
+        return following if instruction.target is None else [*following, instruction.target]
 
     def successors_or_handler(self, place: int) -> list[int]:
         handler = self._items[place].handler

@@ -182,8 +182,8 @@ class Model:
         """
         taps, stored = self.resolve(wanted)
         with explained(self.role, self.module):
-            output, found = self._run_live(arguments, taps, None, deferred)
-        is_waiting = any(isinstance(value, Logits) for value in found.values())
-        if (deferred or self._has_loops) and not is_waiting:
-            output, found = computed((output, found))
-        return output, found | stored
+            output, values = self._run_live(arguments, taps, None, deferred)
+        has_pending_logits = any(isinstance(value, Logits) for value in values.values())
+        if (deferred or self._has_loops) and not has_pending_logits:
+            output, values = computed((output, values))
+        return output, values | stored

@@ -48,13 +48,13 @@ def run_within(context: Context, target: Callable[..., Any], /, *args: Any, **kw
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
     """The same as `model.modules()`, in any order, but quick enough for every step."""
-    found, seen = [model], {model}
-    for module in found:
+    modules, seen = [model], {model}
+    for module in modules:
         for child in module._modules.values():
             if child is not None and child not in seen:
                 seen.add(child)
-                found.append(child)
-    return found
+                modules.append(child)
+    return modules
 
 
 def numbers_of(module: nn.Module) -> dict[str, float]:

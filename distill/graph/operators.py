@@ -60,8 +60,8 @@ def is_stock(func: Any) -> bool:
     """Whether `func` is PyTorch's, torchvision's or ours. An extension's name tells nothing."""
     if private.is_operator(func):
         return str(func).startswith(("aten.", "torchvision."))
-    home = getattr(func, "__module__", None) or "torch"  # a method written in C has none
-    return f"{home}.".startswith(("torch.", "torchvision.", "distill.graph.ops."))
+    module = getattr(func, "__module__", None) or "torch"  # a method written in C has none
+    return f"{module}.".startswith(("torch.", "torchvision.", "distill.graph.ops."))
 
 
 def _has_tag(name: str, tag: torch.Tag) -> bool:
@@ -95,27 +95,33 @@ def raw_name(func: Any) -> str:
     return attribute_name(func) if name == "__get__" else str(name).partition(".")[0]
 
 
-def variable_name(raw: str) -> str:
+def variable_name(op_name: str) -> str:
     """The name users see: `a + b`, `a += b`, `b.add_(a)` and `torch.add` are all `add`."""
-    return _SPELLINGS.get(raw, raw).strip("_").replace("truediv", "div")
+    return _SPELLINGS.get(op_name, op_name).strip("_").replace("truediv", "div")
 
 
-def may_write(func: Any, raw: str) -> bool:
+def may_write(func: Any, op_name: str) -> bool:
     """Whether the function may change a tensor even where no keyword tells it to."""
-    is_in_place = raw.endswith("_") and not raw.endswith("__")
-    is_special = raw in _AUGMENTED or raw in ("__setitem__", "__set__")
+    is_in_place = op_name.endswith("_") and not op_name.endswith("__")
+    is_special = op_name in _AUGMENTED or op_name in ("__setitem__", "__set__")
     return is_in_place or is_special or private.is_operator(func)
 
 
-def written(func: Any, raw: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def written(func: Any, op_name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call says it will change in place."""
     if private.is_operator(func):
         schema = private.operator_arguments(func)
-        given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-        return trees.tensors_in([given.get(item.name) for item in schema if item.is_write])
-    if raw.startswith("embedding") and kwargs.get("max_norm") is not None:
+        arguments = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+        return trees.tensors_in(
+            [
+                arguments.get(argument_schema.name)
+                for argument_schema in schema
+                if argument_schema.is_write
+            ]
+        )
+    if op_name.startswith("embedding") and kwargs.get("max_norm") is not None:
         return [args[1]]
-    in_place = may_write(func, raw) or kwargs.get("inplace")
+    in_place = may_write(func, op_name) or kwargs.get("inplace")
     return trees.tensors_in([*args, *kwargs.values()][:1] if in_place else kwargs.get("out"))
 
 

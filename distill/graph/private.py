@@ -40,10 +40,10 @@ def find(name: str) -> Any:
 
 def require(name: str, feature: str) -> Any:
     """Like `find`, for a piece that `feature` cannot do without."""
-    found = find(name)
-    if found is None:
+    piece = find(name)
+    if piece is None:
         raise Unsupported(f"{feature} needs {name}, which PyTorch {torch.__version__} lacks.")
-    return found
+    return piece
 
 
 def _is_instance(value: Any, name: str) -> bool:
@@ -105,16 +105,16 @@ def pytree() -> Any:
 @contextmanager
 def nested_cond_operands() -> Iterator[None]:
     """Let `torch.cond` take nested operands, which it counts on the compiler to flatten."""
-    home = find("torch._higher_order_ops.cond:")
-    check = getattr(home, "validate_subgraph_args_types", None)
+    module = find("torch._higher_order_ops.cond:")
+    check = getattr(module, "validate_subgraph_args_types", None)
     if check is None:
         yield
         return
-    home.validate_subgraph_args_types = lambda _: None
+    module.validate_subgraph_args_types = lambda _: None
     try:
         yield
     finally:
-        home.validate_subgraph_args_types = check
+        module.validate_subgraph_args_types = check
 
 
 @contextmanager

@@ -78,14 +78,14 @@ def _flow_of(code: CodeType) -> Flow | None:
 
 def current_site(root: FrameType | None) -> Site:
     """The site of the running code, counted from the frame `root`."""
-    steps = []
+    places = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not root:
         known = _flows.get(id(frame.f_code))  # this runs for every frame of every tapped call
         if flow := known[1] if known else _flow_of(frame.f_code):
-            steps.append((flow, flow.place(frame.f_lasti)))
+            places.append((flow, flow.place(frame.f_lasti)))
         frame = frame.f_back
-    return tuple(steps[::-1])
+    return tuple(places[::-1])
 
 
 def _is_in_sites(frame: FrameType) -> bool:
@@ -132,8 +132,8 @@ def in_reentrant_checkpoint(root: FrameType) -> bool:
 
 def source_location(site: Site) -> str:
     """The innermost line of the model's code, as `file:line`."""
-    own = [flow.where(place) for flow, place in site if flow not in CONTROL_FLOWS]
-    return own[-1] if own else "PyTorch's own code"
+    lines = [flow.where(place) for flow, place in site if flow not in CONTROL_FLOWS]
+    return lines[-1] if lines else "PyTorch's own code"
 
 
 def loops_around(site: Site) -> list[Loop]:
@@ -204,9 +204,9 @@ class LoopKinds:
         site = current_site(root)
         if site not in self._seen:
             self._seen.add(site)
-            own = filter(_is_in_sites, frames(root))
+            model_frames = filter(_is_in_sites, frames(root))
             inner: dict[str, Any] = {}
-            for frame, (flow, place) in zip(own, reversed(site), strict=True):
+            for frame, (flow, place) in zip(model_frames, reversed(site), strict=True):
                 for loop in flow.loops_at(place):
                     self._classify(loop, frame, inner)
                 inner = {**frame.f_locals, **inner} if is_comprehension(flow) else {}

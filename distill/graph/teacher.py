@@ -146,7 +146,7 @@ class Teacher(Model):
     ) -> tuple[Any, dict[str, Any]]:
         """Compute the `wanted` variables. `once` runs live, for inputs that will not come again."""
         taps, stored = self.resolve(wanted)
-        found = {name: tensor.detach().clone() for name, tensor in stored.items()}
+        variables = {name: tensor.detach().clone() for name, tensor in stored.items()}
         self.followed = None
         if taps:
             with modes.frozen(self.module), explained(self.role, self.module):
@@ -156,17 +156,19 @@ class Teacher(Model):
                     taps = self.resolve(wanted)[0]
                     stop = self._stop(arguments, taps)
                     values = self._run_live(own_copy(arguments), taps, stop, deferred)[1]
-            found |= trees.map_tensors(_usable, _only_deferred(values, deferred))
-        return None, found
+            variables |= trees.map_tensors(_usable, _only_deferred(values, deferred))
+        return None, variables
 
     def run_as_written(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
         """Run its own Python as far as the `wanted` variables need, with no speed-up."""
         taps, stored = self.resolve(wanted)
-        found = {name: tensor.detach() for name, tensor in stored.items()}
+        variables = {name: tensor.detach() for name, tensor in stored.items()}
         if taps:
             with modes.frozen(self.module):
-                found |= self.run_plainly(own_copy(arguments), taps, self._stop(arguments, taps))[1]
-        return found
+                variables |= self.run_plainly(
+                    own_copy(arguments), taps, self._stop(arguments, taps)
+                )[1]
+        return variables
 
     def path_for(self, arguments: Arguments, deferred: Collection[str]) -> Program | None:
         """A new recording that can stand for its Python on these very inputs, if there is one."""
@@ -210,8 +212,8 @@ class Teacher(Model):
         """The taps' values from copied ops, or None if this run must be live."""
         if self._set_live(guards.why_unguardable(arguments)):
             return None
-        own = own_copy(arguments)
-        signature, change = guards.input_spec(own), "its inputs' shapes or types keep changing"
+        cloned = own_copy(arguments)
+        signature, change = guards.input_spec(cloned), "its inputs' shapes or types keep changing"
         for copy in [copy for copy in self._copies if copy.signature == signature]:
             if hooks.has_global_hooks() and self._set_live(self._temporary_obstacle(arguments)):
                 return None
@@ -219,10 +221,10 @@ class Teacher(Model):
                 self._copies.remove(copy)
                 change = "its attributes, globals or closure values keep changing"
                 continue
-            if (found := self._replay(copy, own, arguments, taps, deferred)) is not None:
+            if (values := self._replay(copy, cloned, arguments, taps, deferred)) is not None:
                 self._in_a_row = 0
-                return found
-            own, change = own_copy(arguments), "its path keeps changing with its inputs' values"
+                return values
+            cloned, change = own_copy(arguments), "its path keeps changing with its inputs' values"
             self._credit -= 1 / MOST_PROGRAMS
             if self._credit < 0:
                 break
@@ -238,12 +240,12 @@ class Teacher(Model):
             self._sightings[signature] += 1
             self._set_live("inputs like these have been rare so far")
             return None
-        return self._record_and_run(signature, own, arguments, taps, deferred)
+        return self._record_and_run(signature, cloned, arguments, taps, deferred)
 
     def _record_and_run(
         self,
         signature: guards.InputSpec,
-        own: Arguments,
+        cloned: Arguments,
         arguments: Arguments,
         taps: Sequence[Tap],
         deferred: Collection[str],
@@ -256,23 +258,23 @@ class Teacher(Model):
             return None
         kept = dict(program.kept)
         program.kept.clear()
-        fresh = self._adopt(program, signature)
-        if fresh is None:
+        copy = self._adopt(program, signature)
+        if copy is None:
             return None
         taps = self.resolve([tap.name for tap in taps])[0]
         # The recording's own values will do, unless it drew numbers that were then put back,
         # or never made the value: an RNN's inner layer, a part of fused attention, or logits.
         calls = (call for tap in taps for call in tap.select(program.calls))
-        is_whole = kept and not fresh.random and not any(x.fused or x.derived for x in calls)
+        has_every_value = kept and not copy.random and not any(x.fused or x.derived for x in calls)
         # Or unless a speed-up gives other last digits in a planned run, which may be resumed.
-        rounds = self._folds(fresh) or (self.speedups.loops and looped_layers(program))
-        if is_whole and not (rounds and self.is_planned):
+        rounds_otherwise = self._folds(copy) or (self.speedups.loops and looped_layers(program))
+        if has_every_value and not (rounds_otherwise and self.is_planned):
             self.followed = program
             return {tap.name: _from_recording(tap, kept) for tap in taps}
-        found = self._replay(fresh, own, arguments, taps, deferred)
-        if found is None:
+        values = self._replay(copy, cloned, arguments, taps, deferred)
+        if values is None:
             self.keep_live("its copied ops do not hold even for the input that they came from")
-        return found
+        return values
 
     def _folds(self, copy: _Copy) -> bool:
         if copy.worth_folding is None:
@@ -289,24 +291,24 @@ class Teacher(Model):
     def _replay(
         self,
         copy: _Copy,
-        own: Arguments,
+        cloned: Arguments,
         arguments: Arguments,
         taps: Sequence[Tap],
         deferred: Collection[str],
     ) -> dict[str, Any] | None:
         """The taps' values from one copy's graph. None if a guard or an op fails."""
-        wanted, inputs = tuple(tap.name for tap in taps), distinct_tensors(own)
+        wanted, inputs = tuple(tap.name for tap in taps), distinct_tensors(cloned)
         stops = copy.has_guards and self._stop(arguments, taps) is not None
         variant = Variant(wanted, tuple(deferred), self._folds(copy), stops)
         if variant not in copy.graphs:
             self._build(copy, variant, inputs)
-        graph, before = copy.graphs[variant], modes.RandomState() if copy.random else None
+        graph, random_state = copy.graphs[variant], modes.RandomState() if copy.random else None
         try:
-            found = dict(zip(wanted, graph(inputs, self._prepared), strict=True))
+            values = dict(zip(wanted, graph(inputs, self._prepared), strict=True))
         except (DistillError, RuntimeError, IndexError, ValueError) as error:
             # A failed guard, or an input that the model's own Python will refuse more clearly.
-            if before is not None:
-                before.restore()
+            if random_state is not None:
+                random_state.restore()
             if graph.lays_out and "stride" in str(error):  # its code takes a view of a map
                 self._build(copy, variant, ())
                 return self._replay(copy, own_copy(arguments), arguments, taps, deferred)
@@ -315,7 +317,7 @@ class Teacher(Model):
         self._credit = min(self._credit + 1 / _REPLAYS_A_CREDIT, MOST_PROGRAMS)
         self._copies = [copy, *(other for other in self._copies if other is not copy)]
         self.followed = copy.program
-        return found
+        return values
 
     def _stop(self, arguments: Arguments, taps: Sequence[Tap]) -> Stop | None:
         """Where this run may end, if all the code after that is proved to write nothing."""

@@ -51,7 +51,9 @@ def unpacked(parts: Mapping[str, Tensor]) -> Tensor:
     if "top" not in parts:
         return parts[""]
     top, width = parts["top"], int(parts["width"].max())
-    each = parts["rest"] - torch.tensor(width - top.shape[-1]).log()
+    other_logit = parts["rest"] - torch.tensor(width - top.shape[-1]).log()
     return (
-        each.to(top.dtype).expand(*top.shape[:-1], width).scatter(-1, parts["places"].long(), top)
+        other_logit.to(top.dtype)
+        .expand(*top.shape[:-1], width)
+        .scatter(-1, parts["places"].long(), top)
     )

@@ -90,24 +90,24 @@ def _part(program: Program, ops: Collection[Op], results: Sequence[Value]) -> Pa
     return run
 
 
-def _whole_batch(program: Program, plan: KeptOps) -> _Layout:
+def _whole_batch(program: Program, kept: KeptOps) -> _Layout:
     """One key for the whole batch, which is right whatever the ops do. It hashes guards too."""
     fingerprint, inputs = Fingerprint(), program.body.inputs
     fingerprint.add([(value, tuple(value.shape)) for value in inputs])
     for step in program.body.walk():
         if isinstance(step, Mark):
-            fingerprint.add(*plan.tapped.get(step, ()))
-        elif step in plan.ops:
+            fingerprint.add(*kept.tapped.get(step, ()))
+        elif step in kept.ops:
             fingerprint.add_op(step)
     shapes = [plain(value.shape) for value in inputs]
     return _Layout(fingerprint.digest(), fingerprint.weights, list, shapes, Split())
 
 
-def _by_sample(program: Program, plan: KeptOps, sizes: Sizes, request: Request) -> _Layout:
+def _by_sample(program: Program, kept: KeptOps, sizes: Sizes, request: Request) -> _Layout:
     """A key for each sample; with `sizes.tokens`, without its padding. May raise `Mixes`."""
     place = None if sizes.tokens is None else request.mask
     separation = separate(
-        program, plan, sizes, None if place is None else program.body.inputs[place]
+        program, kept, sizes, None if place is None else program.body.inputs[place]
     )
     axes, padded = {}, set()
     for name, shape in zip(request.names, separation.results, strict=True):
@@ -156,11 +156,11 @@ class Proof:
         taps = teacher.resolve(request.names)[0]
         self.holds, self._taps = program.holds, [(tap.looped, tap.step) for tap in taps]
         self.heads: dict[str, StoredHead] = {}
-        hidden = {}
+        head_ops = {}
         for name, head in teacher.heads_in(program, request.deferred).items():
             if head.is_large(head.hidden.shape):
                 self.heads[name] = StoredHead(head.hidden.shape, head.from_hidden())
-                hidden[name] = head.op
+                head_ops[name] = head.op
         checks = drop_dead_ops(program, ()).ops
         # Whether the path can be told without most of the teacher's work.
         self.is_checkable = not any(
@@ -172,13 +172,13 @@ class Proof:
         self._layouts: list[_Layout] = []
         sizes = sizes_of(program.body.inputs, teacher.names.batch_axis, request.mask)
         if self.is_checkable and sizes.batch:
-            plan = drop_dead_ops(program, taps, Keep.NO_GUARDS, hidden)
+            kept = drop_dead_ops(program, taps, Keep.NO_GUARDS, head_ops)
             for tried in dict.fromkeys([sizes, replace(sizes, tokens=None)]):
                 with suppress(Mixes):
-                    self._layouts.append(_by_sample(program, plan, tried, request))
+                    self._layouts.append(_by_sample(program, kept, tried, request))
         if not self._layouts or self._layouts[-1].conditions:
-            plan = drop_dead_ops(program, taps, Keep.GUARDS, hidden)
-            self._layouts.append(_whole_batch(program, plan))
+            kept = drop_dead_ops(program, taps, Keep.GUARDS, head_ops)
+            self._layouts.append(_whole_batch(program, kept))
         self.fingerprint = self._layouts[0].fingerprint
         self.device = next((x.stored.device for x in program.stored if x.stored is not None), None)
 
@@ -193,18 +193,18 @@ class Proof:
 
     def keys(self, inputs: Sequence[Tensor], checksum: Callable[[Sequence[Tensor]], bytes]) -> Keys:
         """The keys of a batch, by the finest scheme whose conditions its inputs meet."""
-        for layout in self._layouts:
-            sources = [tensor.cpu() for tensor in layout.sources(inputs)]
-            lengths: Sequence[int | None] = [None] * layout.count
-            if layout.mask is None:
+        for scheme in self._layouts:
+            sources = [tensor.cpu() for tensor in scheme.sources(inputs)]
+            lengths: Sequence[int | None] = [None] * scheme.count
+            if scheme.mask is None:
                 break
-            ends, size = lengths_in(inputs[layout.mask]), layout.split.tokens
+            ends, size = lengths_in(inputs[scheme.mask]), scheme.split.tokens
             lengths = ends.tolist()
-            if all(condition.is_met(sources, ends, size) for condition in layout.conditions):
+            if all(condition.is_met(sources, ends, size) for condition in scheme.conditions):
                 break
         setting = _precision(self.device or inputs[0].device) + repr(self._taps)
         teacher = xxhash.xxh3_128_digest(
-            layout.fingerprint + checksum(layout.weights) + setting.encode()
+            scheme.fingerprint + checksum(scheme.weights) + setting.encode()
         )
-        entries = sample_keys(teacher, sources, layout.shapes, lengths)
-        return Keys(layout.fingerprint, teacher, entries, lengths, layout.split)
+        entries = sample_keys(teacher, sources, scheme.shapes, lengths)
+        return Keys(scheme.fingerprint, teacher, entries, lengths, scheme.split)

@@ -28,8 +28,8 @@ class Server:
 
     def get(self, keys: Keys) -> dict[bytes, bytes]:
         """The data of those of a batch's entries that are in the database."""
-        found = {entry: self._shelf.get(keys.teacher, self._key(entry)) for entry in keys.entries}
-        return {entry: data for entry, data in found.items() if data is not None}
+        stored = {entry: self._shelf.get(keys.teacher, self._key(entry)) for entry in keys.entries}
+        return {entry: data for entry, data in stored.items() if data is not None}
 
     def put(self, keys: Keys, values: Values, known: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
         """Keep the entries that are not `known`, and return them."""

@@ -99,8 +99,10 @@ class SqliteStore:
         """An entry's data, unless it is missing or damaged."""
         self._teachers.add(teacher)
         query = "SELECT checksum, data FROM entries WHERE key = ?"
-        found = self._open().execute(query, (key,)).fetchall()
-        return next((data for sum_, data in found if sum_ == xxhash.xxh3_64_digest(data)), None)
+        rows = self._open().execute(query, (key,)).fetchall()
+        return next(
+            (data for checksum, data in rows if checksum == xxhash.xxh3_64_digest(data)), None
+        )
 
     def put(self, teacher: bytes, entries: Mapping[bytes, bytes]) -> None:
         """Write all or none. At the limit, other teachers' entries go, and then no more come."""

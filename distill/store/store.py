@@ -164,8 +164,8 @@ class Store:
     ) -> _Batch:
         keys = proof.keys(distinct_tensors(arguments), self._teacher.checksums.of)
         logits = {name: use.is_logits and name not in proof.heads for name, use in uses.items()}
-        server = Server(self.shelf, self._form, logits)
-        return _Batch(arguments, run, proof, keys, server, server.get(keys))
+        table = Server(self.shelf, self._form, logits)
+        return _Batch(arguments, run, proof, keys, table, table.get(keys))
 
     def _batch(
         self,

@@ -32,12 +32,12 @@ def argument(op: Op, position: int, name: str, default: Any = None) -> Any:
 
 def _permutation(op: Op, rank: int) -> list[int]:
     """The source axis of each result axis, or nothing if the arguments are unusual."""
-    given = [*op.args[1:], *op.kwargs.values()]
-    if op.name == "permute" and len(given) == 1 and isinstance(given[0], (tuple, list)):
-        given = list(given[0])
-    if not all(isinstance(axis, int) for axis in given):
+    dims = [*op.args[1:], *op.kwargs.values()]
+    if op.name == "permute" and len(dims) == 1 and isinstance(dims[0], (tuple, list)):
+        dims = list(dims[0])
+    if not all(isinstance(axis, int) for axis in dims):
         return []
-    axes, order = [axis % rank for axis in given], list(range(rank))
+    axes, order = [axis % rank for axis in dims], list(range(rank))
     if op.name == "permute":
         return axes
     if op.name in ("t", "T"):

@@ -89,13 +89,13 @@ class Contents:
                 pending += _contents_read(op)
         return Recipe(sorted(ops, key=self._places.__getitem__), reads_inputs)
 
-    def tensor(self, value: Value, recipe: Recipe) -> Tensor | None:
+    def tensor(self, value: Value, derivation: Recipe) -> Tensor | None:
         """Compute a value on the CPU. None if that fails."""
-        if recipe.reads_inputs and not self._given:
+        if derivation.reads_inputs and not self._given:
             return None
         tensors: dict[Value, Tensor] = {}
         try:
-            for op in recipe.ops:
+            for op in derivation.ops:
                 tensors |= {x: self._start(x) for x in op.reads if x not in tensors}
                 results = dict(operators.results_of(call_with(op, tensors)))
                 tensors |= {result: results[path] for result, path in op.results.items()}

@@ -85,12 +85,12 @@ class Trial:
         self._shape = [1 if axis in idle else size for axis, size in enumerate(source.shape)]
 
     @classmethod
-    def of(cls, op: Op, contents: Contents) -> "Trial | None":
+    def of(cls, op: Op, evaluator: Contents) -> "Trial | None":
         """The probe of an op. None for a learned layer, or without one source from the inputs."""
         if not is_repeatable(op) or len(op.results) > 1:
             return None
         if op.name in _PRODUCTS:
-            return cls._of_product(op, contents)
+            return cls._of_product(op, evaluator)
         writes = bool(_WRITES.fullmatch(op.name))
         source = op.reads[-1 if writes else 0]
         if source.meaning.origin is None or len(source.shape) < 2 or source.dtype.is_complex:
@@ -100,23 +100,23 @@ class Trial:
         for value in op.reads[1:-1] if writes else op.reads[1:]:
             if value.dtype.is_floating_point:
                 return None
-            recipe = contents.derivation(value)
-            controls[value] = None if recipe is None else contents.tensor(value, recipe)
-            if recipe is None or recipe.reads_inputs or controls[value] is None:
+            derivation = evaluator.derivation(value)
+            controls[value] = None if derivation is None else evaluator.tensor(value, derivation)
+            if derivation is None or derivation.reads_inputs or controls[value] is None:
                 steered.append(value)
         if writes:
             controls[op.reads[0]] = torch.zeros(op.reads[0].shape)
         return cls(op, source, controls, steered)
 
     @classmethod
-    def _of_product(cls, op: Op, contents: Contents) -> "Trial | None":
+    def _of_product(cls, op: Op, evaluator: Contents) -> "Trial | None":
         if len(op.reads) != 2:
             return None
         for source, other in (op.reads, op.reads[::-1]):
-            recipe = None if source.meaning.origin is None else contents.derivation(other)
-            matrix = None if recipe is None else contents.tensor(other, recipe)
-            if recipe is not None and matrix is not None and _is_selection(matrix):
-                steered = [other] if recipe.reads_inputs else []
+            derivation = None if source.meaning.origin is None else evaluator.derivation(other)
+            matrix = None if derivation is None else evaluator.tensor(other, derivation)
+            if derivation is not None and matrix is not None and _is_selection(matrix):
+                steered = [other] if derivation.reads_inputs else []
                 return cls(op, source, {other: matrix.abs().float()}, steered)
         return None
 
@@ -151,10 +151,10 @@ class Trial:
     def _moves(self) -> list[Move]:
         # With every steered index at 0, the axes that they index are those that turn constant.
         known = {value: x for value, x in self._controls.items() if x is not None}
-        neutral = known | {
-            x: torch.ones(x.shape) if x.dtype.is_floating_point else torch.zeros(x.shape).long()
-            for x in self._steered
-        }
+        neutral = dict(known)
+        for value in self._steered:
+            shape, is_matrix = value.shape, value.dtype.is_floating_point
+            neutral[value] = torch.ones(shape) if is_matrix else torch.zeros(shape).long()
         weights, moves = self._run(torch.ones(()), neutral), []
         if not torch.allclose(self._run(torch.tensor(-2.0), neutral), -2 * weights):
             return []

@@ -336,14 +336,14 @@ class Names:
             return _stored(name, tensor)
         if not tap.slots:
             return None
-        found = list(self._describe(tap))
-        if len(found) == 1 and found[0].name == name:
-            return found[0]
-        if packed := self._packed(tap, found):
+        tensors = list(self._describe(tap))
+        if len(tensors) == 1 and tensors[0].name == name:
+            return tensors[0]
+        if packed := self._packed(tap, tensors):
             return packed
-        parts = ", ".join(map(str, found[:_MOST_CALLS_SHOWN])) or "it holds none"
+        listed = ", ".join(map(str, tensors[:_MOST_CALLS_SHOWN])) or "it holds none"
         raise AmbiguousVariable(
-            f"'{name}' of {self.role} is not one tensor. Choose a part: {parts}."
+            f"'{name}' of {self.role} is not one tensor. Choose a part: {listed}."
         )
 
     def _packed(self, tap: Tap, parts: list[Variable]) -> Variable | None:
@@ -363,11 +363,11 @@ class Names:
         taps = [tap for key in self._slots for tap in self._listed_taps(key, "output")]
         taps += [t for k in self._slots if k in self.modules for t in self._listed_taps(k, "input")]
         taps.sort(key=lambda tap: tap.time(_steps(tap)[0]))
-        found = [variable for tap in taps for variable in self._describe(tap)]
+        variables = [variable for tap in taps for variable in self._describe(tap)]
         for name, tensor in self.stored().items():
             if self._parse(name) is None:
-                found.append(_stored(name, tensor))
-        return {variable.name: variable for variable in found}
+                variables.append(_stored(name, tensor))
+        return {variable.name: variable for variable in variables}
 
 
 def _has_forward(module: nn.Module) -> bool:

@@ -188,20 +188,20 @@ class _Follower:
 
     def _try(self, op: Op) -> None:
         """Find the orders after an op that may move positions, by running it."""
-        trial = Trial.of(op, self.contents)
-        moves = [] if trial is None else trial.moves()
-        if trial is None or not moves:
+        probe = Trial.of(op, self.contents)
+        moves = [] if probe is None else probe.moves()
+        if probe is None or not moves:
             return
-        source, orders = trial.source, []
+        source, orders = probe.source, []
         for axis, outcome in moves:
             if isinstance(outcome, int):
-                self._note_step(op, source, trial.result, axis, outcome)
+                self._note_step(op, source, probe.result, axis, outcome)
             elif not _only_regroups(source, axis, outcome):
                 orders.append(outcome)
         hidden = [order for order in source.meaning.orders if order.axis is None]
         if hidden:  # any of the axes may be the hidden one
             orders = _unknown([x for x in orders if not x.is_kept] + hidden, op)
-        _assign(trial.result, orders)
+        _assign(probe.result, orders)
 
     def _pick(self, op: Op, source: Value) -> None:
         if op.name in steps.PICKS:

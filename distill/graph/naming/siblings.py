@@ -28,8 +28,8 @@ def same_name_in_siblings(name: str, names: Names) -> Iterator[str]:
         if parts[depth - 1].isdigit() and layer in names.modules:
             structure = _structure(names.modules[layer])
             for other, module in names.modules.items():
-                home, _, number = other.rpartition(".")
-                if home == parent and number.isdigit() and _structure(module) == structure:
+                container, _, number = other.rpartition(".")
+                if container == parent and number.isdigit() and _structure(module) == structure:
                     yield other + name.removeprefix(layer)
 
 

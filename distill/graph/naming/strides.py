@@ -75,7 +75,7 @@ def _slice(op: Op, source: Value, axis: int) -> tuple[Fraction, int] | None:
     else:
         part = dict(steps.indexed_axes(op, source)).get(axis, slice(None))
     if type(part) is not slice or not all(
-        x is None or type(x) is int for x in (part.start, part.stop, part.step)
+        bound is None or type(bound) is int for bound in (part.start, part.stop, part.step)
     ):
         return None
     start, cut_off = part.start or 0, -min(part.stop or 0, 0)

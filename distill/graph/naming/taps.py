@@ -40,8 +40,8 @@ class Slot:
         """
         is_module = self.calls[0].module is not None or self.calls[0].fused
         return all(
-            sites.exclusive(own, site) and (is_module or own[-1:] == site[-1:])
-            for own in self.sites
+            sites.exclusive(known, site) and (is_module or known[-1:] == site[-1:])
+            for known in self.sites
         )
 
 

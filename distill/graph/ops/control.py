@@ -54,12 +54,12 @@ def while_loop(
 ) -> Outcome:
     tapped = []
     while True:
-        (go_on,), seen = test(*carry, *captured[0])
-        tapped += seen
-        if not go_on:
+        (continues,), new_taps = test(*carry, *captured[0])
+        tapped += new_taps
+        if not continues:
             return _fresh(carry), tapped
-        carry, seen = body(*carry, *captured[1])
-        tapped += seen
+        carry, new_taps = body(*carry, *captured[1])
+        tapped += new_taps
 
 
 def scan(
@@ -67,10 +67,10 @@ def scan(
 ) -> Outcome:
     rows, tapped = [], []
     for row in zip(*(x.unbind(0) for x in xs), strict=True):
-        results, seen = body(*carry, *row, *captured[0])
+        results, new_taps = body(*carry, *row, *captured[0])
         carry = results[: len(carry)]
         rows.append(results[len(carry) :])
-        tapped += seen
+        tapped += new_taps
     return _fresh(carry) + _stacked(rows), tapped
 
 
@@ -79,9 +79,9 @@ def map_rows(
 ) -> Outcome:
     rows, tapped = [], []
     for row in zip(*(x.unbind(0) for x in xs), strict=True):
-        results, seen = body(*row, *shared, *captured[0])
+        results, new_taps = body(*row, *shared, *captured[0])
         rows.append(results)
-        tapped += seen
+        tapped += new_taps
     return _stacked(rows), tapped
 
 
@@ -149,7 +149,11 @@ class ControlCall:
     def structured(self, results: Sequence[Any]) -> Any:
         """The flat results, in the structure that the user's functions return."""
         if self.name == "while_loop" and 1 not in self.structures:
-            given = inspect.getclosurevars(self.functions[1]).nonlocals.get("in_spec")
-            return private.pytree().tree_unflatten(results, given)[0] if given else tuple(results)
+            structure = inspect.getclosurevars(self.functions[1]).nonlocals.get("in_spec")
+            return (
+                private.pytree().tree_unflatten(results, structure)[0]
+                if structure
+                else tuple(results)
+            )
         index = 1 if self.name == "while_loop" else next(iter(self.structures))
         return private.pytree().tree_unflatten(results, self.structures[index])

@@ -46,26 +46,26 @@ def run_by_layer(
     """Return what `kernel(*args)` returns, and each layer's steps, zero where padded."""
     packed = _is_packed(args)
     if packed:
-        data, sizes, state, weights, bias, count, dropout, training, both_ways = args
+        data, sizes, state, weights, bias, num_layers, dropout, training, bidirectional = args
         batch_first = False
     else:
-        data, state, weights, bias, count, dropout, training, both_ways, batch_first = args
+        data, state, weights, bias, num_layers, dropout, training, bidirectional, batch_first = args
     if batch_first:
         data = data.transpose(0, 1)  # as the kernel does, so that dropout draws the same mask
-    per_layer, directions = len(weights) // count, 2 if both_ways else 1
+    per_layer, directions = len(weights) // num_layers, 2 if bidirectional else 1
     finals, layers = [], []
-    for index in range(count):
+    for index in range(num_layers):
         if index and training and dropout:
             data = torch.dropout(data, dropout, train=True)
         rows = slice(index * directions, (index + 1) * directions)
         start = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
-        own = weights[index * per_layer : (index + 1) * per_layer]
+        params = weights[index * per_layer : (index + 1) * per_layer]
         if packed:
-            data, *final = kernel(data, sizes, start, own, bias, 1, 0.0, training, both_ways)
+            data, *final = kernel(data, sizes, start, params, bias, 1, 0.0, training, bidirectional)
             sequence = PackedSequence(data, sizes, unsorted_indices=order)
             steps = pad_packed_sequence(sequence, batch_first=True)[0]
         else:
-            data, *final = kernel(data, start, own, bias, 1, 0.0, training, both_ways, False)
+            data, *final = kernel(data, start, params, bias, 1, 0.0, training, bidirectional, False)
             steps = data.transpose(0, 1).clone()
         finals.append(final)
         layers.append(steps)

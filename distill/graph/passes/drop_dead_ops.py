@@ -49,9 +49,9 @@ def _find_marks(program: Program, taps: Sequence[Tap]) -> dict[Mark, list[tuple[
             marks[step.call.key, step.side][step.call] = step
     tapped: dict[Mark, list[tuple[int, Any]]] = {}
     for index, tap in enumerate(taps):
-        own = marks[tap.key, tap.side]
-        for call in tap.select(own):
-            tapped.setdefault(own[call], []).append((index, tap.part(call)))
+        by_call = marks[tap.key, tap.side]
+        for call in tap.select(by_call):
+            tapped.setdefault(by_call[call], []).append((index, tap.part(call)))
     return tapped
 
 
@@ -65,19 +65,19 @@ def _can_fail(op: Op) -> bool:
 class _Liveness:
     """Walks a program backwards, and adds each op that is needed to a `KeptOps`."""
 
-    def __init__(self, plan: KeptOps, program: Program, keep: Keep) -> None:
-        self._plan = plan
+    def __init__(self, kept: KeptOps, program: Program, keep: Keep) -> None:
+        self._plan = kept
         self._keep = keep
         self._read: set[int] = set()
         # The student or its optimiser may change a stored tensor while a tap is still held.
         self._written = {value.storage for value in program.stored}
         # A later guard also matters if it could bring more calls of a tap.
-        found = {index for parts in plan.tapped.values() for index, _ in parts}
-        self._every_guard = keep is Keep.GUARDS or len(found) < len(plan.taps)
+        reached_taps = {index for parts in kept.tapped.values() for index, _ in parts}
+        self._every_guard = keep is Keep.GUARDS or len(reached_taps) < len(kept.taps)
         self._tapped_loops: set[Loop] = {
             loop
-            for mark, parts in plan.tapped.items()
-            if any(plan.taps[index].looped for index, _ in parts)
+            for mark, parts in kept.tapped.items()
+            if any(kept.taps[index].looped for index, _ in parts)
             for loop in sites.loops_around(mark.call.site)
         }
 
@@ -86,13 +86,13 @@ class _Liveness:
         self._read.update(value.storage for value in values)
 
     def _is_needed(self, op: Op) -> bool:
-        plan = self._plan
+        kept = self._plan
         if self._keep is Keep.EVERYTHING or op.random or op.opaque or op.writes & self._read:
             return True
-        if not plan.values.isdisjoint((*op.results, *op.layers, *op.parts.values())):
+        if not kept.values.isdisjoint((*op.results, *op.layers, *op.parts.values())):
             return True
         inner = [step for body in op.bodies for step in body.walk()]
-        if any(step in plan.tapped for step in inner):
+        if any(step in kept.tapped for step in inner):
             return True
         if self._keep is Keep.NO_GUARDS or not _can_fail(op):
             return False
@@ -106,7 +106,7 @@ class _Liveness:
                     values = values_in([part for _, part in self._plan.tapped[step]])
                     self._need(values)
                     self._plan.overwritten |= {
-                        (step, x) for x in values if x.storage in self._written
+                        (step, value) for value in values if value.storage in self._written
                     }
                     self._every_guard = True
             elif self._is_needed(step):
@@ -135,6 +135,6 @@ def drop_dead_ops(
             for place, (index, _) in enumerate(parts):
                 if taps[index].name in cut_at:
                     parts[place] = index, cut_at[taps[index].name].reads[0]
-    plan = KeptOps(taps, tapped)
-    _Liveness(plan, program, keep).sweep(program.body)
-    return plan
+    kept = KeptOps(taps, tapped)
+    _Liveness(kept, program, keep).sweep(program.body)
+    return kept

@@ -42,8 +42,8 @@ class Found:
         """The input, weight and bias of a call that is this head's and is large; else None."""
         if func is not self.op.target or len(args) < 2 or kwargs.keys() - {"bias"}:
             return None
-        given: list[Any] = [*args, *kwargs.values(), None]
-        hidden, weight, bias = given[:3]
+        arguments: list[Any] = [*args, *kwargs.values(), None]
+        hidden, weight, bias = arguments[:3]
         if not all(map(is_ordinary, trees.tensors_in((hidden, weight, bias)))) or weight.ndim != 2:
             return None
         weight = weight if self.op.name == "linear" else weight.T
@@ -78,10 +78,10 @@ def _weights(op: Op, makers: dict[Value, Op]) -> tuple[Value, Value | None] | No
     """The weight and bias of a `linear`, or of a product with a transposed weight."""
     if op.name == "linear" and len(op.args) > 1:
         return op.args[1], op.reads[2] if len(op.reads) > 2 else None
-    turned = makers.get(op.reads[-1]) if op.name == "matmul" else None
-    is_transpose = turned and turned.name in ("t", "T", "transpose")
-    is_turned = turned and turned.reads[0].shape == op.reads[-1].shape[::-1]
-    return (turned.reads[0], None) if turned and is_transpose and is_turned else None
+    transpose = makers.get(op.reads[-1]) if op.name == "matmul" else None
+    is_transpose = transpose and transpose.name in ("t", "T", "transpose")
+    is_turned = transpose and transpose.reads[0].shape == op.reads[-1].shape[::-1]
+    return (transpose.reads[0], None) if transpose and is_transpose and is_turned else None
 
 
 def find_head(program: Program, tap: Tap | None) -> Found | None:
@@ -129,9 +129,9 @@ def defer_heads(builder: GraphBuilder, heads: Sequence[Found]) -> None:
 class _Deferring(TorchFunctionMode):
     """A function mode that makes one head's product give `Logits`."""
 
-    def __init__(self, found: Found) -> None:
+    def __init__(self, head: Found) -> None:
         super().__init__()
-        self._found = found
+        self._found = head
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -143,9 +143,9 @@ class _Deferring(TorchFunctionMode):
 
 
 @contextmanager
-def deferring(model: nn.Module, found: Found) -> Iterator[None]:
+def deferring(model: nn.Module, head: Found) -> Iterator[None]:
     """Make a live model's head give `Logits`. A mode slows every op, so it spans little else."""
-    mode, owner = _Deferring(found), hooks.module_at(model, found.op.scope)
+    mode, owner = _Deferring(head), hooks.module_at(model, head.op.scope)
     with ExitStack() as stack:
         if owner is not None and not owner._modules:
             stack.enter_context(hooks.replaced_forwards({owner: _within(mode)}))

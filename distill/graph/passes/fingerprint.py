@@ -47,9 +47,9 @@ class Fingerprint:
     def add_op(self, op: Op, arguments: Any = None) -> None:
         """Hash an op. `arguments` replace its own, where those hold sizes that do not matter."""
         target = getattr(op.target, "__module__", None), operators.raw_name(op.target)
-        given = (op.args, op.kwargs) if arguments is None else arguments
+        hashed = (op.args, op.kwargs) if arguments is None else arguments
         results = [*op.results, *op.results.values(), *op.layers, *op.parts.values()]
-        self.add(target, given, op.context, op.guard, results)
+        self.add(target, hashed, op.context, op.guard, results)
 
     def add_ops(self, ops: Iterable[Op]) -> None:
         for op in ops:

@@ -41,13 +41,13 @@ def cloned(value: Any) -> Any:
 
 def _constants(builder: GraphBuilder) -> dict[fx.Node, None]:
     """The nodes that depend on weights alone, in the graph's order."""
-    found: dict[fx.Node, None] = {}
+    constants: dict[fx.Node, None] = {}
     for node in builder.graph.nodes:
         inputs = node.all_input_nodes
-        is_pure = node.meta.get("pure") and inputs and all(each in found for each in inputs)
+        is_pure = node.meta.get("pure") and inputs and all(x in constants for x in inputs)
         if node.op == "get_attr" or is_pure:
-            found[node] = None
-    return found
+            constants[node] = None
+    return constants
 
 
 def _pure(builder: GraphBuilder, function: Callable[..., Any], *args: Any) -> fx.Node:
@@ -60,18 +60,24 @@ def _fold_norms(builder: GraphBuilder) -> None:
     constants, graph = _constants(builder), builder.graph
     for norm in [x for x in graph.nodes if x.target is torch.nn.functional.batch_norm]:
         layer, *statistics = norm.args
-        given = norm.kwargs
+        options = norm.kwargs
         if (
             layer.meta.get("name") in _CONVOLUTIONS
             and layer.meta["plain"]
             and len(layer.users) == 1
             and len(layer.args) > 2
             and None not in statistics
-            and not given["training"]
+            and not options["training"]
             and all(x in constants for x in (*layer.all_input_nodes[1:], *norm.all_input_nodes[1:]))
         ):
             with graph.inserting_before(layer):
-                parts = *layer.args[1:3], *statistics, given["weight"], given["bias"], given["eps"]
+                parts = (
+                    *layer.args[1:3],
+                    *statistics,
+                    options["weight"],
+                    options["bias"],
+                    options["eps"],
+                )
                 if any(isinstance(x, fx.Node) and x > layer for x in parts):
                     continue
                 pair = _pure(builder, folded, *parts)
@@ -111,26 +117,26 @@ def fold_weights(
     """
     graph, taps = builder.graph, results
     _fold_norms(builder)
-    given = taps.all_input_nodes
+    tapped = taps.all_input_nodes
     if _prepare(builder, device, lay_out):
         results = builder.call(row_major, results)
     constants = _constants(builder)
-    for node in [x for x in given if x in constants]:  # its reader may change it
+    for node in [x for x in tapped if x in constants]:  # its reader may change it
         with graph.inserting_before(taps):
             taps.replace_input_with(node, builder.call(cloned, node))
     computed = [node for node in constants if node.op != "get_attr"]
     needed = [node for node in computed if not constants.keys() >= node.users.keys()]
     if not needed:
         return results, None
-    ahead, copies = GraphBuilder(), dict[fx.Node, fx.Node]()
+    weights_builder, copies = GraphBuilder(), dict[fx.Node, fx.Node]()
 
     def copy(node: fx.Node) -> fx.Node:
         if node not in copies:
             is_held = node.op == "get_attr"
             copies[node] = (
-                ahead.attribute(str(node.target), builder.held(node))
+                weights_builder.attribute(str(node.target), builder.held(node))
                 if is_held
-                else ahead.graph.node_copy(node, copy)
+                else weights_builder.graph.node_copy(node, copy)
             )
         return copies[node]
 
@@ -144,4 +150,4 @@ def fold_weights(
             )
     for node in reversed(computed):
         graph.erase_node(node)
-    return results, ahead.finish([copies[node] for node in needed], "Weights")
+    return results, weights_builder.finish([copies[node] for node in needed], "Weights")

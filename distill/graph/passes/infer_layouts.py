@@ -88,17 +88,17 @@ class _Inference:
         if op.name in recurrent.RNN_KERNELS and rank == 3:
             if path != (0,):
                 return 1
-            told = 0 if op.args[8] is True else 1
+            layer_batch = 0 if op.args[8] is True else 1
         elif op.name == attention.STOCK_ATTENTION and rank == 3 and path == (0,):
-            told = 1
+            layer_batch = 1
         elif op.name == "pad_packed_sequence":
             return int(not axes.argument(op, 2, "batch_first")) if rank > 1 else 0
         elif op.name == "embedding":
             return known
         else:
             return axes.follow(op, source, known, result)
-        self.contradicted |= known == 1 - told
-        return told
+        self.contradicted |= known == 1 - layer_batch
+        return layer_batch
 
     def _note_tokens(self, op: Op, source: Value, result: Value) -> None:
         """Learn that a length stands for a flattened map, or has learned tokens at its ends."""
@@ -111,11 +111,13 @@ class _Inference:
                 result.meaning.features = min(channels, 2)
         if op.name in axes.JOINS and type(dim := axes.argument(op, 1, "dim", 0)) is int:
             parts = values_in(axes.argument(op, 0, "tensors"))
-            own = [i for i, part in enumerate(parts) if part.meaning.origin is not None]
-            if len(own) == 1 and dim % 3 != 2 and dim % 3 != result.meaning.features:
+            from_inputs = [i for i, part in enumerate(parts) if part.meaning.origin is not None]
+            if len(from_inputs) == 1 and dim % 3 != 2 and dim % 3 != result.meaning.features:
                 sizes = [part.shape[dim] if len(part.shape) == 3 else 0 for part in parts]
-                inner = self._tokens.get(sizes[own[0]], Tokens(before=0, after=0, grid=None))
-                before, after = sum(sizes[: own[0]]), sum(sizes[own[0] + 1 :])
+                inner = self._tokens.get(
+                    sizes[from_inputs[0]], Tokens(before=0, after=0, grid=None)
+                )
+                before, after = sum(sizes[: from_inputs[0]]), sum(sizes[from_inputs[0] + 1 :])
                 self._tokens[sum(sizes)] = Tokens(
                     inner.before + before, inner.after + after, inner.grid
                 )

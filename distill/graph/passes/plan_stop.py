@@ -57,12 +57,12 @@ def plan_stop(
         return None
     needed = [(tap.time(call), call) for tap in taps for call in calls[tap]]
     steps = [call for tap in taps if tap.looped for call in calls[tap]]
-    sign = None
+    end_of_loops = None
     if steps:
         if (after := _call_after_loops(program, names, steps)) is None:
             return None
-        sign = names.tap_of(after)
+        end_of_loops = names.tap_of(after)
         needed.append((after.start, after))
     time, last = max(needed, key=lambda pair: pair[0])
     holds = None if _has_effect_after(program, time) else prove_harmless(model, last.site)
-    return None if holds is None else ProvedStop(Stop(sign), holds)
+    return None if holds is None else ProvedStop(Stop(end_of_loops), holds)

@@ -34,8 +34,8 @@ def _members(holder: Any, names: set[str]) -> Iterator[Any]:
 
 
 def _is_control_op(function: FunctionType) -> bool:
-    home = function.__globals__.get("__name__", "")
-    return function.__name__ in RUNNERS and home.startswith(CONTROL_FLOW_PACKAGES)
+    module = function.__globals__.get("__name__", "")
+    return function.__name__ in RUNNERS and module.startswith(CONTROL_FLOW_PACKAGES)
 
 
 class Reach(NamedTuple):

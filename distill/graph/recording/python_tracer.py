@@ -33,9 +33,9 @@ class Listener(Protocol):
 
 
 def _arguments(frame: FrameType) -> tuple[Any, ...]:
-    given = inspect.getargvalues(frame)
-    rest = given.locals[given.varargs] if given.varargs else ()
-    return (*(given.locals[name] for name in given.args[: frame.f_code.co_argcount]), *rest)
+    info = inspect.getargvalues(frame)
+    rest = info.locals[info.varargs] if info.varargs else ()
+    return (*(info.locals[name] for name in info.args[: frame.f_code.co_argcount]), *rest)
 
 
 def _is_recorder(code: CodeType) -> bool:

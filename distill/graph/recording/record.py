@@ -169,8 +169,8 @@ def _watch_fused_encoders(
     """
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
-        if given.get("src_key_padding_mask") is not None and given.get("mask") is None:
+        arguments = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
+        if arguments.get("src_key_padding_mask") is not None and arguments.get("mask") is None:
             recorder.obstruct("runs nn.TransformerEncoder on nested tensors (enable_nested_tensor)")
 
     for module in model.modules():

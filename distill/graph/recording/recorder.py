@@ -178,29 +178,29 @@ class Recorder(TorchFunctionMode):
 
     def _op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run and record one call of a PyTorch function."""
-        raw = operators.raw_name(func)
-        given = trees.leaves([args, *kwargs.values()])
-        tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
+        raw_name = operators.raw_name(func)
+        leaves = trees.leaves([args, *kwargs.values()])
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         reads = [self.tracker.value(tensor) for tensor in tensors]
         dynamic = any(value.dynamic for value in reads)
         if (
-            raw in operators.METADATA
-            or (raw in operators.SIZES and not dynamic)
-            or (raw in operators.AUTOGRAD and self._frozen)
-            or (raw == "grad_fn" and sites.is_checkpointed(self._root))
+            raw_name in operators.METADATA
+            or (raw_name in operators.SIZES and not dynamic)
+            or (raw_name in operators.AUTOGRAD and self._frozen)
+            or (raw_name == "grad_fn" and sites.is_checkpointed(self._root))
         ):
             result = func(*args, **kwargs)
             if not isinstance(result, Tensor):  # `x.type(dtype)` is an op; `x.type()` is not
                 return result
-        op = self._new_op(func, operators.variable_name(raw), args, kwargs)
+        op = self._new_op(func, operators.variable_name(raw_name), args, kwargs)
         op.opaque = not operators.is_stock(func)
-        written = operators.written(func, raw, args, kwargs)
+        written = operators.written(func, raw_name, args, kwargs)
         self._note_writes(op, [self.tracker.value(tensor) for tensor in written])
-        if raw in operators.ESCAPES or op.opaque:  # what is done to these cannot be seen
+        if raw_name in operators.ESCAPES or op.opaque:  # what is done to these cannot be seen
             self.tracker.back_up_storages(value.storage for value in reads)
         versions = list(map(private.version, tensors))
-        takes = self._in_words(f"{op.scope}/{op.name}", args, kwargs)
-        inspect = self._inspector(op, given) if self._inspector else None
+        arguments_text = self._in_words(f"{op.scope}/{op.name}", args, kwargs)
+        inspect = self._inspector(op, leaves) if self._inspector else None
         is_left_out = self._leaves_out is not None and self._leaves_out(func, args, kwargs)
         try:
             with private.fake_tensors() if is_left_out else nullcontext():
@@ -215,27 +215,27 @@ class Recorder(TorchFunctionMode):
         self._note_writes(op, [value for value, x, was in bumped if private.version(x) != was])
         self._note_randomness(op)
 
-        self._check(op, raw, given)
-        if raw == "view_as" and self._function is not None:
+        self._check(op, raw_name, leaves)
+        if raw_name == "view_as" and self._function is not None:
             self._function[1][id(args[0])] = result
         dynamic = dynamic or operators.may_be_shaped_by_data(func, op.name, args, tensors)
         if self._bind_results(op, result, dynamic):
             is_sequence = isinstance(result, (tuple, list))
             if dynamic and is_sequence and op.name not in recurrent.RNN_KERNELS:
                 op.guard = Guard(len(result), of_length=True)
-            self._add(op, result, takes)
+            self._add(op, result, arguments_text)
             if op.name in recurrent.RNN_KERNELS:
                 self._add_layers(op, args, result[0])
             elif op.name in attention.KERNELS and self._function is None:
                 self._add_parts(op, attention.shapes(op.name, args, kwargs))
-        elif op.writes or (raw == "register_hook" and not self._frozen):
+        elif op.writes or (raw_name == "register_hook" and not self._frozen):
             self.tracker.body.steps.append(op)
         elif tensors:
             if not all(map(trees.is_plain, trees.leaves(result))):
-                self.obstruct(f"reads a tensor's {raw}")
+                self.obstruct(f"reads a tensor's {raw_name}")
             op.guard = Guard(trees.abstract(lambda leaf: leaf, result))
             self.tracker.body.steps.append(op)
-            if raw not in operators.SIZES:
+            if raw_name not in operators.SIZES:
                 self.reads.append((self._open[-1], op.site))
         return result
 
@@ -269,21 +269,21 @@ class Recorder(TorchFunctionMode):
             before, self._random = self._random, RandomState()
             op.random = not before.same_as(self._random)
 
-    def _check(self, op: Op, raw: str, given: Sequence[Any]) -> None:
+    def _check(self, op: Op, raw_name: str, leaves: Sequence[Any]) -> None:
         """Note whatever about an op would make its copy differ from it."""
         if op.opaque and not private.is_operator(op.target):
             self.obstruct(f"calls {op.name} through `__torch_function__`, which hides its code")
-        if raw in operators.ESCAPES:
-            self.obstruct(operators.ESCAPES[raw])
-        if raw == "__set__" and operators.attribute_name(op.target) != "requires_grad":
+        if raw_name in operators.ESCAPES:
+            self.obstruct(operators.ESCAPES[raw_name])
+        if raw_name == "__set__" and operators.attribute_name(op.target) != "requires_grad":
             self.obstruct(f"assigns a tensor's {operators.attribute_name(op.target)}")
         if self._frozen and torch.is_grad_enabled():
             self.obstruct("turns gradients on")
-        for leaf in given:
+        for leaf in leaves:
             if not (isinstance(leaf, (Tensor, type)) or trees.is_plain(leaf)):
                 cells = getattr(leaf, "__closure__", None) or ()
                 held = trees.tensors_in([cell.cell_contents for cell in cells])
-                if raw != "register_hook" or any(map(self.tracker.knows, held)):
+                if raw_name != "register_hook" or any(map(self.tracker.knows, held)):
                     self.obstruct(f"gives {op.name} a {type(leaf).__name__}")
 
     def _bind_results(self, op: Op, result: Any, dynamic: bool) -> bool:
@@ -419,18 +419,18 @@ class Recorder(TorchFunctionMode):
         body = self.tracker.body = Body(outer)
         try:
             # New objects, so that an operand is not mistaken for a tensor that the body captures.
-            given = [x[...] if isinstance(x, Tensor) else x for x in operands]
-            body.inputs = [self.tracker.bind(x) for x in given if isinstance(x, Tensor)]
+            views = [x[...] if isinstance(x, Tensor) else x for x in operands]
+            body.inputs = [self.tracker.bind(x) for x in views if isinstance(x, Tensor)]
             for value in body.inputs:
                 value.dynamic = True
             with self, self.watcher.pausing(paused=False):
-                results, _ = call.body(index, *given)
+                results, _ = call.body(index, *views)
             body.outputs = self._abstract(list(results))
         finally:
             self.tracker.body = outer
-        kinds = [[(x.shape, x.dtype) for x in each.inputs] for each in (first, body)]
+        signatures = [[(x.shape, x.dtype) for x in trip.inputs] for trip in (first, body)]
         if first.outputs is None:
             bodies[index] = body
-        elif kinds[0] != kinds[1]:
+        elif signatures[0] != signatures[1]:
             self.obstruct(f"changes a shape or dtype between the steps of {call.name}")
         return results, []

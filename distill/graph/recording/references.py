@@ -122,16 +122,16 @@ def references_in(code: CodeType, instructions: Instructions) -> References:
     def names(*opnames: str) -> list[str]:
         return [item.argval for item in instructions if item.opname in opnames]
 
-    tallies = Counter(name for line in _lines(instructions) for name in _tallied(line))
+    write_only_counts = Counter(name for line in _lines(instructions) for name in _tallied(line))
     constants = [
         code.co_consts[item.arg or 0] for item in instructions if item.opcode in dis.hasconst
     ]
     # A string may be a name given to `getattr`.
     strings = {text for text in constants if isinstance(text, str) and text.isidentifier()}
-    read = frozenset(Counter(names(*_LOADS)) - tallies) | strings
+    read = frozenset(Counter(names(*_LOADS)) - write_only_counts) | strings
     return References(
         read=read,
-        tallied=frozenset(tallies) - read,
+        tallied=frozenset(write_only_counts) - read,
         assigned=frozenset(
             item.argval
             for item in instructions

@@ -96,25 +96,27 @@ class State:
         self._waiting.append((value, origin))
         self._drain()
 
-    def enter(self, code: CodeType, scope: dict[str, Any], used: References) -> None:
+    def enter(self, code: CodeType, scope: dict[str, Any], references: References) -> None:
         """Watch what a function names, before it runs. `scope` holds its globals."""
-        home = str(scope.get("__name__"))
+        module_name = str(scope.get("__name__"))
         self._entered.add(code)
         # A dataclass's or a named tuple's methods have no file to be known by.
         is_generated = code.co_filename == "<string>" and (
-            in_library(home) or home.startswith(_GENERATING)
+            in_library(module_name) or module_name.startswith(_GENERATING)
         )
         is_the_models = not (is_generated or sites.is_library(code))
         if is_the_models:
             self._models_code.add(code)
-            self.read |= used.read
-            self._tallied |= used.tallied
-        if is_the_models or (home.startswith(_LAYERS) and home != nn.Module.__module__):
-            self._waiting.extend(self._namespaces.of_function(scope, used))
+            self.read |= references.read
+            self._tallied |= references.tallied
+        if is_the_models or (
+            module_name.startswith(_LAYERS) and module_name != nn.Module.__module__
+        ):
+            self._waiting.extend(self._namespaces.of_function(scope, references))
         for function in self._by_code.get(code, ()):
             self._watch_function(function)
-        self._learn_names(used.names | used.keywords)
-        if used.reflects and not home.startswith("torch."):
+        self._learn_names(references.names | references.keywords)
+        if references.reflects and not module_name.startswith("torch."):
             self._reflect()
         self._drain()
 
@@ -149,16 +151,16 @@ class State:
         They count how often the Python really ran, and cannot change a result. One that
         collects tensors is different: its owner wants them. Those are kept, and returned.
         """
-        tallies = self._tallied - self.read
-        tallies -= {
+        names = self._tallied - self.read
+        names -= {
             origin.root
             for key, (value, origin) in self._seen.items()
             if self.routes[key] > 1 and isinstance(value, _CONTAINERS)
         }
-        collectors = self.snapshot.collectors(tallies)
-        tallies -= {origin.root for origin in collectors}
-        self.snapshot.forget(tallies)
-        self.opaque = [(origin, what) for origin, what in self.opaque if origin.root not in tallies]
+        collectors = self.snapshot.collectors(names)
+        names -= {origin.root for origin in collectors}
+        self.snapshot.forget(names)
+        self.opaque = [(origin, what) for origin, what in self.opaque if origin.root not in names]
         return collectors
 
     def filled_caches(self) -> list[Any]:
@@ -262,9 +264,9 @@ class State:
         kind = type(value)
         if issubclass(kind, probes.GENERATORS):
             self.generators.append(origin)
-        if kind not in weakref.ProxyTypes and (probe := probes.probe_for(value)):
+        if kind not in weakref.ProxyTypes and (accessor := probes.probe_for(value)):
             self.containers.append(origin)
-            yield self.snapshot.add_variable(probe.read, probe.write, origin), origin
+            yield self.snapshot.add_variable(accessor.read, accessor.write, origin), origin
             return
         wrapper = next((base for base in kind.__mro__ if base in _WRAPPERS), None)
         if wrapper is None and not self._is_open(kind):

@@ -89,15 +89,15 @@ class _Structure:
                 kind: BlockKind = "branch" if name == "cond" else "loop"
                 yield site[:depth], kind, name, sites.source_location(site[:depth])
                 continue
-            found: list[tuple[int, tuple[Any, BlockKind, str, str]]] = [
+            regions: list[tuple[int, tuple[Any, BlockKind, str, str]]] = [
                 (loop.start, (loop, "loop", "loop", flow.where(loop.header)))
                 for loop in flow.loops_at(place)
                 if self._is_step(loop, call)
             ]
             for origin, region in self._branches.get(flow, {}).items():
                 if place in region:
-                    found.append((min(region) - 1, ((flow, origin), "branch", "if", origin)))
-            yield from (region for _, region in sorted(found, key=lambda item: item[0]))
+                    regions.append((min(region) - 1, ((flow, origin), "branch", "if", origin)))
+            yield from (region for _, region in sorted(regions, key=lambda item: item[0]))
 
     def block(self, outer: Block, scope: ModuleCall, *region: Any) -> Block:
         """The block of a region in `outer`, which is made when it is first asked for."""

@@ -118,22 +118,22 @@ class Tracker:
         )
 
     def _sighting(self, tensor: Tensor) -> _Sighting | None:
-        sighting = self._sightings.get(id(tensor))
-        return sighting if sighting is not None and sighting.tensor() is tensor else None
+        binding = self._sightings.get(id(tensor))
+        return binding if binding is not None and binding.tensor() is tensor else None
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether this run made `tensor` or was given it."""
-        sighting = self._sighting(tensor)
-        return sighting is not None and sighting.value.stored is None
+        binding = self._sighting(tensor)
+        return binding is not None and binding.value.stored is None
 
     def value(self, tensor: Tensor) -> Value:
         """The value that `tensor` has now."""
-        sighting = self._sighting(tensor)
-        if sighting is None:
+        binding = self._sighting(tensor)
+        if binding is None:
             return self._adopt(tensor)
-        value = sighting.value
-        if private.version(tensor) != sighting.version:
-            if self._writes[value.storage] == sighting.writes:
+        value = binding.value
+        if private.version(tensor) != binding.version:
+            if self._writes[value.storage] == binding.writes:
                 self._obstruct("changes a tensor outside PyTorch's own ops")
             self._sight(tensor, value)
         if value.body is not None and not self.body.within(value.body):

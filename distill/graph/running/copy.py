@@ -98,14 +98,14 @@ class GraphBuilder:
 class _Copier:
     """Copies one body into a graph. A value from an outer body becomes an extra input."""
 
-    def __init__(self, builder: GraphBuilder, plan: KeptOps, prefix: str) -> None:
+    def __init__(self, builder: GraphBuilder, kept: KeptOps, prefix: str) -> None:
         self.builder = builder
         self.nodes: dict[Value, fx.Node] = {}
         self.captured: list[Value] = []
         # Lists of (index of a tap, value), and control-flow ops' nodes that give such lists.
         self.tapped: list[Any] = []
         self.carried: dict[fx.Node, set[int]] = {}
-        self._plan, self._prefix = plan, prefix
+        self._plan, self._prefix = kept, prefix
         self._last_input: fx.Node | None = None
 
     def add_input(self, value: Value, name: str) -> fx.Node:
@@ -238,15 +238,15 @@ def _rebuild(shell: list[Any], keys: Sequence[Any], parts: Sequence[Any]) -> Any
 def _copy_ops(
     builder: GraphBuilder,
     program: Program,
-    plan: KeptOps,
+    kept: KeptOps,
     inputs: Sequence[fx.Node],
     prefix: str,
     detach: bool,
 ) -> _Copier:
-    copier = _Copier(builder, plan, prefix)
+    copier = _Copier(builder, kept, prefix)
     copier.nodes = dict(zip(program.body.inputs, inputs, strict=True))
     for value in program.stored:
-        if value in plan.values and value.stored is not None:
+        if value in kept.values and value.stored is not None:
             node = builder.attribute(prefix + value.name, value.stored)
             copier.nodes[value] = builder.graph.call_method("detach", (node,)) if detach else node
     copier.copy_body(program.body)
@@ -256,16 +256,16 @@ def _copy_ops(
 def graph_of(program: Program, ops: Collection[Op], results: Sequence[Value]) -> fx.GraphModule:
     """Some of a program's ops, as a function from all its inputs to a list of `results`."""
     builder = GraphBuilder()
-    plan = KeptOps((), {}, set(ops), {*results, *(value for op in ops for value in op.reads)})
+    kept = KeptOps((), {}, set(ops), {*results, *(value for op in ops for value in op.reads)})
     inputs = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
-    nodes = _copy_ops(builder, program, plan, inputs, "teacher_", detach=False).nodes
+    nodes = _copy_ops(builder, program, kept, inputs, "teacher_", detach=False).nodes
     return builder.finish([nodes[value] for value in results], "Part")
 
 
 def copy_program(
     builder: GraphBuilder,
     program: Program,
-    plan: KeptOps,
+    kept: KeptOps,
     inputs: Sequence[fx.Node],
     prefix: str,
     detach: bool = False,
@@ -274,17 +274,19 @@ def copy_program(
 
     With `detach`, no gradient reaches the program's parameters.
     """
-    copier = _copy_ops(builder, program, plan, inputs, prefix, detach)
-    found = {}
-    for index, tap in enumerate(plan.taps):
-        own = [
+    copier = _copy_ops(builder, program, kept, inputs, prefix, detach)
+    variables = {}
+    for index, tap in enumerate(kept.taps):
+        groups = [
             [pair for pair in group if pair[0] == index] if isinstance(group, list) else group
             for group in copier.tapped
             if isinstance(group, list) or index in copier.carried[group]
         ]
-        own = [group for group in own if group]
-        if not tap.looped and len(own) == 1 and isinstance(own[0], list):
-            found[tap.name] = own[0][-1][1]
+        groups = [group for group in groups if group]
+        if not tap.looped and len(groups) == 1 and isinstance(groups[0], list):
+            variables[tap.name] = groups[0][-1][1]
         else:
-            found[tap.name] = builder.call(gather, index, tap.name, tap.looped, tap.step, *own)
-    return found
+            variables[tap.name] = builder.call(
+                gather, index, tap.name, tap.looped, tap.step, *groups
+            )
+    return variables

@@ -80,13 +80,13 @@ def export_model(
     expected = builder.constant(guards.input_spec(example, strides=False))
     tensors = builder.call(guards.check_inputs, arguments, expected)
     inputs = [builder.call(operator.getitem, tensors, i) for i in range(len(program.body.inputs))]
-    found = {name: builder.attribute(prefix + name, tensor) for name, tensor in stored.items()}
+    variables = {name: builder.attribute(prefix + name, tensor) for name, tensor in stored.items()}
     if model.frozen:
 
         def cloned(node: fx.Node) -> fx.Node:
             return graph.call_method("clone", (graph.call_method("detach", (node,)),))
 
         inputs = list(map(cloned, inputs))
-        found = {name: cloned(node) for name, node in found.items()}
-    plan = drop_dead_ops(program, taps, Keep.GUARDS if model.frozen else Keep.EVERYTHING)
-    return found | copy_program(builder, program, plan, inputs, prefix, detach=model.frozen)
+        variables = {name: cloned(node) for name, node in variables.items()}
+    kept = drop_dead_ops(program, taps, Keep.GUARDS if model.frozen else Keep.EVERYTHING)
+    return variables | copy_program(builder, program, kept, inputs, prefix, detach=model.frozen)

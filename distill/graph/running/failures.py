@@ -32,18 +32,18 @@ def _expression(step: TracebackType) -> str:
 
 def _operands(expression: str, frame: FrameType) -> str:
     """The tensors that an expression names, in words."""
-    found: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     with suppress(SyntaxError):
         for node in ast.walk(ast.parse(expression)):
             if isinstance(node, ast.Name):
-                found[node.id] = frame.f_locals.get(node.id)
+                values[node.id] = frame.f_locals.get(node.id)
             elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
                 owner = frame.f_locals.get(node.value.id)
-                own = owner._parameters | owner._buffers if isinstance(owner, nn.Module) else {}
-                found[ast.unparse(node)] = own.get(node.attr)
+                weights = owner._parameters | owner._buffers if isinstance(owner, nn.Module) else {}
+                values[ast.unparse(node)] = weights.get(node.attr)
     return ", ".join(
         f"{name} {described(value)}"
-        for name, value in found.items()
+        for name, value in values.items()
         if isinstance(value, Tensor | tuple | list) and trees.tensors_in(value, 0)
     )
 

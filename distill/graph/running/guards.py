@@ -31,39 +31,39 @@ def why_unguardable(arguments: Any) -> str | None:
 
 def input_spec(arguments: Any, strides: bool = True) -> InputSpec:
     """All that a program may assume about a call: everything but its tensors' contents."""
-    found: list[tuple[str, Hashable]] = []
+    spec: list[tuple[str, Hashable]] = []
     first_use: dict[int, str] = {}
 
     def describe(where: str, value: Any) -> None:
         parts = trees.parts_of(value, 0)
         if parts is not None:
             # fx's interpreter hands over its own immutable lists and dicts.
-            found.append((where, (type(value).__name__.removeprefix("immutable_"), *parts)))
+            spec.append((where, (type(value).__name__.removeprefix("immutable_"), *parts)))
             for key, part in parts.items():
                 describe(f"{where}[{key}]" if where else str(key), part)
         elif not isinstance(value, Tensor):
-            found.append((where, repr(value)))
+            spec.append((where, repr(value)))
         elif id(value) in first_use:
-            found.append((where, f"the same tensor as {first_use[id(value)]}"))
+            spec.append((where, f"the same tensor as {first_use[id(value)]}"))
         else:
             first_use[id(value)] = where
             kind = tuple(value.shape), value.dtype, value.device
-            found.append((where, (*kind, value.stride()) if strides else kind))
+            spec.append((where, (*kind, value.stride()) if strides else kind))
 
     describe("", arguments)
     defaults = torch.get_default_dtype(), torch.get_default_device()
-    return (*found, ("autocast", autocast_state()), ("the default dtype and device", defaults))
+    return (*spec, ("autocast", autocast_state()), ("the default dtype and device", defaults))
 
 
 @has_side_effect
 def check_inputs(arguments: Any, expected: InputSpec, maker: str = "to_fx") -> list[Tensor]:
     """The tensors of a call. Raises `GuardFailed` unless the graph holds for it."""
-    for (where, given), (_, wanted) in zip(
+    for (where, actual), (_, wanted) in zip(
         input_spec(arguments, strides=False), expected, strict=False
     ):
-        if given != wanted:
+        if actual != wanted:
             raise GuardFailed(
-                f"This graph holds where {where or 'the inputs'} is {wanted}, but it is {given}. "
+                f"This graph holds where {where or 'the inputs'} is {wanted}, but it is {actual}. "
                 f"Call {maker} again with such an input."
             )
     return distinct_tensors(arguments)

@@ -281,9 +281,9 @@ def _call(
         for key in unseen:
             for side in ("input", "output"):
                 attach[side](stack, names.modules[key], partial(run.note_unseen, key, side))
-        if run.stop is not None and (sign := run.stop.after_loops) is not None:
-            ended = partial(run.loops_ended, Matcher(sign.slots), sign.chosen)
-            hooks.before_call(stack, names.modules[sign.key], ended)
+        if run.stop is not None and (end_of_loops := run.stop.after_loops) is not None:
+            ended = partial(run.loops_ended, Matcher(end_of_loops.slots), end_of_loops.chosen)
+            hooks.before_call(stack, names.modules[end_of_loops.key], ended)
         if control_flow:
             stack.enter_context(control.intercepting())
         elif compiled and (run.groups or unseen):  # compiled code would not call the hooks
@@ -303,7 +303,7 @@ def _call(
 
 def _gather(names: Names, run: _Run, output: Any) -> dict[str, Any]:
     """Each tap's value by name, once the run is over."""
-    found: dict[str, Any] = {}
+    variables: dict[str, Any] = {}
     if run.unseen:
         names.learn_calls(
             replace(call, input=_described(call.input), output=_described(call.output))
@@ -316,5 +316,5 @@ def _gather(names: Names, run: _Run, output: Any) -> dict[str, Any]:
         elif not tap.slots:
             tap = names.tap(tap.name) or tap
             values = [tap.part(call) for call in tap.select(run.unseen)]
-        found[tap.name] = combine(tap.name, values, tap.looped, tap.step)
-    return found
+        variables[tap.name] = combine(tap.name, values, tap.looped, tap.step)
+    return variables

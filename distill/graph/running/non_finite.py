@@ -19,10 +19,10 @@ from distill.graph.recording.tracker import is_ordinary
 
 def _fault(tensors: Sequence[Tensor]) -> str | None:
     """The worst that the tensors hold, "NaN" or "infinite"; None if they are finite."""
-    own = [x.detach() for x in tensors if x.is_floating_point() and is_ordinary(x)]
-    if any(x.isnan().any() for x in own):
+    floats = [x.detach() for x in tensors if x.is_floating_point() and is_ordinary(x)]
+    if any(x.isnan().any() for x in floats):
         return "NaN"
-    return "infinite" if any(x.isinf().any() for x in own) else None
+    return "infinite" if any(x.isinf().any() for x in floats) else None
 
 
 def first_non_finite(model: Model, arguments: Arguments, prefix: str) -> str | None:
@@ -30,30 +30,31 @@ def first_non_finite(model: Model, arguments: Arguments, prefix: str) -> str | N
 
     It runs the model once more, leaving no trace. An infinity that an op is given is a mask.
     """
-    found: list[str] = []
+    reports: list[str] = []
     turns = Counter[str]()
 
-    def inspect(op: Op, given: Sequence[Any]) -> Callable[[Any], None]:
-        before = [_fault([x]) for x in given if isinstance(x, Tensor)]
-        asked = "infinite" in before or any(isinstance(x, float) and math.isinf(x) for x in given)
+    def inspect(op: Op, operands: Sequence[Any]) -> Callable[[Any], None]:
+        faults_before = [_fault([x]) for x in operands if isinstance(x, Tensor)]
+        is_infinite = (isinstance(x, float) and math.isinf(x) for x in operands)
+        is_mask = "infinite" in faults_before or any(is_infinite)
         name = f"{op.scope}/{op.name}"
         turn, turns[name] = turns[name], turns[name] + 1
 
         def look(result: Any) -> None:
-            fault = None if found or "empty" in op.name else _fault(trees.tensors_in(result, 0))
-            if fault == "NaN" or (fault and not asked):
+            fault = None if reports or "empty" in op.name else _fault(trees.tensors_in(result, 0))
+            if fault == "NaN" or (fault and not is_mask):
                 variable = name if model.names.has_run(name) or not op.scope else op.scope
                 text = f"'{prefix}{variable}' {described(result)} is the first to be {fault}"
                 if turn:
                     text += f", in its call {turn}"
                 text += f". It comes from {op.name} at {sites.source_location(op.site)}"
-                pairs = zip(op.reads, before, strict=False)
+                pairs = zip(op.reads, faults_before, strict=False)
                 if spoilt := [value.name or "an input" for value, was in pairs if was == "NaN"]:
                     text += f", which is given NaN in {spoilt[0]}"
-                found.append(text)
+                reports.append(text)
 
         return look
 
     with modes.frozen(model.module) if model.frozen else nullcontext():
         model.record(arguments, inspector=inspect)
-    return next(iter(found), None)
+    return next(iter(reports), None)

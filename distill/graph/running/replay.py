@@ -86,26 +86,26 @@ class Replay:
     ) -> None:
         """Build the graph. Without `inputs`, feature maps keep their recorded memory layout."""
         builder = GraphBuilder()
-        plan = drop_dead_ops(program, taps, Keep.EARLIER_GUARDS if stops else Keep.GUARDS)
+        kept = drop_dead_ops(program, taps, Keep.EARLIER_GUARDS if stops else Keep.GUARDS)
         nodes = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
-        found = copy_program(builder, program, plan, nodes, "teacher_")
-        results, self._prepare = [found[tap.name] for tap in taps], None
+        tapped = copy_program(builder, program, kept, nodes, "teacher_")
+        results, self._prepare = [tapped[tap.name] for tap in taps], None
         defer_heads(builder, heads)
         self.lays_out = False
         device = next(
             (x.stored.device.type for x in program.stored if x.stored is not None), "meta"
         )
-        if speedups.fold and device != "meta" and is_worth_folding(plan.ops):
+        if speedups.fold and device != "meta" and is_worth_folding(kept.ops):
             # A GPU only gains from the layout in half precision.
             self.lays_out = (
                 device == "cpu" and bool(inputs) and all(x.is_contiguous() for x in inputs)
             )
-            self.lays_out &= not any(_minds_layout(op, plan.written) for op in plan.ops)
+            self.lays_out &= not any(_minds_layout(op, kept.written) for op in kept.ops)
             listed = builder.call(list, results)
             results, self._prepare = fold_weights(builder, listed, device, self.lays_out)
         self._sources = [x.stored for x in program.stored if x.stored is not None]
         captures = (
-            speedups.graphs and not heads and _can_capture(plan.ops, [*inputs, *self._sources])
+            speedups.graphs and not heads and _can_capture(kept.ops, [*inputs, *self._sources])
         )
         if speedups.loops and not captures:
             run_loops_ahead(builder, program)

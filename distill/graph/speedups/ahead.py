@@ -39,15 +39,17 @@ def _memories(
     before, width = torch.cat([state[0].unsqueeze(0), outputs[:-1]]), outputs.shape[-1]
     from_input, from_state = (
         functional.linear(
-            given[:-1], weight[: 3 * width], bias if bias is None else bias[: 3 * width]
+            source[:-1], weight[: 3 * width], bias if bias is None else bias[: 3 * width]
         )
-        for given, weight, bias in ((steps, *weights[::2]), (before, *weights[1::2]))
+        for source, weight, bias in ((steps, *weights[::2]), (before, *weights[1::2]))
     )
-    let_in, keep, new = (from_input + from_state).chunk(3, -1)
-    memories = [state[1]]
-    for added, kept in zip(let_in.sigmoid() * new.tanh(), keep.sigmoid(), strict=True):
-        memories.append(torch.addcmul(added, kept, memories[-1]))
-    return torch.stack(memories[1:])
+    input_gate, forget_gate, candidate = (from_input + from_state).chunk(3, -1)
+    cell_states = [state[1]]
+    for added, kept in zip(
+        input_gate.sigmoid() * candidate.tanh(), forget_gate.sigmoid(), strict=True
+    ):
+        cell_states.append(torch.addcmul(added, kept, cell_states[-1]))
+    return torch.stack(cell_states[1:])
 
 
 def _apart(steps: Tensor) -> Sequence[Tensor]:
@@ -70,22 +72,22 @@ class _Slice(NamedTuple):
         return self.offset - other.offset if is_alike else 0
 
 
-def _rest(x: Tensor, source: Tensor, stride: int, most: int) -> Tensor | None:
-    """A copy of `x` and the slices after it, along the axis of `source` that has this stride."""
+def _rest(first: Tensor, source: Tensor, stride: int, max_steps: int) -> Tensor | None:
+    """A copy of `first` and the slices after it, along the axis of `source` with this stride."""
     sizes = (
         n for n, step in zip(source.shape, source.stride(), strict=True) if step == abs(stride)
     )
     size = max(sizes, default=0)
-    if not size or source.dtype != x.dtype or source.requires_grad != x.requires_grad:
+    if not size or source.dtype != first.dtype or source.requires_grad != first.requires_grad:
         return None
-    index = (x.storage_offset() - source.storage_offset()) // abs(stride) % size
-    count = min(size - index if stride > 0 else index + 1, most)
-    start = x.storage_offset() + min(stride * (count - 1), 0)
-    extent = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    index = (first.storage_offset() - source.storage_offset()) // abs(stride) % size
+    count = min(size - index if stride > 0 else index + 1, max_steps)
+    start = first.storage_offset() + min(stride * (count - 1), 0)
+    extent = sum((n - 1) * step for n, step in zip(first.shape, first.stride(), strict=True))
     reach = start + abs(stride) * (count - 1) + extent
     if count < Thresholds.steps or reach >= source.untyped_storage().nbytes() // source.itemsize:
         return None
-    steps = source.as_strided((count, *x.shape), (abs(stride), *x.stride()), start)
+    steps = source.as_strided((count, *first.shape), (abs(stride), *first.stride()), start)
     return steps.clone(memory_format=torch.contiguous_format) if stride > 0 else steps.flip(0)
 
 
@@ -100,9 +102,9 @@ def _is_harmless(kind: str, steps: Tensor, weights: Sequence[Any]) -> bool:
     return not coarse and bool(steps.detach().sum().isfinite())
 
 
-def _is_inference(x: Tensor) -> bool:
+def _is_inference(tensor: Tensor) -> bool:
     """Whether a tensor, or what is made from it now, has no version counter."""
-    return x.is_inference() or torch.is_inference_mode_enabled()
+    return tensor.is_inference() or torch.is_inference_mode_enabled()
 
 
 class Slices:
@@ -115,15 +117,15 @@ class Slices:
         self.bypassed: dict[int, weakref.ref[Tensor]] = {}
 
     def note(self, source: Tensor, slices: Sequence[Tensor]) -> None:
-        for x in slices:
-            self._sources[id(x)] = x, x.grad_fn, source
+        for part in slices:
+            self._sources[id(part)] = part, part.grad_fn, source
 
-    def source_of(self, x: Tensor) -> Tensor | None:
-        """The tensor that `x` is a part of, and that its gradient goes straight to."""
-        _, node, source = self._sources.get(id(x), (None, None, None))
+    def source_of(self, part: Tensor) -> Tensor | None:
+        """The tensor that `part` is a part of, and that its gradient goes straight to."""
+        _, node, source = self._sources.get(id(part), (None, None, None))
         if source is not None:
-            return source if x.grad_fn is node else None
-        return None if x.requires_grad else private.view_base(x)
+            return source if part.grad_fn is node else None
+        return None if part.requires_grad else private.view_base(part)
 
 
 class _Memories:
@@ -136,9 +138,9 @@ class _Memories:
 
     def part(self, step: int) -> Tensor:
         if self._parts is None:
-            memories = self._make()
-            self._storages.add(storage_of(memories))
-            self._parts = _apart(memories)
+            cell_states = self._make()
+            self._storages.add(storage_of(cell_states))
+            self._parts = _apart(cell_states)
         return self._parts[step]
 
 
@@ -168,29 +170,31 @@ class _Track:
         """Stop, and compute the cell states that are still held, before the weights change."""
         self.stop()
         self._state, self._watched = (), []
-        for memories in filter(None, (reference() for reference in self._deferred)):
-            memories.part(0)
+        for cell_states in filter(None, (reference() for reference in self._deferred)):
+            cell_states.part(0)
         self._deferred.clear()
 
-    def call(self, x: Tensor, state: Sequence[Tensor]) -> Any:
+    def call(self, step: Tensor, state: Sequence[Tensor]) -> Any:
         """This call's result if it was computed ahead, or else None. Call `gave` either way."""
-        last, source = self._last, self._slices.source_of(x)
-        facts = x.shape, x.stride(), x.dtype, x.requires_grad, torch.is_grad_enabled()
-        now = self._last = _Slice(source, int(x.storage_offset()), (facts, private.version(x)))
-        goes_on = (
+        last, source = self._last, self._slices.source_of(step)
+        facts = step.shape, step.stride(), step.dtype, step.requires_grad, torch.is_grad_enabled()
+        now = self._last = _Slice(
+            source, int(step.storage_offset()), (facts, private.version(step))
+        )
+        continues = (
             all(map(is_, state, self._state))
             and private.versions(self._watched) == self._versions
             and not private.is_any_autocast_on()
         )
-        stride = now.distance_from(last) if goes_on and last else 0
+        stride = now.distance_from(last) if continues and last else 0
         if self._answers and stride != self._stride:
             self.stop()
         elif stride and source is not None and not self._answers:
-            self._look_ahead(x, source, stride, state)
+            self._look_ahead(step, source, stride, state)
         if not self._answers:
             return None
-        if x.requires_grad or state:
-            for part in (x, *state):
+        if step.requires_grad or state:
+            for part in (step, *state):
                 self._slices.bypassed[id(part)] = weakref.ref(part)
         return self._answers.pop()
 
@@ -204,10 +208,12 @@ class _Track:
     def is_stopped(self) -> bool:
         return not self._stretch
 
-    def _look_ahead(self, x: Tensor, source: Tensor, stride: int, state: Sequence[Tensor]) -> None:
+    def _look_ahead(
+        self, step: Tensor, source: Tensor, stride: int, state: Sequence[Tensor]
+    ) -> None:
         usable = all(map(is_ordinary, state)) and self._tensors[0].ndim == 2
-        usable = usable and (not state or x.ndim == 2) and not sites.is_checkpointed()
-        steps = _rest(x, source, stride, self._stretch) if usable else None
+        usable = usable and (not state or step.ndim == 2) and not sites.is_checkpointed()
+        steps = _rest(step, source, stride, self._stretch) if usable else None
         if steps is None or not _is_harmless(self._kind, steps, self.weights):
             self.stop()
             return
@@ -238,19 +244,19 @@ class _Track:
         states = self._handed_out(outputs.clone(memory_format=torch.contiguous_format))
         if self._kind == "gru_cell":
             return list(states)
-        memories = [*self._memories(steps, outputs, state), last[0].clone()]
-        return list(zip(states, memories, strict=True))
+        cell_states = [*self._memories(steps, outputs, state), last[0].clone()]
+        return list(zip(states, cell_states, strict=True))
 
     def _memories(self, steps: Tensor, outputs: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         """An LSTM's cell states, deferred where they can be, since most loops never read them."""
         context = modes.Context(gradients=outputs.requires_grad, autocast=())
         make = partial(modes.run_within, context, _memories, steps, outputs, state, self.weights)
-        memories, places = _Memories(make, self.storages), range(len(steps) - 1)
+        cell_states, places = _Memories(make, self.storages), range(len(steps) - 1)
         if (outputs.requires_grad and not self._defers) or not private.has_wrapper_tensors():
-            return list(map(memories.part, places))
-        self._deferred.append(weakref.ref(memories))
+            return list(map(cell_states.part, places))
+        self._deferred.append(weakref.ref(cell_states))
         like = partial(Deferred.like, outputs.shape[1:], outputs.dtype, outputs)
-        return [like(outputs.requires_grad, partial(memories.part, step)) for step in places]
+        return [like(outputs.requires_grad, partial(cell_states.part, step)) for step in places]
 
 
 class LoopFuser:
@@ -268,17 +274,17 @@ class LoopFuser:
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """Drop the answers that would not be right after a write to these."""
         storages = {storage_of(tensor) for tensor in tensors if is_ordinary(tensor)}
-        for track in self._tracks.values():
-            if not storages.isdisjoint(track.storages):
-                track.settle()
+        for layer in self._tracks.values():
+            if not storages.isdisjoint(layer.storages):
+                layer.settle()
 
     def stop(self) -> None:
         """Run step by step from here on."""
         self._is_stopped = True
-        for track in self._tracks.values():
-            track.settle()
+        for layer in self._tracks.values():
+            layer.settle()
 
-    def op(self, kind: str, target: Any, x: Any, *rest: Any, **options: Any) -> Any:
+    def op(self, kind: str, target: Any, step: Any, *rest: Any, **options: Any) -> Any:
         """Return `target(step, *rest, **options)`, for an op of one of the `KINDS`."""
         state: Sequence[Tensor] = ()
         if kind == "embedding":
@@ -289,17 +295,17 @@ class LoopFuser:
         else:
             weights, is_usual = rest[1:], not options and len(rest) == 5
             state = rest[0] if kind == "lstm_cell" else rest[:1]
-        track = self._track(kind, weights) if is_usual and not self._is_stopped else None
-        if track is None or not is_ordinary(x) or not x.ndim or _is_inference(x):
-            return target(x, *rest, **options)
-        answer = track.call(x, state)
-        result = target(x, *rest, **options) if answer is None else answer
-        track.gave(result)
+        layer = self._track(kind, weights) if is_usual and not self._is_stopped else None
+        if layer is None or not is_ordinary(step) or not step.ndim or _is_inference(step):
+            return target(step, *rest, **options)
+        answer = layer.call(step, state)
+        result = target(step, *rest, **options) if answer is None else answer
+        layer.gave(result)
         return result
 
     def _track(self, kind: str, weights: Sequence[Any]) -> _Track | None:
-        track = self._tracks.get(id(weights[0]))
-        if track is None:
-            track = self._tracks[id(weights[0])] = _Track(self.slices, kind, weights, self._defers)
-        is_same = len(weights) == len(track.weights) and all(map(is_, weights, track.weights))
-        return track if is_same and not track.is_stopped else None
+        layer = self._tracks.get(id(weights[0]))
+        if layer is None:
+            layer = self._tracks[id(weights[0])] = _Track(self.slices, kind, weights, self._defers)
+        is_same = len(weights) == len(layer.weights) and all(map(is_, weights, layer.weights))
+        return layer if is_same and not layer.is_stopped else None

@@ -32,18 +32,18 @@ class Deferred(Tensor):
         shape: Sequence[int],
         dtype: torch.dtype,
         source: Tensor,
-        gradient: bool,
+        requires_grad: bool,
         make: Callable[[], Tensor],
     ) -> Self:
         """A tensor on the device of `source`, which `make` computes when it is first read."""
-        made: Self = private.wrapper_tensor(
-            cls, shape, dtype=dtype, device=source.device, requires_grad=gradient
+        tensor: Self = private.wrapper_tensor(
+            cls, shape, dtype=dtype, device=source.device, requires_grad=requires_grad
         )
-        made._make = make
-        if gradient:  # only code that goes round `__torch_function__` could send it one
+        tensor._make = make
+        if requires_grad:  # only code that goes round `__torch_function__` could send it one
             with private.as_plain_tensors():
-                made.register_hook(_refuse)
-        return made
+                tensor.register_hook(_refuse)
+        return tensor
 
     @property
     def is_pending(self) -> bool:
@@ -64,12 +64,12 @@ class Deferred(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        raw, kwargs, first = operators.raw_name(func), kwargs or {}, args[0] if args else None
+        name, kwargs, first = operators.raw_name(func), kwargs or {}, args[0] if args else None
         if isinstance(first, Deferred) and first._real is None:
-            if raw in _DESCRIBING:
+            if name in _DESCRIBING:
                 with private.as_plain_tensors():
                     return func(*args, **kwargs)
-            if (later := first.follow(raw, func, args, kwargs)) is not None:
+            if (later := first.follow(name, func, args, kwargs)) is not None:
                 return later
         args, kwargs = computed((tuple(args), kwargs))
         return func(*args, **kwargs)
@@ -79,10 +79,10 @@ class Deferred(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         """Serve TorchScript and extensions, which ask no `__torch_function__`."""
-        given = tuple(args), kwargs or {}
-        if any(x.requires_grad for x in trees.tensors_in(given, 0) if isinstance(x, Deferred)):
+        arguments = tuple(args), kwargs or {}
+        if any(x.requires_grad for x in trees.tensors_in(arguments, 0) if isinstance(x, Deferred)):
             _refuse()
-        args, kwargs = computed(given)
+        args, kwargs = computed(arguments)
         return func(*args, **kwargs)
 
 

@@ -64,22 +64,22 @@ class LiveLoops(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.dim:  # a stock cell asks four times a step
             return func(*args)
-        role, name = _role(func)
-        if role is _Role.READ and not kwargs:
+        kind, name = _role(func)
+        if kind is _Role.READ and not kwargs:
             return func(*args)
         kwargs = kwargs or {}
-        if role is _Role.UNKNOWN:
+        if kind is _Role.UNKNOWN:
             self._fuser.stop()
-        elif role is _Role.VIEW_GRADIENT:
+        elif kind is _Role.VIEW_GRADIENT:
             self._before_viewing_gradient(name, trees.tensors_in((args, kwargs), 0))
-        elif (role is _Role.WRITE or kwargs) and (
+        elif (kind is _Role.WRITE or kwargs) and (
             written := operators.written(func, name, args, kwargs)
         ):
             self._fuser.before_write(computed(written))
-        if role is _Role.LAYER and len(args) > 1:
+        if kind is _Role.LAYER and len(args) > 1:
             return self._fuser.op(name, func, *args, **kwargs)
         result = func(*args, **kwargs)
-        if role is _Role.SLICE and args and type(args[0]) is Tensor and args[0].requires_grad:
+        if kind is _Role.SLICE and args and type(args[0]) is Tensor and args[0].requires_grad:
             self._fuser.slices.note(args[0], trees.tensors_in(result, 0))
         return result
 

@@ -87,17 +87,21 @@ class Logits(_Member):
     @classmethod
     def of(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, may_change: bool) -> "Logits":
         """The logits of a linear layer. `may_change` copies weights that might be written."""
-        lowered = dict(modes.autocast_state()).get(weight.device.type)
-        dtype = weight.dtype if lowered is None or weight.dtype is torch.float64 else lowered
+        autocast_dtype = dict(modes.autocast_state()).get(weight.device.type)
+        dtype = (
+            weight.dtype
+            if autocast_dtype is None or weight.dtype is torch.float64
+            else autocast_dtype
+        )
         if may_change:
             weight, bias = weight.clone(), None if bias is None else bias.clone()
         rows = hidden.clone(memory_format=torch.contiguous_format).flatten(0, -2)
         head, shape = Head(rows, weight, bias, dtype), (*hidden.shape[:-1], len(weight))
         sources = trees.tensors_in((hidden, weight, bias))
-        gradient = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
-        made = cls.like(shape, dtype, rows, gradient, lambda: head.whole().view(shape))
-        made.head, made.steps = head, ()
-        return made.joining(_Family(rows))
+        requires_grad = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
+        logits = cls.like(shape, dtype, rows, requires_grad, lambda: head.whole().view(shape))
+        logits.head, logits.steps = head, ()
+        return logits.joining(_Family(rows))
 
     @property
     def has_gradient_hook(self) -> bool:
@@ -118,8 +122,8 @@ class Logits(_Member):
             return None
         if name not in POINTWISE | REGROUPING | {"getitem"}:
             return None
-        shell = func(torch.empty(self.shape, dtype=self.dtype, device="meta"), *rest, **kwargs)
-        if not shell.is_floating_point():
+        meta = func(torch.empty(self.shape, dtype=self.dtype, device="meta"), *rest, **kwargs)
+        if not meta.is_floating_point():
             return None
         if name in POINTWISE:
             if name not in ("clone", "contiguous"):
@@ -128,20 +132,20 @@ class Logits(_Member):
             index = rest[0] if isinstance(rest[0], tuple) else (rest[0],)
             if index[:-1] == (Ellipsis,) and isinstance(window := index[-1], slice):
                 steps += (lambda rows: rows[:, window],)
-            elif all(isinstance(x, slice) for x in index) and shell.shape[-1] == self.shape[-1]:
+            elif all(isinstance(x, slice) for x in index) and meta.shape[-1] == self.shape[-1]:
                 hidden = head.hidden.view(*self.shape[:-1], -1)[index[: self.ndim - 1]]
                 head = replace(head, hidden=hidden.flatten(0, -2))
             else:
                 return None
-        elif shell.dtype != self.dtype or shell.ndim < 2 or shell.shape[-1] != self.shape[-1]:
+        elif meta.dtype != self.dtype or meta.ndim < 2 or meta.shape[-1] != self.shape[-1]:
             return None
 
         def make() -> Any:
             return func(self.computed(), *rest, **kwargs)
 
-        made = self.like(shell.shape, shell.dtype, head.hidden, self.requires_grad, make)
-        made.head, made.steps = head, steps
-        return made.joining(self.family)
+        logits = self.like(meta.shape, meta.dtype, head.hidden, self.requires_grad, make)
+        logits.head, logits.steps = head, steps
+        return logits.joining(self.family)
 
 
 def finished(rows: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -161,11 +165,11 @@ class OwnLoss(_Member):
 
     @classmethod
     def of(cls, logits: Logits, func: Any, args: Sequence[Any], kwargs: Any) -> "OwnLoss | None":
-        given = dict(kwargs)
-        ignored, smoothing = given.pop("ignore_index", -100), given.pop("label_smoothing", 0.0)
-        if len(args) != 2 or trees.tensors_in(given):
+        options = dict(kwargs)
+        ignored, smoothing = options.pop("ignore_index", -100), options.pop("label_smoothing", 0.0)
+        if len(args) != 2 or trees.tensors_in(options):
             return None
-        is_mean = all(value in (None, "mean") for value in given.values())
+        is_mean = all(value in (None, "mean") for value in options.values())
         fits = logits.ndim == 2 and args[1].shape == logits.shape[:1]
         if not (is_mean and fits) or logits.dtype.itemsize < 4:
             return None
@@ -174,10 +178,10 @@ class OwnLoss(_Member):
         def make() -> Any:
             return func(logits.computed(), target, **kwargs)
 
-        made = cls.like((), logits.dtype, target, logits.requires_grad, make)
-        made.logits, made.target = logits, target
-        made.ignore_index, made.label_smoothing = ignored, smoothing
-        return made.joining(logits.family)
+        loss = cls.like((), logits.dtype, target, logits.requires_grad, make)
+        loss.logits, loss.target = logits, target
+        loss.ignore_index, loss.label_smoothing = ignored, smoothing
+        return loss.joining(logits.family)
 
     def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Any) -> Deferred | None:
         if name != "clone":  # as a tap asks for

@@ -34,7 +34,7 @@ class Speedups:
     @classmethod
     def of(cls, optimize: object, compile: object) -> "Speedups":
         """The user's `optimize` and `compile` arguments, checked."""
-        known = [each.name for each in fields(cls) if each.name != "compile"]
+        known = [field.name for field in fields(cls) if field.name != "compile"]
         names = optimize
         if isinstance(optimize, bool):
             names = [name for name in known if optimize and getattr(cls, name)]

@@ -57,8 +57,8 @@ class Captured:
         self._memory: list[torch.UntypedStorage] | None = None
 
     def _capture(self, inputs: Sequence[Tensor], prepared: Sequence[Tensor]) -> None:
-        def forward(*own: Tensor) -> Sequence[Any]:
-            return self._forward(*own, *prepared)
+        def forward(*tensors: Tensor) -> Sequence[Any]:
+            return self._forward(*tensors, *prepared)
 
         with ExitStack() as stack, torch.cuda.device(inputs[0].device):
             # A cast that autocast had cached would be freed under the graph.
@@ -79,8 +79,8 @@ class Captured:
             self._memory = memory
         if not self._usable:
             return self._forward(*inputs, *prepared)
-        for own, given in zip(self._inputs, inputs, strict=True):
-            own.copy_(given)
+        for static, tensor in zip(self._inputs, inputs, strict=True):
+            static.copy_(tensor)
         self._graph.replay()
         results: Sequence[Any] = trees.map_tensors(Tensor.clone, self._results)
         return results

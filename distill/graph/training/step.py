@@ -137,16 +137,16 @@ class TrainingGraph:
 
     def costs(self) -> dict[tuple[str, str], dict[str, int]]:
         """The `ops`, `flops` and `bytes` of each (model, phase)."""
-        found: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         for op in self.ops:
-            found[op.model, op.phase].update(ops=1, flops=op.flops, bytes=op.bytes)
-        return {key: dict(found[key]) for key in sorted(found, key=lambda x: PHASES.index(x[1]))}
+            totals[op.model, op.phase].update(ops=1, flops=op.flops, bytes=op.bytes)
+        return {key: dict(totals[key]) for key in sorted(totals, key=lambda x: PHASES.index(x[1]))}
 
     def __repr__(self) -> str:
         width = max(len(model) for model, _ in [*self.costs(), ("model", "")])
         lines = [f"{'model':<{width}}  {'phase':<15} {'ops':>7} {'MFLOPs':>13} {'MB moved':>11}"]
-        for (model, phase), own in self.costs().items():
-            sizes = f"{own['ops']:>7,} {own['flops'] / 1e6:>13,.1f} {own['bytes'] / 1e6:>11,.1f}"
+        for (model, phase), cost in self.costs().items():
+            sizes = f"{cost['ops']:>7,} {cost['flops'] / 1e6:>13,.1f} {cost['bytes'] / 1e6:>11,.1f}"
             lines.append(f"{model:<{width}}  {phase:<15} {sizes}")
         held, peak = self.held_bytes / 1e6, self.peak_bytes / 1e6
         return "\n".join([*lines, f"peak memory {peak:,.1f} MB, of which {held:,.1f} MB is held"])
@@ -157,19 +157,19 @@ class TrainingGraph:
         Where a learning rate or an attribute has changed, the graph first becomes that of the step
         as it is now.
         """
-        given = guards.check_inputs((args, keywords), self._signature, "training_graph")
+        inputs = guards.check_inputs((args, keywords), self._signature, "training_graph")
         if not self._settings.are_current():
             vars(self).update(vars(self._trace_again((args, keywords))), after_step=self.after_step)
-        pairs = zip(self.inputs, given, strict=True)
+        pairs = zip(self.inputs, inputs, strict=True)
         values = self.held | {slot: _with_traced_strides(slot, tensor) for slot, tensor in pairs}
-        last = {slot: op for op in self.ops for slot in (*op.outputs, *op.inputs)}
+        last_use = {slot: op for op in self.ops for slot in (*op.outputs, *op.inputs)}
         buffers = {x: x.clone() for slot, x in self.held.items() if slot.kind == "buffer"}
         try:
             with torch.no_grad():
                 for op in self.ops:
                     modes.run_within(modes.NO_AUTOCAST, _run, op, values)
                     for slot in (*op.inputs, *op.outputs):
-                        if last[slot] is op and slot is not self.loss:
+                        if last_use[slot] is op and slot is not self.loss:
                             values.pop(slot, None)
         except GuardFailed:  # which is before any update
             for buffer, before in buffers.items():

@@ -131,14 +131,14 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
         )
         return copy
 
-    def _slots(self, given: Any, read: list[Slot]) -> Any:
-        if isinstance(given, Tensor):
-            read.append(self.slot(given))
+    def _slots(self, argument: Any, read: list[Slot]) -> Any:
+        if isinstance(argument, Tensor):
+            read.append(self.slot(argument))
             return read[-1]
         return (
-            type(given)(self._slots(x, read) for x in given)
-            if type(given) in (tuple, list)
-            else given
+            type(argument)(self._slots(x, read) for x in argument)
+            if type(argument) in (tuple, list)
+            else argument
         )
 
     def _place(self) -> tuple[Place, int | None]:
@@ -151,14 +151,14 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
 
     def note(self, func: Any, args: Any, kwargs: Any) -> Any:
         facts, read = _facts(func), list[Slot]()
-        given = self._slots(args, read), {key: self._slots(x, read) for key, x in kwargs.items()}
+        slots = self._slots(args, read), {key: self._slots(x, read) for key, x in kwargs.items()}
         (place, node), result = self._place(), func(*args, **kwargs)
-        made = [self.bind(tensor) for _, tensor in operators.results_of(result)]
-        op = Kernel(facts.name, self.phase, *place, *given, read, made, target=func)
+        outputs = [self.bind(tensor) for _, tensor in operators.results_of(result)]
+        op = Kernel(facts.name, self.phase, *place, *slots, read, outputs, target=func)
         if facts.counts_flops is not None:
             op.flops = int(facts.counts_flops(*args, **kwargs, out_val=result))
         if facts.moves_bytes:
-            op.bytes = sum(slot.bytes for slot in (*read, *made))
+            op.bytes = sum(slot.bytes for slot in (*read, *outputs))
         op.expected = None if op.outputs else result
         varies = not self._varying.isdisjoint(op.inputs)
         self._varying.update(op.outputs if varies else ())
@@ -263,15 +263,15 @@ def trace(
     for weight, state, _ in steps:
         name = known.get(id(weight), ("", ""))[1]
         known |= {id(x): ("state", f"{name}/{key}") for key, x in state.items()}
-    tracer, own = _Tracer(known), trees.copy_tensors(arguments, lambda x: x.detach().clone())
-    inputs = [tracer.bind(tensor, "input") for tensor in distinct_tensors(own)]
+    tracer, cloned = _Tracer(known), trees.copy_tensors(arguments, lambda x: x.detach().clone())
+    inputs = [tracer.bind(tensor, "input") for tensor in distinct_tensors(cloned)]
     with ExitStack() as stack:
         _undoing(stack, trained)
         _unfuse_rnns(stack, modules)
         with ExitStack() as scoped:
             _follow_modules(scoped, tracer, models)
             with _Readings(tracer), tracer:
-                loss = loss_of(*own[0], **own[1])
+                loss = loss_of(*cloned[0], **cloned[1])
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad or not steps:
             raise InputError("The loss must be one number that depends on a parameter that trains.")
         tracer.phase, result = "backward", tracer.slot(loss)
@@ -319,11 +319,11 @@ def _follow_modules(
     def leave(_: Any) -> None:
         tracer.scopes.pop()
 
-    found: dict[nn.Module, dict[str, str]] = {}
+    scopes: dict[nn.Module, dict[str, str]] = {}
     for title, (prefix, model) in models.items():
         for name, module in model.named_modules():
-            found.setdefault(module, {})[title] = (prefix + name).rstrip("._")
+            scopes.setdefault(module, {})[title] = (prefix + name).rstrip("._")
     roots = [model for _, model in models.values()]
-    for module, names in found.items():
+    for module, names in scopes.items():
         hooks.before_call(stack, module, partial(enter, names, module in roots))
         hooks.after_call(stack, module, leave, always=True)

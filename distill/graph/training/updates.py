@@ -14,23 +14,26 @@ State = dict[str, Tensor]
 _NAMED = {"sgd": SGD, "adamw": AdamW}
 
 
-def chosen(given: Any, parameters: Sequence[Tensor]) -> Optimizer:
+def chosen(optimizer: Any, parameters: Sequence[Tensor]) -> Optimizer:
     """The optimiser that the user named or passed, checked to be one whose update is known."""
-    if isinstance(given, str) and given.lower() in _NAMED:
+    if isinstance(optimizer, str) and optimizer.lower() in _NAMED:
         if not any(parameter.requires_grad for parameter in parameters):
             raise InputError("There is no parameter to train.")
-        given = _NAMED[given.lower()](parameters)
-    if not isinstance(given, Optimizer):
-        raise InputError(f"optimizer is 'sgd', 'adamw' or an optimiser, not {given!r}.")
+        optimizer = _NAMED[optimizer.lower()](parameters)
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"optimizer is 'sgd', 'adamw' or an optimiser, not {optimizer!r}.")
     unusual = [
-        x for own in given.param_groups for x in ("amsgrad", "maximize", "dampening") if own.get(x)
+        option
+        for group in optimizer.param_groups
+        for option in ("amsgrad", "maximize", "dampening")
+        if group.get(option)
     ]
-    if type(given) not in (SGD, Adam, AdamW) or unusual:
-        what = unusual[0] if unusual else type(given).__name__
+    if type(optimizer) not in (SGD, Adam, AdamW) or unusual:
+        what = unusual[0] if unusual else type(optimizer).__name__
         raise Unsupported(
             f"A training graph has the updates of SGD, Adam and AdamW, without {what}."
         )
-    return given
+    return optimizer
 
 
 def _initial(name: str, parameter: Tensor, group: Group) -> Tensor:
@@ -72,13 +75,13 @@ def _sgd(group: Group, rate: float, weight: Tensor, gradient: Tensor, state: Sta
 
 
 def _adam(group: Group, rate: float, weight: Tensor, gradient: Tensor, state: State) -> None:
-    first, second = map(float, group["betas"])
+    beta1, beta2 = map(float, group["betas"])
     if group["weight_decay"] and group["decoupled_weight_decay"]:
         weight.mul_(1 - rate * group["weight_decay"])
     elif group["weight_decay"]:
         gradient = gradient.add(weight, alpha=group["weight_decay"])
     step = state["step"].add_(1).double()
-    mean = state["exp_avg"].lerp_(gradient, 1 - first)
-    square = state["exp_avg_sq"].mul_(second).addcmul_(gradient, gradient, value=1 - second)
-    spread = square.sqrt().div_((1 - second**step).sqrt()).add_(group["eps"])
-    weight.addcdiv_(mean, spread.mul_(1 - first**step), value=-rate)
+    mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
+    square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    denominator = square.sqrt().div_((1 - beta2**step).sqrt()).add_(group["eps"])
+    weight.addcdiv_(mean, denominator.mul_(1 - beta1**step), value=-rate)

@@ -169,12 +169,12 @@ def recurrent(call: Operands) -> list[Shape | None]:
     """The rule for a stock RNN. One that runs forwards sees no padding before a sample's end."""
     args = call.op.args
     require(len(args) == 9 and isinstance(args[3], bool))  # it is not packed
-    count, (both_ways, batch_first) = len(call.op.results), args[7:]
+    count, (bidirectional, batch_first) = len(call.op.results), args[7:]
     call.require_plain_rest(count)
     samples, time = call.first[:2] if batch_first else call.first[1::-1]
     states = [call.shape(value) for value in call.op.reads[1:count]]
     require(all(x[1] == samples and is_plain(x[::2]) for x in states) and is_plain(call.first[2:]))
-    require(is_plain([time]) or (time == (TOKENS,) and not both_ways))
+    require(is_plain([time]) or (time == (TOKENS,) and not bidirectional))
     output = (*call.first[:2], *plain(call.result_sizes[2:]))
     finals: list[Shape | None] = [x if is_plain([time]) else None for x in states]
     return [output, *finals, *[(samples, time, output[2])] * len(call.op.layers)]

@@ -141,9 +141,9 @@ def getitem(call: Operands) -> list[Shape]:
 
 
 def setitem(call: Operands) -> list[Shape]:
-    (shape, index), given = _subscripted(call), call.op.args[2]
+    (shape, index), written = _subscripted(call), call.op.args[2]
     require(TOKENS not in index and all(is_plain(call.shape(x)) for x in values_in(index)))
-    require(broadcast([shape, *map(call.shape, values_in(given))]) == shape)
-    require(isinstance(given, Value) or trees.is_plain(given))
-    call.arguments = call.op.args[0], index, given
+    require(broadcast([shape, *map(call.shape, values_in(written))]) == shape)
+    require(isinstance(written, Value) or trees.is_plain(written))
+    call.arguments = call.op.args[0], index, written
     return []

@@ -56,8 +56,8 @@ class Operands:
 
     def axes(self, position: int, name: str = "dim", default: Any = None) -> list[int]:
         """The axes that one argument names. None stands for all."""
-        given, rank = self.argument(position, name, default), len(self.first)
-        listed = [given] if type(given) is int else given or range(rank)
+        dims, rank = self.argument(position, name, default), len(self.first)
+        listed = [dims] if type(dims) is int else dims or range(rank)
         require(rank and isinstance(listed, Sequence) and all(type(x) is int for x in listed))
         return [axis % rank for axis in listed]
 

@@ -86,16 +86,16 @@ def _parts(call: Operands, samples: Axis, queries: Axis, keys: Axis) -> list[Sha
 
 
 def fused_attention(call: Operands) -> list[Shape]:
-    given = attention_arguments(FUSED_ATTENTION, call.op.args, call.op.kwargs)
-    query, key, value = (call.shape(given[name]) for name in ("query", "key", "value"))
+    arguments = attention_arguments(FUSED_ATTENTION, call.op.args, call.op.kwargs)
+    query, key, value = (call.shape(arguments[name]) for name in ("query", "key", "value"))
     require(key[:-1] == value[:-1] and is_plain([query[-1], value[-1]]))
-    if given.get("enable_gqa"):
+    if arguments.get("enable_gqa"):
         require(is_plain([query[-3], key[-3]]))
         key = (*key[:-3], (), *key[-2:])
-    mask, keys = given.get("attn_mask"), key[-2]
+    mask, keys = arguments.get("attn_mask"), key[-2]
     scores = (*broadcast([query[:-2], key[:-2]]), query[-2], keys)
     require(mask is None or broadcast([scores, call.shape(mask)]) == scores)
-    if given.get("is_causal"):  # which goes by the positions on both axes
+    if arguments.get("is_causal"):  # which goes by the positions on both axes
         require(query[-2] == keys == (TOKENS,) or is_plain([query[-2], keys]))
     elif not is_plain([keys]):
         call.conditions.append((_masks_in(call, mask, is_zero), scores, len(scores) - 1, True))
@@ -105,19 +105,21 @@ def fused_attention(call: Operands) -> list[Shape]:
 
 def stock_attention(call: Operands) -> list[Shape | None]:
     """The rule for `nn.MultiheadAttention`, whose operands are `[tokens, batch, width]`."""
-    given = attention_arguments(STOCK_ATTENTION, call.op.args, call.op.kwargs)
-    query, key, value = (call.shape(given.pop(name)) for name in ("query", "key", "value"))
+    arguments = attention_arguments(STOCK_ATTENTION, call.op.args, call.op.kwargs)
+    query, key, value = (call.shape(arguments.pop(name)) for name in ("query", "key", "value"))
     require(len(query) == 3 and key[:2] == value[:2] and query[1] == key[1])
     require(is_plain([query[2], key[2], value[2]]))
-    pairs, padding = given.pop("attn_mask", None), given.pop("key_padding_mask", None)
-    require(all(is_plain(call.shape(x)) for x in values_in(given)))
-    require(given.get("static_k") is given.get("static_v") is None)
+    pairs, padding = arguments.pop("attn_mask", None), arguments.pop("key_padding_mask", None)
+    require(all(is_plain(call.shape(x)) for x in values_in(arguments)))
+    require(arguments.get("static_k") is arguments.get("static_v") is None)
     samples, queries, keys = query[1], query[0], key[0]
     require(pairs is None or call.shape(pairs) == (queries, keys))
     require(padding is None or call.shape(padding) == (samples, keys))
     if not is_plain([queries, keys]):
         require(
-            not given.get("is_causal") and given["bias_k"] is None and not given["add_zero_attn"]
+            not arguments.get("is_causal")
+            and arguments["bias_k"] is None
+            and not arguments["add_zero_attn"]
         )
     if not is_plain([keys]):
         require(pairs is None)

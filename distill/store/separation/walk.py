@@ -96,21 +96,21 @@ class _Walk:
             tuple((places.index(x.value), x.hides) for x in masks), shape, axis, visible
         )
 
-    def _apply_rule(self, call: Operands, made: Sequence[Value]) -> Sequence[Shape | None]:
+    def _apply_rule(self, call: Operands, results: Sequence[Value]) -> Sequence[Shape | None]:
         op, rule = call.op, rule_for(call.op)
         operands = [self.shape(value) for value in op.reads]
         are_plain = all(map(is_plain, operands))
         if are_plain and (rule is None or op.name not in _MAKING_SYMBOLS):
-            return [plain(value.shape) for value in made]
+            return [plain(value.shape) for value in results]
         if rule is None:
             raise Mixes
         try:
             shapes = rule(call)
         except (Mixes, TypeError, ValueError, IndexError, KeyError):  # arguments of an unusual form
             require(are_plain and op.name == "getitem")
-            shapes, call.arguments = [plain(made[0].shape)], None
-        require(len(shapes) == len(made))
-        for value, shape in zip(made, shapes, strict=True):
+            shapes, call.arguments = [plain(results[0].shape)], None
+        require(len(shapes) == len(results))
+        for value, shape in zip(results, shapes, strict=True):
             require(shape is None or self._sizes.concrete(shape) == tuple(value.shape))
         conditions = [self._condition(*condition) for condition in call.conditions]
         self.conditions += [x for x in conditions if x not in self.conditions]
@@ -123,36 +123,36 @@ class _Walk:
             self._cheap.update(op.results)
             return
         call = Operands(op, self._sizes, self.shape, self._padding, self._is_key)
-        made = [*op.results, *op.layers, *op.parts.values()]
+        results = [*op.results, *op.layers, *op.parts.values()]
         try:
-            shapes = self._apply_rule(call, made)
+            shapes = self._apply_rule(call, results)
         except Mixes:
             require(not op.writes)
-            shapes = [None] * len(made)
+            shapes = [None] * len(results)
         if op.writes:
             self._written |= op.writes
             self._paddings = {x: y for x, y in self._paddings.items() if x.storage not in op.writes}
-        self._shapes |= dict(zip(made, shapes, strict=True))
-        if made and call.result_padding != Padding():
-            self._paddings[made[0]] = call.result_padding
+        self._shapes |= dict(zip(results, shapes, strict=True))
+        if results and call.result_padding != Padding():
+            self._paddings[results[0]] = call.result_padding
         self.fingerprint.add_op(op, call.arguments)
         self.fingerprint.add(shapes)
 
 
-def separate(program: Program, plan: KeptOps, sizes: Sizes, mask: Value | None) -> Separation:
-    """Prove that the `plan` ops keep the samples apart, or raise `Mixes`."""
-    walk, steps = _Walk(program, sizes, mask), [list[Shape]() for _ in plan.taps]
+def separate(program: Program, kept: KeptOps, sizes: Sizes, mask: Value | None) -> Separation:
+    """Prove that the `kept` ops keep the samples apart, or raise `Mixes`."""
+    walk, steps = _Walk(program, sizes, mask), [list[Shape]() for _ in kept.taps]
     for step in program.body.steps:
         if isinstance(step, Mark):
-            for index, value in plan.tapped.get(step, ()):
+            for index, value in kept.tapped.get(step, ()):
                 require(isinstance(value, Value))
                 steps[index].append(walk.shape(value))
                 walk.fingerprint.add(index, value)
-        elif step in plan.ops:
+        elif step in kept.ops:
             require(not step.bodies)
             walk.visit(step)
     results = []
-    for tap, shapes in zip(plan.taps, steps, strict=True):
+    for tap, shapes in zip(kept.taps, steps, strict=True):
         require(len(set(shapes)) == 1)
         shape, is_stacked = shapes[0], tap.looped and tap.step is None
         results.append((*shape[:1], *plain([len(shapes)]), *shape[1:]) if is_stacked else shape)
