@@ -105,9 +105,9 @@ from distill.graph.sizes import (
     leaves_of,
 )
 from distill.graph.speedups.checksums import checksum
+from distill.graph.speedups.compiled_blocks import outside_compiler
 from distill.graph.speedups.deferred import computed
 from distill.graph.speedups.logits import Head, Logits, OwnLoss, finished
-from distill.graph.speedups.regions import outside_compiler
 from distill.graph.speedups.selection import Speedups, Thresholds, microseconds
 from distill.graph.speedups.streams import forked_stream
 from distill.graph.teacher import Teacher

@@ -20,9 +20,9 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _TABLES = (dict, OrderedDict, set)
 _NAMESPACES = ("types", "argparse")
-_DEEPEST_OBJECT = 3
+_MAX_DEPTH = 3
 # A longer list or dict is data, such as a vocabulary.
-_LONGEST = 256
+_MAX_LENGTH = 256
 
 
 def is_count(value: Any) -> bool:
@@ -52,16 +52,16 @@ def rewrite_attributes(model: nn.Module, change: Callable[[str, Any], Any]) -> N
         changed = change(path, value)
         if changed is not value or type(value) in trees.LITERALS or id(value) in seen:
             return changed
-        if isinstance(value, tuple) and len(value) <= _LONGEST:
+        if isinstance(value, tuple) and len(value) <= _MAX_LENGTH:
             parts = [visit(f"{path}[{index}]", x, depth) for index, x in enumerate(value)]
             if any(new is not old for new, old in zip(parts, value, strict=True)):
                 return trees.rebuild(value, dict(enumerate(parts)))
-        elif isinstance(value, list | dict) and 0 < len(value) <= _LONGEST:
+        elif isinstance(value, list | dict) and 0 < len(value) <= _MAX_LENGTH:
             seen.add(id(value))
             for key, part in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 if (new := visit(f"{path}[{key}]", part, depth)) is not part:
                     value[key] = new
-        elif depth < _DEEPEST_OBJECT and _is_config(value):
+        elif depth < _MAX_DEPTH and _is_config(value):
             seen.add(id(value))
             fields(path, vars(value), depth + 1)
         return value

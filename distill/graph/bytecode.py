@@ -8,14 +8,14 @@ from collections import defaultdict
 from functools import cached_property
 from types import CodeType
 
-from distill.graph.clues import find_clues
 from distill.graph.instructions import read_instructions
-from distill.graph.loops import ControlFlowGraph, Loop, reachable
+from distill.graph.loop_variables import read_loop_variables
+from distill.graph.loops import ControlFlowGraph, SourceLoop, reachable
 
-__all__ = ["Flow", "Loop"]
+__all__ = ["ControlFlow", "SourceLoop"]
 
 
-class Flow:
+class ControlFlow:
     """The loops and branches of one code object. A *place* is the index of an instruction."""
 
     def __init__(self, code: CodeType) -> None:
@@ -24,7 +24,7 @@ class Flow:
         self._graph = ControlFlowGraph(self._instructions)
         self._copies = self._find_copies()
         self._places = [self._copies[place][-1] for place in places]
-        self._loops_at: dict[int, tuple[Loop, ...]] = {}
+        self._loops_at: dict[int, tuple[SourceLoop, ...]] = {}
         self._ahead_of: dict[int, frozenset[int]] = {}
 
     def _find_copies(self) -> list[list[int]]:
@@ -55,27 +55,27 @@ class Flow:
         return f"{self.code.co_filename}:{line or self.code.co_firstlineno}"
 
     @cached_property
-    def loops(self) -> list[Loop]:
+    def loops(self) -> list[SourceLoop]:
         """Every loop, outer ones first."""
         loops = self._graph.find_loops()
         for loop in loops:
             elsewhere = set(range(len(self._instructions))) - loop.places
             trip = reachable([loop.start], self._graph.successors, avoid=elsewhere)
             inner = [other.places for other in loops if loop.contains(other)]
-            find_clues(loop, self._instructions, trip.difference(*inner))
+            read_loop_variables(loop, self._instructions, trip.difference(*inner))
         return loops
 
-    def loops_at(self, place: int) -> tuple[Loop, ...]:
+    def loops_at(self, place: int) -> tuple[SourceLoop, ...]:
         """The loops around `place`, outermost first."""
         if place not in self._loops_at:
             self._loops_at[place] = tuple(loop for loop in self.loops if place in loop.places)
         return self._loops_at[place]
 
-    def hidden_from(self, loop: Loop, place: int) -> set[str]:
+    def hidden_from(self, loop: SourceLoop, place: int) -> set[str]:
         """The names that at `place` mean a variable of a comprehension inlined inside `loop`."""
         return self._instructions[place].hidden_from(self._instructions[loop.start])
 
-    def _end_of_trip(self, loop: Loop) -> int:
+    def _end_of_trip(self, loop: SourceLoop) -> int:
         """A place with no instruction, which stands for having finished a trip of `loop`."""
         return len(self._instructions) + self.loops.index(loop)
 

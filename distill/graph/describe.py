@@ -10,7 +10,7 @@ from distill import trees
 from distill.graph.program import Value
 from distill.graph.recording.tracker import shape_of
 
-_MOST_PARTS = 6
+_MAX_PARTS = 6
 
 
 def placement_of(tensor: Tensor) -> str:
@@ -45,10 +45,10 @@ def described(value: Any, usual: str | None = None) -> str:
     is_listed = all(type(key) is int for key in parts)
     shown = [
         ("" if is_listed else f"{key}=") + described(part, usual)
-        for key, part in list(parts.items())[:_MOST_PARTS]
+        for key, part in list(parts.items())[:_MAX_PARTS]
     ]
-    if len(parts) > _MOST_PARTS:
-        shown.append(f"{len(parts) - _MOST_PARTS} more")
+    if len(parts) > _MAX_PARTS:
+        shown.append(f"{len(parts) - _MAX_PARTS} more")
     text = ", ".join(shown)
     return f"({text})" if is_listed else f"{{{text}}}"
 

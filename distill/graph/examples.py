@@ -12,7 +12,7 @@ from distill.graph.program import Program, Value
 
 _STEERED_RUNS = 8
 # What a model raises for an example that does not suit its mode.
-_REFUSALS = ValueError, AssertionError, RuntimeError, TypeError
+_EXAMPLE_ERRORS = ValueError, AssertionError, RuntimeError, TypeError
 
 
 def first_run(model: nn.Module, record: Callable[[], Program]) -> Program:
@@ -68,7 +68,7 @@ def _fullest_run(model: nn.Module, record: Callable[[], Program], first: Program
         try:
             with attempt:
                 program = record()
-        except _REFUSALS:
+        except _EXAMPLE_ERRORS:
             continue
         read = _weights_read(program)
         reached |= read
@@ -86,6 +86,6 @@ def other_runs(model: nn.Module, record: Callable[[], Program]) -> Iterator[Prog
         try:
             with modes.in_mode(model, training):
                 program = _fullest_run(model, record, record())
-        except _REFUSALS:
+        except _EXAMPLE_ERRORS:
             continue
         yield program

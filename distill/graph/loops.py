@@ -14,7 +14,7 @@ Edges = Callable[[int], Iterable[int]]
 
 
 @dataclass(eq=False)
-class Loop:
+class SourceLoop:
     """A `for` or `while` in the source, and how it uses its variables."""
 
     # The place at which it is entered, and a place on its first line.
@@ -33,7 +33,7 @@ class Loop:
     # Its targets that it uses as something other than an index.
     passed_on: set[str] = field(default_factory=set)
 
-    def contains(self, other: "Loop") -> bool:
+    def contains(self, other: "SourceLoop") -> bool:
         """Whether `other` is nested in this loop. On Python 3.11 they may start at one place."""
         return other.start in self.places and len(other.places) < len(self.places)
 
@@ -79,7 +79,7 @@ class ControlFlowGraph:
         """The one of `places` that stands highest in the source."""
         return min(places, key=lambda place: (not self._line(place), self._line(place), place))
 
-    def find_loops(self) -> list[Loop]:
+    def find_loops(self) -> list[SourceLoop]:
         """Every loop, outer ones first."""
         items = self._items
         heads = {x.target for p, x in enumerate(items) if x.target is not None and x.target <= p}
@@ -101,7 +101,8 @@ class ControlFlowGraph:
             # One that only goes round after an exception is a retry, and makes no steps.
             if any(latch in trip for latch, _ in back_edges[key]):
                 places = frozenset(cycle | self._ways_out(start, cycle))
-                loops.append(Loop(start, self._first(cycle), places, frozenset(back_edges[key])))
+                header = self._first(cycle)
+                loops.append(SourceLoop(start, header, places, frozenset(back_edges[key])))
         return sorted(loops, key=lambda loop: (loop.start, -len(loop.places)))
 
     def _ways_out(self, start: int, cycle: set[int]) -> set[int]:

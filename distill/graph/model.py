@@ -14,18 +14,18 @@ from distill.graph import examples, hooks, modes, private
 from distill.graph.describe import arguments_described
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
-from distill.graph.passes.find_heads import Found, deferring, find_head
-from distill.graph.passes.run_loops_ahead import is_worth_watching, returns_inner_states
+from distill.graph.passes.find_heads import RecordedHead, deferring, find_head
+from distill.graph.passes.run_loops_ahead import is_worth_fusing, returns_inner_states
 from distill.graph.program import Op, Program
-from distill.graph.recording.find_control_flow import reach
+from distill.graph.recording.find_control_flow import summarize_code
 from distill.graph.recording.record import record
 from distill.graph.recording.recorder import RecordOptions, log
 from distill.graph.running.failures import explained, explanation
-from distill.graph.running.live import Stop, run_live
+from distill.graph.running.live import EarlyStop, run_live
+from distill.graph.speedups.compiled_blocks import CompiledBlocks, compiled
 from distill.graph.speedups.deferred import computed
-from distill.graph.speedups.live_loops import GRADIENT_VIEWERS, LiveLoops
+from distill.graph.speedups.live_loops import GRADIENT_VIEWERS, LoopFusionMode
 from distill.graph.speedups.logits import Logits
-from distill.graph.speedups.regions import Regions, compiled
 from distill.graph.speedups.selection import Speedups
 
 
@@ -38,10 +38,10 @@ class Model:
         self, module: nn.Module, role: str, example: Arguments, debug: bool, speedups: Speedups
     ) -> None:
         self.module, self.role, self.example, self.debug = module, role, example, debug
-        self.speedups, self._regions = speedups, Regions()
+        self.speedups, self._blocks = speedups, CompiledBlocks()
         self.live = True
         self.why = "only its own Python is sure to give its gradients"
-        code = reach(module)
+        code = summarize_code(module)
         self._control_flow, self._has_foreign_code = code.has_control_flow, code.has_foreign_code
         self._compiled = private.compiler_is_loaded() and hooks.is_compiled(module)
         self._tried_both_modes = self.frozen
@@ -59,8 +59,8 @@ class Model:
         views_gradients = not self.frozen and (
             not GRADIENT_VIEWERS.isdisjoint(code.names) or returns_inner_states(self.program)
         )
-        self._has_loops = is_worth_watching(self.program) and not views_gradients
-        self._heads: dict[str, tuple[Program, Found | None]] = {}
+        self._has_loops = is_worth_fusing(self.program) and not views_gradients
+        self._heads: dict[str, tuple[Program, RecordedHead | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Programs refer to code objects and to the identity of tensors, so a copy records anew.
@@ -120,7 +120,7 @@ class Model:
         return [tap for tap in taps.values() if tap is not None], stored
 
     def run_plainly(
-        self, arguments: Arguments, taps: Sequence[Tap], stop: Stop | None = None
+        self, arguments: Arguments, taps: Sequence[Tap], stop: EarlyStop | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Run the model's own Python with no speed-up. Returns its output and the taps' values."""
         return run_live(
@@ -138,7 +138,7 @@ class Model:
         """Whether it has neither a compiled part nor a control-flow op."""
         return not (self._compiled or self._control_flow)
 
-    def heads(self, names: Collection[str]) -> dict[str, Found]:
+    def heads(self, names: Collection[str]) -> dict[str, RecordedHead]:
         """The head behind each of these variables that has one, as the last recording shows it."""
         for name in names:
             if self._heads.get(name, (None,))[0] is not self.program:
@@ -155,7 +155,7 @@ class Model:
         self,
         arguments: Arguments,
         taps: Sequence[Tap],
-        stop: Stop | None,
+        stop: EarlyStop | None,
         deferred: Collection[str],
     ) -> tuple[Any, dict[str, Any]]:
         """Run with speed-ups. The output and the variables may hold `Deferred` tensors."""
@@ -163,12 +163,12 @@ class Model:
             return self.run_plainly(arguments, taps, stop)
         heads = {head.op: head for head in self.heads(deferred).values()}.values()
         spared = [head.op.scope for head in heads]
-        blocks = self._regions.stand_ins(self.names, taps, spared, self.speedups.compile)
+        blocks = self._blocks.stand_ins(self.names, taps, spared, self.speedups.compile)
         with ExitStack() as stack:
             if blocks:
                 stack.enter_context(compiled(blocks))
             elif self._may_run_loops_ahead():  # its function mode would be compiled with them
-                stack.enter_context(LiveLoops(self.role, defers=not self._has_foreign_code))
+                stack.enter_context(LoopFusionMode(self.role, defers=not self._has_foreign_code))
             for head in heads:
                 stack.enter_context(deferring(self.module, head))
             return self.run_plainly(arguments, taps, stop)

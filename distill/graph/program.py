@@ -12,11 +12,11 @@ from distill.graph.modes import Context
 from distill.graph.sites import LoopKinds, Site
 from distill.layout import Order
 
-Side = Literal["input", "output"]
+CallSide = Literal["input", "output"]
 BlockKind = Literal["main", "loop", "branch"]
 
 
-class Tokens(NamedTuple):
+class TokenLayout(NamedTuple):
     """The layout of a sequence: its learned tokens at either end, and its patches' grid."""
 
     before: int
@@ -25,14 +25,14 @@ class Tokens(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class SequenceSlice:
     """A frame or a run of frames that was picked from a sequence, as by one trip of a loop."""
 
     source: "Value"
     axis: int
     index: int
     # The step that the source was itself made from.
-    within: "Step | None" = None
+    within: "SequenceSlice | None" = None
     # It stands for each of the slices that `scan` or `map` takes in turn.
     is_scanned: bool = False
     # When it was first used. The times of the steps that it lies within come first.
@@ -48,7 +48,7 @@ class Meaning:
     # Its axes, where known: the batch and the features.
     batch: int | None = None
     features: int | None = None
-    tokens: Tokens | None = None
+    tokens: TokenLayout | None = None
     # Its axes whose positions are not in the input's order.
     orders: tuple[Order, ...] = ()
     # It is the sequence of a stock RNN's states.
@@ -59,7 +59,7 @@ class Meaning:
     scores: bool = False
     attention: bool = False
     # In a loop: the step of the input that was read last on the way to it.
-    step: Step | None = None
+    step: SequenceSlice | None = None
     # It is made from buffers and numbers alone.
     fixed: bool = False
 
@@ -173,7 +173,7 @@ class Mark:
     """The point in a body at which a call's input or output has its named value."""
 
     call: ModuleCall
-    side: Side
+    side: CallSide
 
 
 class Body:
@@ -218,7 +218,7 @@ class Program:
     # Why its ops cannot stand in for the model's Python, if they cannot.
     obstacle: str | None
     # The real values that the recorder was asked to keep.
-    kept: dict[tuple[ModuleCall, Side], Any]
+    kept: dict[tuple[ModuleCall, CallSide], Any]
     # The attributes and variables that the model's own code names.
     names_read: set[str]
     # The run filled a cache. This is the program of a second run, which changed nothing.

@@ -16,10 +16,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from distill.graph.bytecode import Flow, Loop
+from distill.graph.bytecode import ControlFlow, SourceLoop
 from distill.graph.ops import control
 
-Site = tuple[tuple[Flow, int], ...]
+Site = tuple[tuple[ControlFlow, int], ...]
 
 _GRAPH = os.path.dirname(__file__)
 _TORCH = os.path.dirname(torch.__file__)
@@ -30,9 +30,9 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 
 # By the id of a code object, which the entry keeps alive. The control-flow runners count as
 # the model's own code, which makes their loops and branches like any other.
-CONTROL_FLOWS = {Flow(runner.__code__): name for name, runner in control.RUNNERS.items()}
-_flows: dict[int, tuple[CodeType, Flow | None]] = {
-    id(flow.code): (flow.code, flow) for flow in CONTROL_FLOWS
+RUNNER_FLOWS = {ControlFlow(runner.__code__): name for name, runner in control.RUNNERS.items()}
+_flows: dict[int, tuple[CodeType, ControlFlow | None]] = {
+    id(flow.code): (flow.code, flow) for flow in RUNNER_FLOWS
 }
 
 
@@ -52,7 +52,7 @@ def is_ours(code: CodeType) -> bool:
     )
 
 
-def is_comprehension(flow: Flow) -> bool:
+def is_comprehension(flow: ControlFlow) -> bool:
     """Whether `flow` is a generator expression's or, before Python 3.12, a comprehension's."""
     return flow.code.co_name in ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 
@@ -69,10 +69,10 @@ def frames(root: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _flow_of(code: CodeType) -> Flow | None:
+def _flow_of(code: CodeType) -> ControlFlow | None:
     """The control flow of `code`, or None if that is not the model's."""
     if id(code) not in _flows:
-        _flows[id(code)] = code, None if is_library(code) else Flow(code)
+        _flows[id(code)] = code, None if is_library(code) else ControlFlow(code)
     return _flows[id(code)][1]
 
 
@@ -93,7 +93,7 @@ def _is_in_sites(frame: FrameType) -> bool:
     return _flows.get(id(frame.f_code), (None, None))[1] is not None
 
 
-class Repeat:
+class SameSiteCheck:
     """A quick test that a call comes from the same frame and instruction as the last one.
 
     That is so for nearly every step of a loop, and saves walking the stack. It must be made and
@@ -132,11 +132,11 @@ def in_reentrant_checkpoint(root: FrameType) -> bool:
 
 def source_location(site: Site) -> str:
     """The innermost line of the model's code, as `file:line`."""
-    lines = [flow.where(place) for flow, place in site if flow not in CONTROL_FLOWS]
+    lines = [flow.where(place) for flow, place in site if flow not in RUNNER_FLOWS]
     return lines[-1] if lines else "PyTorch's own code"
 
 
-def loops_around(site: Site) -> list[Loop]:
+def loops_around(site: Site) -> list[SourceLoop]:
     return [loop for flow, place in site for loop in flow.loops_at(place)]
 
 
@@ -158,14 +158,14 @@ def _holds_layers(value: Any) -> bool:
     return isinstance(value, (nn.Module, nn.Parameter))
 
 
-def _targets(loop: Loop, frame: FrameType) -> dict[str, Any]:
+def _targets(loop: SourceLoop, frame: FrameType) -> dict[str, Any]:
     """The values of a loop's targets, but for those that an inlined comprehension now hides."""
     flow = _flow_of(frame.f_code)
     hidden = flow.hidden_from(loop, flow.place(frame.f_lasti)) if flow else set()
     return {name: frame.f_locals.get(name) for name in loop.targets if name not in hidden}
 
 
-def _picks_layers(loop: Loop, frame: FrameType, inner: Mapping[str, Any]) -> bool:
+def _picks_layers(loop: SourceLoop, frame: FrameType, inner: Mapping[str, Any]) -> bool:
     """Whether `loop` picks a layer. `inner` has the variables of the comprehensions it runs."""
     variables = {**frame.f_locals, **inner}
     targets = _targets(loop, frame).values()
@@ -194,9 +194,9 @@ class LoopKinds:
     """Sorts a run's loops into those over layers, which are no blocks, and those over steps."""
 
     def __init__(self) -> None:
-        self.over_layers: set[Loop] = set()
+        self.over_layers: set[SourceLoop] = set()
         # Loops that hand their counter to other code, which may pick a layer by it.
-        self.counting: set[Loop] = set()
+        self.counting: set[SourceLoop] = set()
         self._seen: set[Site] = set()
 
     def locate(self, root: FrameType) -> Site:
@@ -212,7 +212,7 @@ class LoopKinds:
                 inner = {**frame.f_locals, **inner} if is_comprehension(flow) else {}
         return site
 
-    def _classify(self, loop: Loop, frame: FrameType, inner: Mapping[str, Any]) -> None:
+    def _classify(self, loop: SourceLoop, frame: FrameType, inner: Mapping[str, Any]) -> None:
         if loop in self.over_layers or _picks_layers(loop, frame, inner):
             self.over_layers.add(loop)
             return
@@ -220,5 +220,5 @@ class LoopKinds:
         if any(type(targets.get(name)) is int for name in loop.passed_on):
             self.counting.add(loop)
 
-    def over_steps(self, site: Site) -> list[Loop]:
+    def over_steps(self, site: Site) -> list[SourceLoop]:
         return [loop for loop in loops_around(site) if loop not in self.over_layers]

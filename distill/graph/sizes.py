@@ -62,7 +62,7 @@ def evaluate(formula: Any, read: Callable[[Any], int]) -> Any:
 
 
 # A counter in a long loop would otherwise nest its formula without end.
-_DEEPEST = 64
+_MAX_DEPTH = 64
 
 
 def _caller() -> str:
@@ -130,7 +130,7 @@ class SizeTracer:
         outcome = function(*(int(x) if isinstance(x, Size) else x for x in operands))
         formula = Formula(function, *(getattr(x, "formula", x) for x in operands))
         depth = 1 + max(getattr(x, "depth", 0) for x in operands)
-        if type(outcome) is int and depth < _DEEPEST:
+        if type(outcome) is int and depth < _MAX_DEPTH:
             return self.size(outcome, formula, depth)
         if (site := self.locate()) is not None:
             self.conditions.append(Condition(formula, outcome, site))

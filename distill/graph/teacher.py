@@ -15,15 +15,15 @@ from distill.graph import hooks, modes
 from distill.graph.model import Model
 from distill.graph.naming.taps import Tap, combine
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
-from distill.graph.passes.find_heads import Found, find_head
+from distill.graph.passes.find_heads import RecordedHead, find_head
 from distill.graph.passes.plan_stop import ProvedStop, plan_stop
 from distill.graph.passes.run_loops_ahead import looped_layers
-from distill.graph.program import ModuleCall, Op, Program, Side
+from distill.graph.program import CallSide, ModuleCall, Op, Program
 from distill.graph.recording.record import distinct_tensors
 from distill.graph.running import guards
 from distill.graph.running.failures import explained
-from distill.graph.running.live import Stop
-from distill.graph.running.replay import PreparedWeights, Replay, Variant, is_worth_folding
+from distill.graph.running.live import EarlyStop
+from distill.graph.running.replay import GraphVariant, PreparedWeights, Replay, is_worth_folding
 from distill.graph.speedups.checksums import Checksums
 from distill.graph.speedups.deferred import computed
 from distill.graph.speedups.logits import Logits
@@ -31,22 +31,22 @@ from distill.graph.speedups.selection import Speedups, Thresholds, microseconds
 
 # A teacher keeps this many programs, and starts with as many credits. A recording costs one credit,
 # and a replay that fails midway an eighth. With none left, the teacher runs live for good.
-MOST_PROGRAMS = 8
-MOST_RECORDINGS_IN_A_ROW = 4
+_MAX_PROGRAMS = 8
+_MAX_RECORDINGS_IN_A_ROW = 4
 _REPLAYS_A_CREDIT = 100
 # With a fused head, how often a new shape runs live before it is recorded.
-_SIGHTINGS = 2
+_LIVE_RUNS_FIRST = 2
 # How often an early stop is proved anew after the code changed, and how many shapes are counted.
-_MOST_READINGS, _MOST_SHAPES = 64, 1024
+_MAX_REPROVED_STOPS, _MAX_SHAPES = 64, 1024
 
 
 @dataclass(eq=False)
-class _Copy:
+class _CopiedProgram:
     """A recording, the inputs that it holds for, and the graphs that were copied from it."""
 
     signature: guards.InputSpec
     program: Program
-    graphs: dict[Variant, Replay] = field(default_factory=dict)
+    graphs: dict[GraphVariant, Replay] = field(default_factory=dict)
     worth_folding: bool | None = None
 
     def __post_init__(self) -> None:
@@ -55,7 +55,7 @@ class _Copy:
         self.has_guards = any(op.guard or op.bodies for op in self.ops)
 
 
-def own_copy(arguments: Arguments) -> Arguments:
+def _cloned_inputs(arguments: Arguments) -> Arguments:
     """A copy of the inputs, since a teacher may write to them and the student must not see that."""
     copied: Arguments = trees.copy_tensors(arguments, lambda x: trees.with_attributes(x, x.clone()))
     return copied
@@ -79,22 +79,22 @@ class Teacher(Model):
         self._prepared = PreparedWeights(self.checksums)
         # Whether the run's length is known. It is then folded from its first step.
         self.is_planned = False
-        self._copies: list[_Copy] = []
-        self._credit = float(MOST_PROGRAMS)
-        self._in_a_row = self._replays = self._readings = 0
-        self._for_good = False
+        self._copies: list[_CopiedProgram] = []
+        self._credit = float(_MAX_PROGRAMS)
+        self._recordings_in_a_row = self._replays = self._reproved_stops = 0
+        self._is_always_live = False
         self._stops: dict[tuple[str, ...], ProvedStop | None] = {}
-        self._sightings: Counter[guards.InputSpec] = Counter()
+        self._times_seen: Counter[guards.InputSpec] = Counter()
         super().__init__(module, role, example, debug, speedups)
         if not self._set_live(self._temporary_obstacle(example)):
             with modes.frozen(module):
-                self._adopt(self.program, guards.input_spec(own_copy(example)))
-        if speedups.compile and self.is_eager and not self._for_good:
+                self._adopt(self.program, guards.input_spec(_cloned_inputs(example)))
+        if speedups.compile and self.is_eager and not self._is_always_live:
             self._stay_live("compile=True compiles its own blocks")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy records anew, but must not go back to ops that were found or said to be unsafe.
-        state = (self.why, self.why_not_replayable) if self._for_good else None
+        state = (self.why, self.why_not_replayable) if self._is_always_live else None
         return *super().__reduce__(), state
 
     def __setstate__(self, state: tuple[str, str | None]) -> None:
@@ -117,7 +117,7 @@ class Teacher(Model):
         self._stay_live(reason)
 
     def _stay_live(self, reason: str) -> None:
-        self._for_good = True
+        self._is_always_live = True
         self._copies.clear()
         self._prepared.clear()
         self._set_live(reason)
@@ -126,7 +126,7 @@ class Teacher(Model):
         hook = hooks.user_hook(self.module)
         return f"there is a user's hook on {hook}" if hook else guards.why_unguardable(arguments)
 
-    def _adopt(self, program: Program, signature: guards.InputSpec) -> _Copy | None:
+    def _adopt(self, program: Program, signature: guards.InputSpec) -> _CopiedProgram | None:
         """Make `program` the latest recording. Returns its copy, if it can be replayed."""
         self.program, self._stops = program, {}
         self.names.learn(program)
@@ -134,7 +134,7 @@ class Teacher(Model):
             self.keep_live(program.obstacle)
         if program.obstacle is not None or program.settles:
             return None
-        self._copies = [_Copy(signature, program), *self._copies][:MOST_PROGRAMS]
+        self._copies = [_CopiedProgram(signature, program), *self._copies][:_MAX_PROGRAMS]
         return self._copies[0]
 
     def run(
@@ -150,12 +150,12 @@ class Teacher(Model):
         self.followed = None
         if taps:
             with modes.frozen(self.module), explained(self.role, self.module):
-                is_live = self._for_good or once
+                is_live = self._is_always_live or once
                 values = None if is_live else self._run_copied(arguments, taps, deferred)
                 if values is None:
                     taps = self.resolve(wanted)[0]
                     stop = self._stop(arguments, taps)
-                    values = self._run_live(own_copy(arguments), taps, stop, deferred)[1]
+                    values = self._run_live(_cloned_inputs(arguments), taps, stop, deferred)[1]
             variables |= trees.map_tensors(_usable, _only_deferred(values, deferred))
         return None, variables
 
@@ -166,7 +166,7 @@ class Teacher(Model):
         if taps:
             with modes.frozen(self.module):
                 variables |= self.run_plainly(
-                    own_copy(arguments), taps, self._stop(arguments, taps)
+                    _cloned_inputs(arguments), taps, self._stop(arguments, taps)
                 )[1]
         return variables
 
@@ -198,7 +198,7 @@ class Teacher(Model):
         has_every_head = len(self.heads_in(program, heads)) == len(heads)
         return program if has_every_head and not program.obstacle else None
 
-    def heads_in(self, program: Program, names: Collection[str]) -> dict[str, Found]:
+    def heads_in(self, program: Program, names: Collection[str]) -> dict[str, RecordedHead]:
         """The head behind each of these variables that has one in `program`."""
         return {name: head for name in names if (head := find_head(program, self.names.tap(name)))}
 
@@ -212,7 +212,7 @@ class Teacher(Model):
         """The taps' values from copied ops, or None if this run must be live."""
         if self._set_live(guards.why_unguardable(arguments)):
             return None
-        cloned = own_copy(arguments)
+        cloned = _cloned_inputs(arguments)
         signature, change = guards.input_spec(cloned), "its inputs' shapes or types keep changing"
         for copy in [copy for copy in self._copies if copy.signature == signature]:
             if hooks.has_global_hooks() and self._set_live(self._temporary_obstacle(arguments)):
@@ -222,22 +222,23 @@ class Teacher(Model):
                 change = "its attributes, globals or closure values keep changing"
                 continue
             if (values := self._replay(copy, cloned, arguments, taps, deferred)) is not None:
-                self._in_a_row = 0
+                self._recordings_in_a_row = 0
                 return values
-            cloned, change = own_copy(arguments), "its path keeps changing with its inputs' values"
-            self._credit -= 1 / MOST_PROGRAMS
+            cloned = _cloned_inputs(arguments)
+            change = "its path keeps changing with its inputs' values"
+            self._credit -= 1 / _MAX_PROGRAMS
             if self._credit < 0:
                 break
         if self._set_live(self._temporary_obstacle(arguments)):
             return None
-        if self._credit < 1 or self._in_a_row >= MOST_RECORDINGS_IN_A_ROW:
+        if self._credit < 1 or self._recordings_in_a_row >= _MAX_RECORDINGS_IN_A_ROW:
             self._stay_live(change)
             return None
-        if self.heads(deferred) and self._sightings[signature] < _SIGHTINGS:
+        if self.heads(deferred) and self._times_seen[signature] < _LIVE_RUNS_FIRST:
             # A recording without logits cannot serve as the step, so it waits for repeats.
-            if len(self._sightings) >= _MOST_SHAPES:
-                self._sightings.clear()
-            self._sightings[signature] += 1
+            if len(self._times_seen) >= _MAX_SHAPES:
+                self._times_seen.clear()
+            self._times_seen[signature] += 1
             self._set_live("inputs like these have been rare so far")
             return None
         return self._record_and_run(signature, cloned, arguments, taps, deferred)
@@ -252,7 +253,7 @@ class Teacher(Model):
     ) -> dict[str, Any] | None:
         program = self._record_without_logits(arguments, taps, deferred)
         self._credit -= 1  # only now, so that a refused input costs none
-        self._in_a_row += 1
+        self._recordings_in_a_row += 1
         if program is None:
             self._set_live("it reads its own logits")
             return None
@@ -276,13 +277,13 @@ class Teacher(Model):
             self.keep_live("its copied ops do not hold even for the input that they came from")
         return values
 
-    def _folds(self, copy: _Copy) -> bool:
+    def _folds(self, copy: _CopiedProgram) -> bool:
         if copy.worth_folding is None:
             copy.worth_folding = self.speedups.fold and is_worth_folding(copy.ops)
         return copy.worth_folding and (self.is_planned or self._replays >= Thresholds.replays)
 
-    def _build(self, copy: _Copy, variant: Variant, inputs: Sequence[Tensor]) -> None:
-        if variant not in copy.graphs and len(copy.graphs) >= MOST_PROGRAMS:
+    def _build(self, copy: _CopiedProgram, variant: GraphVariant, inputs: Sequence[Tensor]) -> None:
+        if variant not in copy.graphs and len(copy.graphs) >= _MAX_PROGRAMS:
             del copy.graphs[next(iter(copy.graphs))]
         taps, speedups = self.resolve(variant.wanted)[0], replace(self.speedups, fold=variant.folds)
         heads = list(self.heads_in(copy.program, variant.deferred).values())
@@ -290,7 +291,7 @@ class Teacher(Model):
 
     def _replay(
         self,
-        copy: _Copy,
+        copy: _CopiedProgram,
         cloned: Arguments,
         arguments: Arguments,
         taps: Sequence[Tap],
@@ -299,7 +300,7 @@ class Teacher(Model):
         """The taps' values from one copy's graph. None if a guard or an op fails."""
         wanted, inputs = tuple(tap.name for tap in taps), distinct_tensors(cloned)
         stops = copy.has_guards and self._stop(arguments, taps) is not None
-        variant = Variant(wanted, tuple(deferred), self._folds(copy), stops)
+        variant = GraphVariant(wanted, tuple(deferred), self._folds(copy), stops)
         if variant not in copy.graphs:
             self._build(copy, variant, inputs)
         graph, random_state = copy.graphs[variant], modes.RandomState() if copy.random else None
@@ -311,15 +312,15 @@ class Teacher(Model):
                 random_state.restore()
             if graph.lays_out and "stride" in str(error):  # its code takes a view of a map
                 self._build(copy, variant, ())
-                return self._replay(copy, own_copy(arguments), arguments, taps, deferred)
+                return self._replay(copy, _cloned_inputs(arguments), arguments, taps, deferred)
             return None
         self._replays += 1
-        self._credit = min(self._credit + 1 / _REPLAYS_A_CREDIT, MOST_PROGRAMS)
+        self._credit = min(self._credit + 1 / _REPLAYS_A_CREDIT, _MAX_PROGRAMS)
         self._copies = [copy, *(other for other in self._copies if other is not copy)]
         self.followed = copy.program
         return values
 
-    def _stop(self, arguments: Arguments, taps: Sequence[Tap]) -> Stop | None:
+    def _stop(self, arguments: Arguments, taps: Sequence[Tap]) -> EarlyStop | None:
         """Where this run may end, if all the code after that is proved to write nothing."""
         wanted = tuple(tap.name for tap in taps)
         if not self.may_stop or self._stops.get(wanted, True) is None:
@@ -328,8 +329,8 @@ class Teacher(Model):
             return None
         proved = self._stops.get(wanted)
         if proved is None or not proved.holds():
-            self._readings += proved is not None
-            is_allowed = self._readings < _MOST_READINGS
+            self._reproved_stops += proved is not None
+            is_allowed = self._reproved_stops < _MAX_REPROVED_STOPS
             proved = plan_stop(self.module, self.program, self.names, taps) if is_allowed else None
             self._stops[wanted] = proved
         return None if proved is None else proved.stop
@@ -343,7 +344,7 @@ def _only_deferred(values: Mapping[str, Any], deferred: Collection[str]) -> dict
     }
 
 
-def _from_recording(tap: Tap, kept: Mapping[tuple[ModuleCall, Side], Any]) -> Any:
+def _from_recording(tap: Tap, kept: Mapping[tuple[ModuleCall, CallSide], Any]) -> Any:
     calls = tap.select(call for call, side in kept if side == tap.side)
     values = [trees.pick(kept[call, tap.side], tap.path) for call in calls]
     return combine(tap.name, values, tap.looped, tap.step)

@@ -24,15 +24,15 @@ from distill.graph import (
     drop_dead_ops,
     graph_of,
 )
-from distill.store.rows import Split, lengths_in, sample_keys
-from distill.store.separation import BATCH, TOKENS, Mixes, Shape, Sizes, separate
-from distill.store.separation.padding import Condition
+from distill.store.rows import SampleAxes, lengths_in, sample_keys
+from distill.store.separation import BATCH, TOKENS, MixesSamples, Shape, SymbolSizes, separate
+from distill.store.separation.padding import MaskCondition
 from distill.store.separation.shapes import is_plain, plain, require
 
-Part = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Subgraph = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
-class Request(NamedTuple):
+class StoreRequest(NamedTuple):
     """The values that are asked of the store in one call, and how padding is marked."""
 
     names: tuple[str, ...]
@@ -43,7 +43,7 @@ class Request(NamedTuple):
     masked: frozenset[str]
 
 
-class Keys(NamedTuple):
+class BatchKeys(NamedTuple):
     """The keys of one batch's entries, and how its values split into them."""
 
     # Hashes: of the ops; of those with the weights and the precision; and of each entry.
@@ -51,7 +51,7 @@ class Keys(NamedTuple):
     teacher: bytes
     entries: list[bytes]
     lengths: Sequence[int | None]
-    split: Split
+    split: SampleAxes
 
 
 class StoredHead(NamedTuple):
@@ -62,21 +62,21 @@ class StoredHead(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _KeyScheme:
     """One way to key a batch: as a whole, by sample, or by sample without padding."""
 
     fingerprint: bytes
     weights: Sequence[Tensor]
     # From the inputs to the tensors that make up the key.
-    sources: Part
+    sources: Subgraph
     shapes: Sequence[Shape]
-    split: Split
+    split: SampleAxes
     count: int = 1
     mask: int | None = None
-    conditions: Sequence[Condition] = ()
+    conditions: Sequence[MaskCondition] = ()
 
 
-def _part(program: Program, ops: Collection[Op], results: Sequence[Value]) -> Part:
+def _subgraph(program: Program, ops: Collection[Op], results: Sequence[Value]) -> Subgraph:
     """Some ops as a function, which neither keeps the recording alive nor changes its inputs."""
     if not ops:
         places = list(map(program.body.inputs.index, results))
@@ -90,7 +90,7 @@ def _part(program: Program, ops: Collection[Op], results: Sequence[Value]) -> Pa
     return run
 
 
-def _whole_batch(program: Program, kept: KeptOps) -> _Layout:
+def _whole_batch(program: Program, kept: KeptOps) -> _KeyScheme:
     """One key for the whole batch, which is right whatever the ops do. It hashes guards too."""
     fingerprint, inputs = Fingerprint(), program.body.inputs
     fingerprint.add([(value, tuple(value.shape)) for value in inputs])
@@ -100,11 +100,13 @@ def _whole_batch(program: Program, kept: KeptOps) -> _Layout:
         elif step in kept.ops:
             fingerprint.add_op(step)
     shapes = [plain(value.shape) for value in inputs]
-    return _Layout(fingerprint.digest(), fingerprint.weights, list, shapes, Split())
+    return _KeyScheme(fingerprint.digest(), fingerprint.weights, list, shapes, SampleAxes())
 
 
-def _by_sample(program: Program, kept: KeptOps, sizes: Sizes, request: Request) -> _Layout:
-    """A key for each sample; with `sizes.tokens`, without its padding. May raise `Mixes`."""
+def _by_sample(
+    program: Program, kept: KeptOps, sizes: SymbolSizes, request: StoreRequest
+) -> _KeyScheme:
+    """A key for each sample; with `sizes.tokens`, without its padding. May raise `MixesSamples`."""
     place = None if sizes.tokens is None else request.mask
     separation = separate(
         program, kept, sizes, None if place is None else program.body.inputs[place]
@@ -116,12 +118,12 @@ def _by_sample(program: Program, kept: KeptOps, sizes: Sizes, request: Request) 
             shape = shape[:1] + shape[2:]
         require(shape.count((BATCH,)) == 1 and is_plain(x for x in shape if x != (BATCH,)))
         axes[name] = shape.index((BATCH,))
-    return _Layout(
+    return _KeyScheme(
         fingerprint=separation.fingerprint.digest(),
         weights=separation.fingerprint.weights,
-        sources=_part(program, separation.prologue, list(separation.sources)),
+        sources=_subgraph(program, separation.prologue, list(separation.sources)),
         shapes=list(separation.sources.values()),
-        split=Split(axes, frozenset(padded), sizes.tokens or 0),
+        split=SampleAxes(axes, frozenset(padded), sizes.tokens or 0),
         count=sizes.batch,
         mask=place,
         conditions=separation.conditions,
@@ -130,13 +132,13 @@ def _by_sample(program: Program, kept: KeptOps, sizes: Sizes, request: Request) 
 
 def sizes_of(
     inputs: Sequence[Tensor] | Sequence[Value], batch_axis: int, mask: int | None
-) -> Sizes:
+) -> SymbolSizes:
     """A guess at the number of samples in some tensors or values, and at their length."""
     shapes = [x.shape for x in inputs]
     batch = next((shape[batch_axis] for shape in shapes if len(shape) > batch_axis), 0)
     marked: Sequence[int] = () if mask is None else shapes[mask]
     is_padded = len(marked) == 2 and marked[0] == batch and marked[1] > 1 and not batch_axis
-    return Sizes(batch, marked[1] if is_padded else None, batch_axis)
+    return SymbolSizes(batch, marked[1] if is_padded else None, batch_axis)
 
 
 def _precision(device: torch.device) -> str:
@@ -149,10 +151,10 @@ def _precision(device: torch.device) -> str:
     return repr((versions, ambient, [kernel.fp32_precision for kernel in kernels]))
 
 
-class Proof:
+class PathProof:
     """Makes the keys of the calls that take one recording's path. It keeps no recording alive."""
 
-    def __init__(self, teacher: Teacher, program: Program, request: Request) -> None:
+    def __init__(self, teacher: Teacher, program: Program, request: StoreRequest) -> None:
         taps = teacher.resolve(request.names)[0]
         self.holds, self._taps = program.holds, [(tap.looped, tap.step) for tap in taps]
         self.heads: dict[str, StoredHead] = {}
@@ -168,18 +170,18 @@ class Proof:
             for op in checks
             for value in op.reads
         )
-        self._check = _part(program, checks, ()) if self.is_checkable else None
-        self._layouts: list[_Layout] = []
+        self._check = _subgraph(program, checks, ()) if self.is_checkable else None
+        self._schemes: list[_KeyScheme] = []
         sizes = sizes_of(program.body.inputs, teacher.names.batch_axis, request.mask)
         if self.is_checkable and sizes.batch:
             kept = drop_dead_ops(program, taps, Keep.NO_GUARDS, head_ops)
             for tried in dict.fromkeys([sizes, replace(sizes, tokens=None)]):
-                with suppress(Mixes):
-                    self._layouts.append(_by_sample(program, kept, tried, request))
-        if not self._layouts or self._layouts[-1].conditions:
+                with suppress(MixesSamples):
+                    self._schemes.append(_by_sample(program, kept, tried, request))
+        if not self._schemes or self._schemes[-1].conditions:
             kept = drop_dead_ops(program, taps, Keep.GUARDS, head_ops)
-            self._layouts.append(_whole_batch(program, kept))
-        self.fingerprint = self._layouts[0].fingerprint
+            self._schemes.append(_whole_batch(program, kept))
+        self.fingerprint = self._schemes[0].fingerprint
         self.device = next((x.stored.device for x in program.stored if x.stored is not None), None)
 
     def admits(self, inputs: Sequence[Tensor]) -> bool:
@@ -191,9 +193,11 @@ class Proof:
             return False
         return True
 
-    def keys(self, inputs: Sequence[Tensor], checksum: Callable[[Sequence[Tensor]], bytes]) -> Keys:
+    def keys(
+        self, inputs: Sequence[Tensor], checksum: Callable[[Sequence[Tensor]], bytes]
+    ) -> BatchKeys:
         """The keys of a batch, by the finest scheme whose conditions its inputs meet."""
-        for scheme in self._layouts:
+        for scheme in self._schemes:
             sources = [tensor.cpu() for tensor in scheme.sources(inputs)]
             lengths: Sequence[int | None] = [None] * scheme.count
             if scheme.mask is None:
@@ -207,4 +211,4 @@ class Proof:
             scheme.fingerprint + checksum(scheme.weights) + setting.encode()
         )
         entries = sample_keys(teacher, sources, scheme.shapes, lengths)
-        return Keys(scheme.fingerprint, teacher, entries, lengths, scheme.split)
+        return BatchKeys(scheme.fingerprint, teacher, entries, lengths, scheme.split)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distill import trees
 from distill.arguments import Arguments
-from distill.store.separation import BATCH, TOKENS, Shape, Sizes
+from distill.store.separation import BATCH, TOKENS, Shape, SymbolSizes
 
 Values = dict[str, Tensor]
 
@@ -49,7 +49,7 @@ def sample_keys(
     return keys
 
 
-def some_samples(arguments: Arguments, sizes: Sizes, rows: Sequence[int]) -> Arguments:
+def some_samples(arguments: Arguments, sizes: SymbolSizes, rows: Sequence[int]) -> Arguments:
     """The arguments for some of the samples, by a guess at their axes."""
 
     def take(tensor: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def some_samples(arguments: Arguments, sizes: Sizes, rows: Sequence[int]) -> Arg
 
 
 @dataclass(frozen=True)
-class Split:
+class SampleAxes:
     """The axes along which values split into entries. By default a batch is one entry."""
 
     # The axis of each value's samples.

@@ -22,7 +22,7 @@ VERSION = 1
 GIGABYTES = 8.0
 _APPLICATION = int.from_bytes(b"dstl")
 # Seconds to wait for another process's write.
-_PATIENCE = 60
+_LOCK_TIMEOUT = 60
 
 
 class SqliteStore:
@@ -48,7 +48,7 @@ class SqliteStore:
         if self._connection is None:
             try:
                 connection = sqlite3.connect(
-                    self.path or "", timeout=_PATIENCE, check_same_thread=False
+                    self.path or "", timeout=_LOCK_TIMEOUT, check_same_thread=False
                 )
                 weakref.finalize(self, connection.close)
                 self._prepare(connection)

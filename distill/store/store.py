@@ -12,19 +12,19 @@ from torch import Tensor
 from distill.arguments import Arguments
 from distill.errors import DistillError, InputError
 from distill.graph import Logits, Teacher, Thresholds, distinct_tensors, why_unguardable
-from distill.store.forms import Form
-from distill.store.proof import Keys, Proof, Request, sizes_of
-from distill.store.proofs import Proofs, why_never_stored
+from distill.store.compression import Form
+from distill.store.entries import EntryTable
+from distill.store.proof import BatchKeys, PathProof, StoreRequest, sizes_of
+from distill.store.proof_cache import ProofCache, why_never_stored
 from distill.store.rows import Values, lengths_in, sample_keys, some_samples
-from distill.store.serving import Server
 from distill.store.sqlite import SqliteStore
 
 # Unasked, a store starts at once if the teacher takes this many times as long as storing does.
 # It then stops after so many bytes without a hit, and waits for an input that it has seen.
-_CHEAP, _ON_TRIAL = 50, 2**28
-_MOST_REMEMBERED = 2**17
+_GAIN_TO_START, _TRIAL_BYTES = 50, 2**28
+_MAX_REMEMBERED = 2**17
 # A teacher that changes this often between two hits is being trained or averaged.
-_MOST_CHANGES = 3
+_MAX_CHANGES = 3
 
 
 class Use(NamedTuple):
@@ -36,15 +36,15 @@ class Use(NamedTuple):
 
 
 @dataclass
-class _Batch:
+class _Lookup:
     """One call of the teacher: its inputs, its keys, and the entries that were found for them."""
 
     arguments: Arguments
     # Runs the teacher, at most once.
     run: Callable[[], Values]
-    proof: Proof
-    keys: Keys
-    server: Server
+    proof: PathProof
+    keys: BatchKeys
+    table: EntryTable
     # The entries at hand, by their keys.
     entries: dict[bytes, bytes]
 
@@ -58,15 +58,15 @@ def _request(
     uses: Mapping[str, Use],
     deferred: Collection[str],
     padding: Tensor | None,
-) -> Request:
+) -> StoreRequest:
     places = {id(tensor): place for place, tensor in enumerate(tensors)}
     masks = (*(use.mask for use in uses.values()), padding)
     mask = next((x for x in masks if id(x) in places), None)
     masked = frozenset(name for name, use in uses.items() if mask is not None and use.mask is mask)
-    return Request(tuple(uses), tuple(deferred), places.get(id(mask)), masked)
+    return StoreRequest(tuple(uses), tuple(deferred), places.get(id(mask)), masked)
 
 
-def _to_keep(values: Values, proof: Proof) -> Values | None:
+def _to_keep(values: Values, proof: PathProof) -> Values | None:
     """The values with each head's input in place of its logits. None unless all are tensors."""
     kept = {}
     for name, value in values.items():
@@ -74,7 +74,7 @@ def _to_keep(values: Values, proof: Proof) -> Values | None:
         if not isinstance(value, Tensor) or is_deferred != (name in proof.heads):
             return None
         kept[name] = (
-            value.family.hidden.view(proof.heads[name].shape)
+            value.results.hidden.view(proof.heads[name].shape)
             if isinstance(value, Logits)
             else value
         )
@@ -85,15 +85,20 @@ class Store:
     """A cache of one teacher's values, for the calls that a recording is proved to cover."""
 
     def __init__(
-        self, teacher: Teacher, shelf: SqliteStore, form: Form, told: bool, worth_it: bool = False
+        self,
+        teacher: Teacher,
+        database: SqliteStore,
+        form: Form,
+        told: bool,
+        worth_it: bool = False,
     ) -> None:
         """`told` says that inputs will repeat. With `worth_it`, even a quick teacher is stored."""
-        self._arguments = teacher, shelf, form, told, worth_it
-        self._teacher, self.shelf, self._form, self._worth_it = teacher, shelf, form, worth_it
+        self._arguments = teacher, database, form, told, worth_it
+        self._teacher, self.database, self._form, self._worth_it = teacher, database, form, worth_it
         self.state, self._repeats, self._ended = "has not been used", told, False
         # The samples that were served, and those that had to be computed while the store was on.
         self.hits = self.misses = 0
-        self._proofs, self._written = Proofs(teacher), 0
+        self._proofs, self._written = ProofCache(teacher), 0
         # For each set of values: the teacher's time over the store's.
         self._gains: dict[tuple[str, ...], float] = {}
         self._seen: set[bytes] = set()
@@ -108,16 +113,16 @@ class Store:
         counts = (
             f", {self.hits:,} hits and {self.misses:,} misses" if self.hits + self.misses else ""
         )
-        return self.state + counts + (", and is full" if self.shelf.is_full else "")
+        return self.state + counts + (", and is full" if self.database.is_full else "")
 
     def close(self) -> None:
-        self.shelf.close()
+        self.database.close()
         self.state, self._ended = "is closed", True
 
     def _end(self, reason: str) -> None:
         self.state, self._ended = f"is off, since {reason}", True
 
-    def _gain(self, tensors: list[Tensor], request: Request) -> float:
+    def _gain(self, tensors: list[Tensor], request: StoreRequest) -> float:
         """The teacher's estimated time for this request, over the store's."""
         teacher, heads = self._teacher, self._teacher.heads(request.deferred)
         kept = [heads[x].hidden if x in heads else teacher.names.variable(x) for x in request.names]
@@ -125,7 +130,7 @@ class Store:
         cost = 500 + (size + sum(x.nbytes for x in tensors)) / 1000
         return teacher.microseconds(request.names) / cost
 
-    def _note_repeats(self, tensors: list[Tensor], request: Request) -> None:
+    def _note_repeats(self, tensors: list[Tensor], request: StoreRequest) -> None:
         """Note whether a sample was seen before. A guess at the axes does for starting."""
         sizes = sizes_of(tensors, self._teacher.names.batch_axis, request.mask)
         lengths: list[int | None] = [None] * sizes.batch
@@ -133,9 +138,9 @@ class Store:
             lengths = lengths_in(tensors[request.mask]).tolist()
         keys = sample_keys(b"", tensors, [sizes.guess(x.shape) for x in tensors], lengths)
         self._repeats = not self._seen.isdisjoint(keys)
-        self._seen.update(keys if len(self._seen) < _MOST_REMEMBERED else ())
+        self._seen.update(keys if len(self._seen) < _MAX_REMEMBERED else ())
 
-    def _is_on(self, arguments: Arguments, request: Request) -> bool:
+    def _is_on(self, arguments: Arguments, request: StoreRequest) -> bool:
         """Whether to use the store for this call. It also updates `state`."""
         if reason := self._teacher.why_not_replayable:
             self._end(reason)
@@ -155,26 +160,30 @@ class Store:
             return False
         if not self._repeats:
             self._note_repeats(tensors, request)
-        is_on = self._repeats or (gain >= _CHEAP and self._written < _ON_TRIAL)
+        is_on = self._repeats or (gain >= _GAIN_TO_START and self._written < _TRIAL_BYTES)
         self.state = "is on" if is_on else "waits for an input to repeat"
         return is_on
 
     def _looked_up(
-        self, proof: Proof, arguments: Arguments, run: Callable[[], Values], uses: Mapping[str, Use]
-    ) -> _Batch:
+        self,
+        proof: PathProof,
+        arguments: Arguments,
+        run: Callable[[], Values],
+        uses: Mapping[str, Use],
+    ) -> _Lookup:
         keys = proof.keys(distinct_tensors(arguments), self._teacher.checksums.of)
         logits = {name: use.is_logits and name not in proof.heads for name, use in uses.items()}
-        table = Server(self.shelf, self._form, logits)
-        return _Batch(arguments, run, proof, keys, table, table.get(keys))
+        table = EntryTable(self.database, self._form, logits)
+        return _Lookup(arguments, run, proof, keys, table, table.get(keys))
 
     def _batch(
         self,
-        request: Request,
+        request: StoreRequest,
         arguments: Arguments,
         run: Callable[[], Values],
         uses: Mapping[str, Use],
         is_made_up: bool = False,
-    ) -> _Batch | None:
+    ) -> _Lookup | None:
         """Look a call up. None unless the teacher's path for these very inputs is known.
 
         A made-up batch is only recorded, which is undone, since its path might write state.
@@ -190,14 +199,16 @@ class Store:
         proved = self._proofs.prove(request, arguments, followed, may_record=self._repeats)
         return None if proved is None else self._looked_up(proved, arguments, run, uses)
 
-    def _compute(self, batch: _Batch) -> dict[bytes, bytes]:
+    def _compute(self, batch: _Lookup) -> dict[bytes, bytes]:
         """Run the teacher, and keep the entries that are missing."""
         values = _to_keep(batch.run(), batch.proof)
-        fresh = {} if values is None else batch.server.put(batch.keys, values, batch.entries)
+        fresh = {} if values is None else batch.table.put(batch.keys, values, batch.entries)
         self._written += sum(map(len, fresh.values()))
         return fresh
 
-    def _compute_missing(self, batch: _Batch, request: Request, uses: Mapping[str, Use]) -> None:
+    def _compute_missing(
+        self, batch: _Lookup, request: StoreRequest, uses: Mapping[str, Use]
+    ) -> None:
         """Run the teacher on a smaller batch, if that has the very keys that are missing."""
         missing, count = batch.missing, len(batch.keys.entries)
         size = max(1 << (len(missing) - 1).bit_length(), 2)  # few sizes need few recordings
@@ -215,17 +226,17 @@ class Store:
         if part is not None and set(part.keys.entries) == {batch.keys.entries[x] for x in missing}:
             batch.entries |= part.entries | self._compute(part)
 
-    def _note_weights(self, batch: _Batch) -> None:
+    def _note_weights(self, batch: _Lookup) -> None:
         """Turn the store off if the teacher's weights keep changing between hits."""
         ops, state = batch.keys.ops, batch.keys.teacher
         self._changes += self._states.get(ops, state) != state
         self._states[ops] = state
         if batch.entries:
             self._changes = 0
-        if self._changes > _MOST_CHANGES:
+        if self._changes > _MAX_CHANGES:
             self._end("the teacher keeps changing")
 
-    def _serve(self, batch: _Batch, request: Request, uses: Mapping[str, Use]) -> Values:
+    def _serve(self, batch: _Lookup, request: StoreRequest, uses: Mapping[str, Use]) -> Values:
         """A batch's values, from its entries where it has them and from the teacher elsewhere."""
         missing, keys, is_exact = len(batch.missing), batch.keys, not self._form.is_lossy
         self.hits, self.misses = self.hits + len(keys.entries) - missing, self.misses + missing
@@ -236,7 +247,7 @@ class Store:
             if missing:
                 self._compute_missing(batch, request, uses)
         elif is_exact:  # else a miss must be as lossy as a later hit
-            if not self.shelf.is_full:
+            if not self.database.is_full:
                 self._compute(batch)
             return batch.run()
         if batch.missing:
@@ -244,7 +255,7 @@ class Store:
         if batch.missing:
             return batch.run()
         device = batch.proof.device or distinct_tensors(batch.arguments)[0].device
-        values = batch.server.values(keys, [batch.entries[key] for key in keys.entries], device)
+        values = batch.table.values(keys, [batch.entries[key] for key in keys.entries], device)
         return values | {name: head.apply(values[name]) for name, head in batch.proof.heads.items()}
 
     def run(

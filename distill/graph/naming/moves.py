@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from distill.graph import operators
 from distill.graph.naming import axes
-from distill.graph.naming.contents import Contents, call_with, is_repeatable
+from distill.graph.naming.evaluator import Evaluator, call_with, is_repeatable
 from distill.graph.ops import attention, recurrent
 from distill.graph.program import Op, Value, values_in
 from distill.layout import Order
@@ -32,10 +32,10 @@ _PRODUCTS = axes.PRODUCTS | {"linear"}
 # These write their last argument into their first.
 _WRITES = re.compile(r"setitem|scatter.*|index_(copy|put|add)")
 # A fixed matrix with more entries in a row mixes positions, and so makes positions of its own.
-_MOST_IN_A_ROW = 4
+_MAX_IN_A_ROW = 4
 
 
-class Move(NamedTuple):
+class AxisMove(NamedTuple):
     """What an op does to one axis of its source."""
 
     source_axis: int
@@ -61,10 +61,10 @@ def _always_keeps_order(name: str) -> bool:
 
 def _is_selection(matrix: Tensor) -> bool:
     entries = matrix.count_nonzero(-1) if matrix.ndim > 1 else matrix.new_zeros(1)
-    return 0 < int(entries.max()) <= min(_MOST_IN_A_ROW, max(matrix.shape[-1] - 1, 1))
+    return 0 < int(entries.max()) <= min(_MAX_IN_A_ROW, max(matrix.shape[-1] - 1, 1))
 
 
-class Trial:
+class OrderProbe:
     """Runs one op on the numbers of its source's positions, to see where they go."""
 
     def __init__(
@@ -85,7 +85,7 @@ class Trial:
         self._shape = [1 if axis in idle else size for axis, size in enumerate(source.shape)]
 
     @classmethod
-    def of(cls, op: Op, evaluator: Contents) -> "Trial | None":
+    def of(cls, op: Op, evaluator: Evaluator) -> "OrderProbe | None":
         """The probe of an op. None for a learned layer, or without one source from the inputs."""
         if not is_repeatable(op) or len(op.results) > 1:
             return None
@@ -109,7 +109,7 @@ class Trial:
         return cls(op, source, controls, steered)
 
     @classmethod
-    def _of_product(cls, op: Op, evaluator: Contents) -> "Trial | None":
+    def _of_product(cls, op: Op, evaluator: Evaluator) -> "OrderProbe | None":
         if len(op.reads) != 2:
             return None
         for source, other in (op.reads, op.reads[::-1]):
@@ -141,14 +141,14 @@ class Trial:
         batch = self.source.meaning.batch
         return int(axis == 0) if batch is None or batch == axis else batch
 
-    def moves(self) -> list[Move]:
+    def moves(self) -> list[AxisMove]:
         """What the op does to each axis that can be followed. Empty unless it only moves values."""
         try:
             return self._moves()
         except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
             return []
 
-    def _moves(self) -> list[Move]:
+    def _moves(self) -> list[AxisMove]:
         # With every steered index at 0, the axes that they index are those that turn constant.
         known = {value: x for value, x in self._controls.items() if x is not None}
         neutral = dict(known)
@@ -170,16 +170,16 @@ class Trial:
                 elif before is not None:
                     places = self._run(self._numbers(axis, before), neutral) / weights
                     order = self._order(places, axis, target, before)
-                moves.append(Move(axis, order))
+                moves.append(AxisMove(axis, order))
             elif self._steered:
                 moves += self._steered_move(axis, before, known)
             elif (picked := indices[indices.isfinite()]).numel():
-                moves.append(Move(axis, int(picked[0])))
+                moves.append(AxisMove(axis, int(picked[0])))
         return moves
 
     def _steered_move(
         self, axis: int, before: Order | None, known: Mapping[Value, Tensor]
-    ) -> list[Move]:
+    ) -> list[AxisMove]:
         shape = self.result.shape
         if len(shape) != len(self.source.shape) or shape[axis] == 1:
             return []  # it picks one position of each sample
@@ -188,7 +188,7 @@ class Trial:
             places = self._run(self._numbers(axis, before), known)
             places = places / self._run(torch.ones(()), known)
         order = self._order(places, axis, axis, before)
-        return [Move(axis, order._replace(steered=order.steered + 1))]
+        return [AxisMove(axis, order._replace(steered=order.steered + 1))]
 
     def _order(self, places: Tensor | None, axis: int, target: int, before: Order | None) -> Order:
         """The order on the result's axis `target`, which was the source's `axis`."""

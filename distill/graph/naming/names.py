@@ -15,15 +15,15 @@ from distill.errors import ALL_VARIABLES, AmbiguousVariable, InputError, Unknown
 from distill.graph import hooks
 from distill.graph.naming.orders import follow_orders
 from distill.graph.naming.strides import framing_of
-from distill.graph.naming.taps import Matcher, Slot, Tap
+from distill.graph.naming.taps import CallSlot, SlotMatcher, Tap
 from distill.graph.naming.trips import note_layers
 from distill.graph.passes.infer_layouts import infer_layouts, layout_of
-from distill.graph.program import Block, ModuleCall, Program, Side, Value
+from distill.graph.program import Block, CallSide, ModuleCall, Program, Value
 from distill.graph.recording.structure import MAIN
 from distill.layout import UNKNOWN, Framing, Layout
 
 _SUFFIX = re.compile(r"(?:@(?P<call>\d+)|(?P<input>:input)|\[(?P<part>[^\[\]]*)\])$")
-_MOST_CALLS_SHOWN = 8
+_MAX_CALLS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Names:
         self.inputs: Sequence[Tensor] | None = None
         self._unfollowed = [program]
         self._model = model
-        self._slots: dict[str, tuple[Slot, ...]] = {}
+        self._slots: dict[str, tuple[CallSlot, ...]] = {}
         self._taps: dict[str, Tap] = {}
         self._used: set[int] = set()
         self.learn(program)
@@ -143,7 +143,7 @@ class Names:
 
     def learn_calls(self, calls: Iterable[ModuleCall]) -> None:
         """Add the keys that are new. What a known name means never changes."""
-        matchers: dict[str, Matcher] = defaultdict(Matcher)
+        matchers: dict[str, SlotMatcher] = defaultdict(SlotMatcher)
         for call in calls:
             if call.key not in self._slots:
                 matchers[call.key].learn(call)
@@ -173,10 +173,10 @@ class Names:
         tables = () if owner is None else (owner._parameters, owner._buffers)
         return next((table[last] for table in tables if last in table), None)
 
-    def _parse(self, name: str) -> tuple[str, int | None, Side, tuple[str, ...]] | None:
+    def _parse(self, name: str) -> tuple[str, int | None, CallSide, tuple[str, ...]] | None:
         """Split a name into its key, `@k`, side and `[parts]`. None if it has no known key."""
         key, call, path = name, None, list[str]()
-        side: Side = "output"
+        side: CallSide = "output"
         while key not in self._slots and key not in self.modules:
             if f"/{key}" in self._slots:
                 return f"/{key}", call, side, tuple(path)
@@ -236,7 +236,7 @@ class Names:
         return Tap(call.key, call.key, "input", (), slots, chosen)
 
     def _choose(
-        self, name: str, key: str, call: int | None, side: Side, path: tuple[str, ...]
+        self, name: str, key: str, call: int | None, side: CallSide, path: tuple[str, ...]
     ) -> Tap:
         """The tap for a parsed name. Raises if it could mean several calls."""
         slots = self._slots[key]
@@ -255,7 +255,7 @@ class Names:
         if (len(slots) == 1 or peeled) and _stacks(tap):
             return tap
         calls = [str(x) for x in self._listed(key, side) if x.name.endswith(_suffix(path))]
-        shown = [*calls[:_MOST_CALLS_SHOWN], "..."] if len(calls) > _MOST_CALLS_SHOWN else calls
+        shown = [*calls[:_MAX_CALLS_SHOWN], "..."] if len(calls) > _MAX_CALLS_SHOWN else calls
         raise AmbiguousVariable(
             f"'{name}' is called several times in {self.role}. Choose one: {', '.join(shown)}."
         )
@@ -282,8 +282,8 @@ class Names:
         if within is None:
             names = nearest(name, (n for n, x in known.items() if x.kind in ("module", "op")))
         else:
-            side: Side = "input" if ":input" in name else "output"
-            names = [variable.name for variable in self._listed(within, side)][:_MOST_CALLS_SHOWN]
+            side: CallSide = "input" if ":input" in name else "output"
+            names = [variable.name for variable in self._listed(within, side)][:_MAX_CALLS_SHOWN]
         listed = ", ".join(str(known[near]) for near in names) or "none"
         reason = f": {because}" if because else ""
         return UnknownVariable(
@@ -310,10 +310,10 @@ class Names:
                 trips = tuple(values) if stacked else ()
                 yield Variable(name, shape, value.dtype, block, kind, layout, call, value, trips)
 
-    def _listed(self, key: str, side: Side) -> Iterator[Variable]:
+    def _listed(self, key: str, side: CallSide) -> Iterator[Variable]:
         return chain.from_iterable(map(self._describe, self._listed_taps(key, side)))
 
-    def _listed_taps(self, key: str, side: Side) -> list[Tap]:
+    def _listed_taps(self, key: str, side: CallSide) -> list[Tap]:
         slots, suffix = self._slots[key], ":input" if side == "input" else ""
         if len(slots) > 1:
             taps = [
@@ -341,7 +341,7 @@ class Names:
             return tensors[0]
         if packed := self._packed(tap, tensors):
             return packed
-        listed = ", ".join(map(str, tensors[:_MOST_CALLS_SHOWN])) or "it holds none"
+        listed = ", ".join(map(str, tensors[:_MAX_CALLS_SHOWN])) or "it holds none"
         raise AmbiguousVariable(
             f"'{name}' of {self.role} is not one tensor. Choose a part: {listed}."
         )

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from distill.graph import operators
 from distill.graph.naming import axes, steps
-from distill.graph.naming.contents import Contents, is_blank, is_repeatable
-from distill.graph.naming.moves import Trial, keeps_order
+from distill.graph.naming.evaluator import Evaluator, is_blank, is_repeatable
+from distill.graph.naming.moves import OrderProbe, keeps_order
 from distill.graph.naming.strides import producer
 from distill.graph.ops import attention, recurrent
-from distill.graph.program import Op, Program, Step, Value, values_in
+from distill.graph.program import Op, Program, SequenceSlice, Value, values_in
 from distill.layout import Order
 
 # After these, an axis that cannot be followed is still in there.
@@ -34,7 +34,7 @@ def _resized(order: Order, axis: int, size: int) -> Order:
     return order._replace(axis=axis, size=size, places=places)
 
 
-def _found_again(order: Order, result: Value) -> Order:
+def _located(order: Order, result: Value) -> Order:
     """Put a hidden order on the one axis of positions that has its size, if there is one."""
     taken = result.meaning.batch, result.meaning.features
     fitting = [x for x, size in enumerate(result.shape) if size == order.size and x not in taken]
@@ -57,11 +57,11 @@ def _carried(op: Op, source: Value, result: Value) -> list[Order]:
             orders.append(order._replace(axis=axis, size=result.shape[axis], places=places))
         elif op.name in _HIDE_AXES:
             if order.axis is None or order.axis != meaning.batch:
-                orders.append(_found_again(order, result))
+                orders.append(_located(order, result))
         elif order.axis is None and len(result.shape) >= len(source.shape):
-            orders.append(_found_again(order, result))
+            orders.append(_located(order, result))
         elif not axes.is_pick(op) and len(result.shape) > 2 and order.size in result.shape[1:]:
-            orders.append(_found_again(order, result))  # equal sizes hide which axis went
+            orders.append(_located(order, result))  # equal sizes hide which axis went
     return orders
 
 
@@ -79,14 +79,15 @@ def _assign(value: Value, orders: Iterable[Order]) -> None:
     )
 
 
-class _Follower:
+class _OrderTracker:
     """Carries orders and steps from each op's arguments to its results."""
 
     def __init__(self, program: Program, inputs: Sequence[Tensor] | None) -> None:
-        self.contents, self._loops, self._clock = Contents(program, inputs), program.loops, count(1)
+        self.evaluator = Evaluator(program, inputs)
+        self._loops, self._clock = program.loops, count(1)
         self._blanks: set[Value] = set()
         # What was cut out of a sequence outside any loop, and so is no step.
-        self._pieces: dict[Value, Step] = {}
+        self._pieces: dict[Value, SequenceSlice] = {}
         # For each axis of a tensor that is filled step by step: what was written at each index.
         self._filled: dict[Value, dict[int, dict[int, Value]]] = defaultdict(dict)
 
@@ -104,7 +105,7 @@ class _Follower:
         for body in op.bodies:
             for value in body.inputs:
                 self._enter(op, value)
-        self.contents.note(op)
+        self.evaluator.note(op)
 
     @staticmethod
     def _enter(op: Op, value: Value) -> None:
@@ -113,7 +114,7 @@ class _Follower:
             if operand.shape == value.shape:
                 value.meaning.orders = operand.meaning.orders
             elif operand.shape[1:] == value.shape:
-                value.meaning.step = Step(operand, 0, 0, is_scanned=True)
+                value.meaning.step = SequenceSlice(operand, 0, 0, is_scanned=True)
 
     def settle(self, values: Iterable[Value]) -> None:
         """Give the tensors that were filled step by step the order of what they now hold."""
@@ -144,13 +145,13 @@ class _Follower:
         if op.name in _JOINS:
             self._join(op)
         elif not keeps_order(op):
-            self._try(op)
+            self._probe(op)
         elif (op.name in steps.CUTS or op.name in steps.PICKS) and len(op.reads[0].shape) > 1:
             self._pick(op, op.reads[0])
         if op.layers or op.parts:
-            self._open(op)
+            self._describe_fused(op)
 
-    def _last_read(self, data: list[Value]) -> Step | None:
+    def _last_read(self, data: list[Value]) -> SequenceSlice | None:
         """Of the steps that went into an op, the one whose first use came last."""
         read = [value.meaning.step for value in data if value.meaning.step is not None]
         for step in read:
@@ -186,9 +187,9 @@ class _Follower:
         is_opaque = not is_repeatable(op) and not op.bodies and not keeps_order(op)
         return _unknown(orders, op) if is_opaque or op.name == "pad_sequence" else orders
 
-    def _try(self, op: Op) -> None:
+    def _probe(self, op: Op) -> None:
         """Find the orders after an op that may move positions, by running it."""
-        probe = Trial.of(op, self.contents)
+        probe = OrderProbe.of(op, self.evaluator)
         moves = [] if probe is None else probe.moves()
         if probe is None or not moves:
             return
@@ -214,7 +215,7 @@ class _Follower:
     def _note_step(self, op: Op, source: Value, result: Value, axis: int, index: int) -> None:
         if axis == source.meaning.features:
             return
-        step = Step(source, axis, index, within=source.meaning.step)
+        step = SequenceSlice(source, axis, index, within=source.meaning.step)
         if op.name in steps.CUTS or self._loops.over_steps(op.site):
             result.meaning.step = step
         if len(result.shape) == len(source.shape):
@@ -229,7 +230,7 @@ class _Follower:
         pieces = [self._pieces[part] for part in parts if part in self._pieces]
         is_recut = op.name != "stack" and len(pieces) == len(parts)
         if is_recut and len({(piece.source, piece.axis) for piece in pieces}) == 1:
-            read: Sequence[Step] = pieces if pieces[0].axis == axis else ()
+            read: Sequence[SequenceSlice] = pieces if pieces[0].axis == axis else ()
         else:
             read = steps.advancing(parts)
         if len(read) < 2:
@@ -250,7 +251,7 @@ class _Follower:
         self._blanks.discard(target)
         self.settle([written])
         if not keeps_order(op):
-            self._try(op)
+            self._probe(op)
             return
         picked = steps.picked(op, target)
         if picked is not None and self._last_read([written]) is not None:
@@ -267,7 +268,7 @@ class _Follower:
             size = order.size if axis is None else target.shape[axis]
             self._replace(target, axis, order._replace(axis=axis, size=size))
 
-    def _open(self, op: Op) -> None:
+    def _describe_fused(self, op: Op) -> None:
         """Give the variables inside a fused op the order of what that op reads."""
         meaning = next(iter(op.results)).meaning
         in_time = [x for x in meaning.orders if x.axis is None or x.axis != meaning.batch]
@@ -276,7 +277,7 @@ class _Follower:
         for name, operand in zip(("query", "key", "value"), op.reads, strict=False):
             if name in op.parts:
                 orders = (x for x in operand.meaning.orders if x.axis != len(operand.shape) - 1)
-                _assign(op.parts[name], [_found_again(x, op.parts[name]) for x in orders])
+                _assign(op.parts[name], [_located(x, op.parts[name]) for x in orders])
 
 
 def _only_regroups(source: Value, axis: int, order: Order) -> bool:
@@ -293,9 +294,9 @@ def follow_orders(program: Program, inputs: Sequence[Tensor] | None = None) -> N
 
     Without the run's `inputs`, an order that depends on their contents is not known.
     """
-    follower = _Follower(program, inputs)
+    tracker = _OrderTracker(program, inputs)
     with torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext():
         for op in program.body.walk():
             if isinstance(op, Op):
-                follower.follow(op)
-    follower.finish()
+                tracker.follow(op)
+    tracker.finish()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from distill.graph.naming import axes
-from distill.graph.program import Op, Step, Value
+from distill.graph.program import Op, SequenceSlice, Value
 from distill.layout import Order
 
 CUTS = frozenset({"unbind", "split", "chunk", "tensor_split"})
@@ -48,7 +48,7 @@ def cut(op: Op, source: Value) -> tuple[int, list[int]] | None:
     return dim % len(source.shape), starts[:-1]
 
 
-def _outermost_first(step: Step | None) -> list[Step]:
+def _outermost_first(step: SequenceSlice | None) -> list[SequenceSlice]:
     chain = []
     while step is not None:
         chain.append(step)
@@ -56,7 +56,7 @@ def _outermost_first(step: Step | None) -> list[Step]:
     return chain[::-1]
 
 
-def advancing(values: Sequence[Value]) -> Sequence[Step]:
+def advancing(values: Sequence[Value]) -> Sequence[SequenceSlice]:
     """The steps that tell the values apart. Those that all of them share are passed over."""
     chains = [_outermost_first(x.meaning.step) for x in values if x.meaning.step is not None]
     for level in zip(*chains, strict=False):
@@ -66,7 +66,9 @@ def advancing(values: Sequence[Value]) -> Sequence[Step]:
     return ()
 
 
-def order_of(steps: Sequence[Step], indices: Sequence[int], axis: int, op: str) -> Order | None:
+def order_of(
+    steps: Sequence[SequenceSlice], indices: Sequence[int], axis: int, op: str
+) -> Order | None:
     """The order of a sequence that holds these indices of what the steps were picked from."""
     source = steps[-1].source
     before = next((x for x in source.meaning.orders if x.axis in (None, steps[-1].axis)), None)

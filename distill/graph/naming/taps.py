@@ -14,12 +14,12 @@ from distill.errors import AmbiguousVariable, ShapeMismatch
 from distill.graph import sites
 from distill.graph.naming import trips
 from distill.graph.naming.trips import Layers
-from distill.graph.program import ModuleCall, Side
+from distill.graph.program import CallSide, ModuleCall
 from distill.graph.sites import Site
 
 
 @dataclass(eq=False)
-class Slot:
+class CallSlot:
     """The calls that `key@k` stands for: one call, or every step of a call in a loop."""
 
     calls: list[ModuleCall]
@@ -50,26 +50,26 @@ def _shared_tail(first: Site, second: Site) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-class Matcher:
+class SlotMatcher:
     """Sorts the calls of one key into its slots, as they come in one run."""
 
-    def __init__(self, slots: Iterable[Slot] = ()) -> None:
-        self.slots: list[Slot] = []
-        self._exact: dict[tuple[Site, int | None], Slot] = {}
+    def __init__(self, slots: Iterable[CallSlot] = ()) -> None:
+        self.slots: list[CallSlot] = []
+        self._exact: dict[tuple[Site, int | None], CallSlot] = {}
         self._counts: Counter[Site] = Counter()
-        self._filled: set[Slot] = set()
+        self._filled: set[CallSlot] = set()
         # At a site in a loop over layers: the slot of each layer's trip.
-        self._by_layer: dict[Site, dict[nn.Module, Slot]] = {}
+        self._by_layer: dict[Site, dict[nn.Module, CallSlot]] = {}
         for slot in slots:
             self._add(slot)
             for layer in slot.layers:
                 self._by_layer.setdefault(slot.calls[0].site, {})[layer] = slot
 
-    def _add(self, slot: Slot) -> None:
+    def _add(self, slot: CallSlot) -> None:
         self.slots.append(slot)
         self._exact |= {(site, None if slot.looped else slot.nth): slot for site in slot.sites}
 
-    def match(self, site: Site, layers: Layers | None = None) -> tuple[Slot | None, bool]:
+    def match(self, site: Site, layers: Layers | None = None) -> tuple[CallSlot | None, bool]:
         """The slot of the next call, and whether the example made that very call.
 
         `layers` are those of a recorded call's trip. Without them, the call is running now.
@@ -96,7 +96,8 @@ class Matcher:
         """Put a call of the example in its slot, or in a new one."""
         slot, exact = self.match(call.site)
         if slot is None or not (exact or _interchangeable(slot.calls[0], call)):
-            self._add(Slot([call], self._counts[call.site] - 1, {call.site}, trips.layers_of(call)))
+            nth = self._counts[call.site] - 1
+            self._add(CallSlot([call], nth, {call.site}, trips.layers_of(call)))
             return
         slot.calls.append(call)
         slot.sites.add(call.site)
@@ -115,11 +116,11 @@ class Tap:
 
     name: str
     key: str
-    side: Side
+    side: CallSide
     path: tuple[str, ...]
     # Every slot of the key, and those that the name stands for.
-    slots: tuple[Slot, ...]
-    chosen: tuple[Slot, ...]
+    slots: tuple[CallSlot, ...]
+    chosen: tuple[CallSlot, ...]
     # One step of a loop, where the name asks for one.
     step: int | None = None
     # The name says that the module is called once.
@@ -129,7 +130,7 @@ class Tap:
     def looped(self) -> bool:
         return any(slot.looped for slot in self.chosen)
 
-    def takes(self, slot: Slot | None) -> bool:
+    def takes(self, slot: CallSlot | None) -> bool:
         """Whether a call in this slot is part of the variable. None is a call in no slot."""
         if slot is None and self.sole:
             raise AmbiguousVariable(
@@ -141,7 +142,7 @@ class Tap:
 
     def select(self, calls: Iterable[ModuleCall]) -> list[ModuleCall]:
         """Those of a run's calls that make up the variable."""
-        matcher = Matcher(self.slots)
+        matcher = SlotMatcher(self.slots)
         return [
             call
             for call in calls

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from distill.graph import sites
-from distill.graph.bytecode import Loop
+from distill.graph.bytecode import SourceLoop
 from distill.graph.program import ModuleCall
 from distill.graph.sites import Site
 
@@ -20,7 +20,7 @@ Layers = frozenset[nn.Module]
 _layers: WeakKeyDictionary[ModuleCall, Layers] = WeakKeyDictionary()
 
 
-def _innermost_loop(site: Site) -> tuple[int, Loop] | None:
+def _innermost_loop(site: Site) -> tuple[int, SourceLoop] | None:
     """The innermost loop around a site, with the depth of the function that holds it."""
     for depth in reversed(range(len(site))):
         flow, place = site[depth]

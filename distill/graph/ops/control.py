@@ -18,8 +18,8 @@ from torch import Tensor
 from distill.errors import Unsupported
 from distill.graph import private
 
-Outcome = tuple[Sequence[Any], list[Any]]
-BodyFunction = Callable[..., Outcome]
+BodyResult = tuple[Sequence[Any], list[Any]]
+BodyFunction = Callable[..., BodyResult]
 Captured = Sequence[Sequence[Any]]
 _NOTHING = ((), ())
 
@@ -41,7 +41,7 @@ def cond(
     if_false: BodyFunction,
     operands: Sequence[Any],
     captured: Captured = _NOTHING,
-) -> Outcome:
+) -> BodyResult:
     if predicate:
         results, tapped = if_true(*operands, *captured[0])
     else:
@@ -51,7 +51,7 @@ def cond(
 
 def while_loop(
     test: BodyFunction, body: BodyFunction, carry: Sequence[Any], captured: Captured = _NOTHING
-) -> Outcome:
+) -> BodyResult:
     tapped = []
     while True:
         (continues,), new_taps = test(*carry, *captured[0])
@@ -64,7 +64,7 @@ def while_loop(
 
 def scan(
     body: BodyFunction, carry: Sequence[Any], xs: Sequence[Tensor], captured: Captured = _NOTHING
-) -> Outcome:
+) -> BodyResult:
     rows, tapped = [], []
     for row in zip(*(x.unbind(0) for x in xs), strict=True):
         results, new_taps = body(*carry, *row, *captured[0])
@@ -76,7 +76,7 @@ def scan(
 
 def map_rows(
     body: BodyFunction, xs: Sequence[Tensor], shared: Sequence[Any], captured: Captured = _NOTHING
-) -> Outcome:
+) -> BodyResult:
     rows, tapped = [], []
     for row in zip(*(x.unbind(0) for x in xs), strict=True):
         results, new_taps = body(*row, *shared, *captured[0])
@@ -85,7 +85,7 @@ def map_rows(
     return _stacked(rows), tapped
 
 
-RUNNERS: dict[str, Callable[..., Outcome]] = {
+RUNNERS: dict[str, Callable[..., BodyResult]] = {
     "cond": cond,
     "while_loop": while_loop,
     "scan": scan,
@@ -136,7 +136,7 @@ class ControlCall:
             raise Unsupported(f"{name} comes from a traced graph. Merge the original model.")
         return cls(name, (), tuple(args[:count]), tuple(operands))
 
-    def body(self, index: int, *operands: Any) -> Outcome:
+    def body(self, index: int, *operands: Any) -> BodyResult:
         """Call one of the user's functions."""
         results, self.structures[index] = private.pytree().tree_flatten(
             self.functions[index](*operands)

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Any
 
 from distill.graph import sites
-from distill.graph.bytecode import Loop
+from distill.graph.bytecode import SourceLoop
 from distill.graph.naming.taps import Tap
 from distill.graph.program import Body, Mark, Op, Program, Value, values_in
 
@@ -66,7 +66,7 @@ class _Liveness:
     """Walks a program backwards, and adds each op that is needed to a `KeptOps`."""
 
     def __init__(self, kept: KeptOps, program: Program, keep: Keep) -> None:
-        self._plan = kept
+        self._kept = kept
         self._keep = keep
         self._read: set[int] = set()
         # The student or its optimiser may change a stored tensor while a tap is still held.
@@ -74,7 +74,7 @@ class _Liveness:
         # A later guard also matters if it could bring more calls of a tap.
         reached_taps = {index for parts in kept.tapped.values() for index, _ in parts}
         self._every_guard = keep is Keep.GUARDS or len(reached_taps) < len(kept.taps)
-        self._tapped_loops: set[Loop] = {
+        self._tapped_loops: set[SourceLoop] = {
             loop
             for mark, parts in kept.tapped.items()
             if any(kept.taps[index].looped for index, _ in parts)
@@ -82,11 +82,11 @@ class _Liveness:
         }
 
     def _need(self, values: Sequence[Value]) -> None:
-        self._plan.values.update(values)
+        self._kept.values.update(values)
         self._read.update(value.storage for value in values)
 
     def _is_needed(self, op: Op) -> bool:
-        kept = self._plan
+        kept = self._kept
         if self._keep is Keep.EVERYTHING or op.random or op.opaque or op.writes & self._read:
             return True
         if not kept.values.isdisjoint((*op.results, *op.layers, *op.parts.values())):
@@ -102,18 +102,18 @@ class _Liveness:
         self._need(values_in(body.outputs))
         for step in reversed(body.steps):
             if isinstance(step, Mark):
-                if step in self._plan.tapped:
-                    values = values_in([part for _, part in self._plan.tapped[step]])
+                if step in self._kept.tapped:
+                    values = values_in([part for _, part in self._kept.tapped[step]])
                     self._need(values)
-                    self._plan.overwritten |= {
+                    self._kept.overwritten |= {
                         (step, value) for value in values if value.storage in self._written
                     }
                     self._every_guard = True
             elif self._is_needed(step):
-                self._plan.ops.add(step)
+                self._kept.ops.add(step)
                 self._every_guard = True
                 self._written |= step.writes
-                self._plan.written |= step.writes
+                self._kept.written |= step.writes
                 self._need(step.reads)
                 for inner in step.bodies:
                     self.sweep(inner)

@@ -22,7 +22,7 @@ _FOLLOWED = POINTWISE | REGROUPING | {"getitem"}
 
 
 @dataclass(frozen=True)
-class Found:
+class RecordedHead:
     """The linear layer behind a variable of logits, as one recording shows it."""
 
     # The product, and the ops from there to the variable.
@@ -84,7 +84,7 @@ def _weights(op: Op, makers: dict[Value, Op]) -> tuple[Value, Value | None] | No
     return (transpose.reads[0], None) if transpose and is_transpose and is_turned else None
 
 
-def find_head(program: Program, tap: Tap | None) -> Found | None:
+def find_head(program: Program, tap: Tap | None) -> RecordedHead | None:
     """The head behind a tap, if it has many classes and nothing else needs the logits whole."""
     calls = [] if tap is None or tap.looped else tap.select(program.calls)
     value = tap.part(calls[0]) if tap is not None and len(calls) == 1 else None
@@ -112,10 +112,10 @@ def find_head(program: Program, tap: Tap | None) -> Found | None:
             reached.update(later.results if later.name != "cross_entropy" else ())
     if op.context or weight.ndim != 2:
         return None
-    return Found(op, after, op.reads[0], weight, bias)
+    return RecordedHead(op, after, op.reads[0], weight, bias)
 
 
-def defer_heads(builder: GraphBuilder, heads: Sequence[Found]) -> None:
+def defer_heads(builder: GraphBuilder, heads: Sequence[RecordedHead]) -> None:
     """Make the copied products of these heads give `Logits`."""
     by_op, graph = {head.op: head for head in heads}, builder.graph
     for node in [node for node in graph.nodes if builder.origins.get(node) in by_op]:
@@ -126,26 +126,26 @@ def defer_heads(builder: GraphBuilder, heads: Sequence[Found]) -> None:
         node.meta.update(plain=False, pure=False)
 
 
-class _Deferring(TorchFunctionMode):
+class _DeferHeadMode(TorchFunctionMode):
     """A function mode that makes one head's product give `Logits`."""
 
-    def __init__(self, head: Found) -> None:
+    def __init__(self, head: RecordedHead) -> None:
         super().__init__()
-        self._found = head
+        self._head = head
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        operands = self._found.operands(func, args, kwargs or {})
+        operands = self._head.operands(func, args, kwargs or {})
         if operands is None or sites.is_checkpointed():
             return func(*args, **(kwargs or {}))
         return Logits.of(*operands, may_change=True)
 
 
 @contextmanager
-def deferring(model: nn.Module, head: Found) -> Iterator[None]:
+def deferring(model: nn.Module, head: RecordedHead) -> Iterator[None]:
     """Make a live model's head give `Logits`. A mode slows every op, so it spans little else."""
-    mode, owner = _Deferring(head), hooks.module_at(model, head.op.scope)
+    mode, owner = _DeferHeadMode(head), hooks.module_at(model, head.op.scope)
     with ExitStack() as stack:
         if owner is not None and not owner._modules:
             stack.enter_context(hooks.replaced_forwards({owner: _within(mode)}))

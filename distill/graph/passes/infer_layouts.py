@@ -6,19 +6,19 @@ from dataclasses import replace
 from distill.graph.naming import axes
 from distill.graph.naming.steps import order_of_trips
 from distill.graph.ops import attention, recurrent
-from distill.graph.program import Body, Meaning, Op, Program, Tokens, Value, values_in
+from distill.graph.program import Body, Meaning, Op, Program, TokenLayout, Value, values_in
 from distill.layout import ATTENTION, UNKNOWN, Layout
 
 _UNPACKS = recurrent.RNN_KERNELS | {"pad_packed_sequence"}
 
 
-class _Inference:
+class _LayoutInference:
     """One pass that fills in every value's `meaning`, for one guess at the batch axis."""
 
     def __init__(self, program: Program, batch: int) -> None:
         # An RNN or attention layer took its batch from another axis than the inputs' seemed to be.
         self.contradicted = False
-        self._tokens: dict[int, Tokens] = {}
+        self._tokens: dict[int, TokenLayout] = {}
         # The feature axis that maps of each shape have had, for one that a reshape has hidden.
         self._features: dict[tuple[int, ...], int] = {}
         for index, value in enumerate(program.body.inputs):
@@ -107,7 +107,7 @@ class _Inference:
             rows, columns = shape[2:] if channels == 1 else shape[1:3]
             flat = (shape[1], rows * columns) if channels == 1 else (rows * columns, shape[3])
             if result.shape[1:] == flat and min(rows, columns) > 1:
-                self._tokens[rows * columns] = Tokens(before=0, after=0, grid=(rows, columns))
+                self._tokens[rows * columns] = TokenLayout(before=0, after=0, grid=(rows, columns))
                 result.meaning.features = min(channels, 2)
         if op.name in axes.JOINS and type(dim := axes.argument(op, 1, "dim", 0)) is int:
             parts = values_in(axes.argument(op, 0, "tensors"))
@@ -115,10 +115,10 @@ class _Inference:
             if len(from_inputs) == 1 and dim % 3 != 2 and dim % 3 != result.meaning.features:
                 sizes = [part.shape[dim] if len(part.shape) == 3 else 0 for part in parts]
                 inner = self._tokens.get(
-                    sizes[from_inputs[0]], Tokens(before=0, after=0, grid=None)
+                    sizes[from_inputs[0]], TokenLayout(before=0, after=0, grid=None)
                 )
                 before, after = sum(sizes[: from_inputs[0]]), sum(sizes[from_inputs[0] + 1 :])
-                self._tokens[sum(sizes)] = Tokens(
+                self._tokens[sum(sizes)] = TokenLayout(
                     inner.before + before, inner.after + after, inner.grid
                 )
 
@@ -136,11 +136,11 @@ class _Inference:
 
 def infer_layouts(program: Program) -> int:
     """Fill in every value's `meaning`. Returns the axis on which the inputs have their batch."""
-    if not _Inference(program, batch=0).contradicted:
+    if not _LayoutInference(program, batch=0).contradicted:
         return 0
-    if not _Inference(program, batch=1).contradicted:
+    if not _LayoutInference(program, batch=1).contradicted:
         return 1
-    _Inference(program, batch=0)
+    _LayoutInference(program, batch=0)
     return 0
 
 

@@ -11,14 +11,14 @@ from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
 from distill.graph.program import Mark, ModuleCall, Op, Program
 from distill.graph.recording.side_effects import prove_harmless
-from distill.graph.running.live import Stop
+from distill.graph.running.live import EarlyStop
 
 
 @dataclass(frozen=True)
 class ProvedStop:
     """A place to end a run, and a test that the model's code is still what allows that."""
 
-    stop: Stop
+    stop: EarlyStop
     holds: Callable[[], bool]
 
 
@@ -65,4 +65,4 @@ def plan_stop(
         needed.append((after.start, after))
     time, last = max(needed, key=lambda pair: pair[0])
     holds = None if _has_effect_after(program, time) else prove_harmless(model, last.site)
-    return None if holds is None else ProvedStop(Stop(end_of_loops), holds)
+    return None if holds is None else ProvedStop(EarlyStop(end_of_loops), holds)

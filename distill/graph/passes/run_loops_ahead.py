@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from distill.graph.program import Op, Program, values_in
 from distill.graph.running.copy import GraphBuilder, invoke
-from distill.graph.speedups.ahead import KINDS, LoopFuser
+from distill.graph.speedups.loop_fuser import FUSIBLE_OPS, LoopFuser
 
 # Running a linear layer ahead saves about as much as watching this many ops costs.
 _OPS_A_LAYER = 8
@@ -15,12 +15,12 @@ def looped_layers(program: Program) -> dict[str, list[Op]]:
     looped = {call.key for call in program.calls if call.looped and call.module is not None}
     layers = defaultdict(list)
     for op in program.body.steps:
-        if isinstance(op, Op) and op.name in KINDS and op.scope in looped and not op.context:
+        if isinstance(op, Op) and op.name in FUSIBLE_OPS and op.scope in looped and not op.context:
             layers[op.scope].append(op)
     return {} if program.obstacle else layers
 
 
-def is_worth_watching(program: Program) -> bool:
+def is_worth_fusing(program: Program) -> bool:
     """Whether enough of its loops can run ahead to pay for a function mode over all their ops."""
     ahead: list[Op] = []
     for calls in looped_layers(program).values():

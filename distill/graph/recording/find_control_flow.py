@@ -17,8 +17,8 @@ from distill.graph.hooks import forward_hooks
 from distill.graph.modes import all_modules
 from distill.graph.ops.control import RUNNERS
 from distill.graph.private import CONTROL_FLOW_PACKAGES
+from distill.graph.recording.c_objects import cell_contents
 from distill.graph.recording.namespaces import in_library
-from distill.graph.recording.probes import cell_contents
 
 
 def _names(code: CodeType) -> set[str]:
@@ -38,7 +38,7 @@ def _is_control_op(function: FunctionType) -> bool:
     return function.__name__ in RUNNERS and module.startswith(CONTROL_FLOW_PACKAGES)
 
 
-class Reach(NamedTuple):
+class CodeSummary(NamedTuple):
     """A summary of what a model's code can reach on any path."""
 
     has_control_flow: bool
@@ -58,10 +58,10 @@ def _is_foreign(value: Any) -> bool:
 
 
 def reaches_control_flow(model: nn.Module) -> bool:
-    return reach(model).has_control_flow
+    return summarize_code(model).has_control_flow
 
 
-def reach(model: nn.Module) -> Reach:
+def summarize_code(model: nn.Module) -> CodeSummary:
     """Follow names from each `forward` through globals, closures, attributes and classes."""
     names = {"forward", "__call__"}
     modules = all_modules(model)
@@ -79,12 +79,12 @@ def reach(model: nn.Module) -> Reach:
             seen[id(value)] = value
             if isinstance(value, FunctionType):
                 if _is_control_op(value):
-                    return Reach(has_control_flow=True, names=names)
+                    return CodeSummary(has_control_flow=True, names=names)
                 waiting.append(getattr(value, "__wrapped__", None))
                 if not sites.is_library(value.__code__):
                     used = _names(value.__code__)
                     if any(name.startswith(CONTROL_FLOW_PACKAGES) for name in used):  # an import
-                        return Reach(has_control_flow=True, names=names)
+                        return CodeSummary(has_control_flow=True, names=names)
                     names |= used
                     waiting += [value.__globals__[key] for key in used & value.__globals__.keys()]
                     waiting += value.__defaults__ or ()
@@ -99,4 +99,4 @@ def reach(model: nn.Module) -> Reach:
             elif isinstance(value, (type, ModuleType)) or hasattr(type(value), "__weakref__"):
                 holders.append(value)
     is_foreign = "apply" in names or any(map(_is_foreign, seen.values()))
-    return Reach(has_control_flow=False, names=names, has_foreign_code=is_foreign)
+    return CodeSummary(has_control_flow=False, names=names, has_foreign_code=is_foreign)

@@ -10,7 +10,7 @@ from typing import Any
 from distill.graph.recording.references import References
 from distill.graph.recording.snapshot import MISSING, Origin, Snapshot
 
-Found = Iterator[tuple[Any, Origin]]
+Reached = Iterator[tuple[Any, Origin]]
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
 
@@ -39,7 +39,7 @@ class Namespaces:
         # The Python modules that are held as values, so that any code may read from them.
         self._held: list[ModuleType] = []
 
-    def of_function(self, scope: dict[str, Any], used: References) -> Found:
+    def of_function(self, scope: dict[str, Any], used: References) -> Reached:
         """Watch the globals and imports that a function names. `scope` holds its globals."""
         for name in used.globals:
             yield from self._follow(self._watch(scope, name, name), Origin.variable(name), used)
@@ -48,18 +48,18 @@ class Namespaces:
         for statement in imports:
             yield from self._of_import(*statement)
 
-    def of_imports(self) -> Found:
+    def of_imports(self) -> Reached:
         """Watch the imports again after a run, which may have loaded their modules."""
         for statement in self._imports:
             yield from self._of_import(*statement)
 
-    def hold(self, module: ModuleType, names: Set[str], reflects: bool) -> Found:
+    def hold(self, module: ModuleType, names: Set[str], reflects: bool) -> Reached:
         """Watch the named members of a module that is held as a value."""
         self._held.append(module)
         yield from self._named_members(module, names | {"__getattr__"})
         yield from self._every_member(module) if reflects else ()
 
-    def of_held(self, names: Set[str] | None) -> Found:
+    def of_held(self, names: Set[str] | None) -> Reached:
         """Watch these names in every held module. None stands for all names."""
         for module in self._held:
             yield from (
@@ -74,25 +74,25 @@ class Namespaces:
             self._snapshot.add_variable(read, write, Origin(path, name, name))
         return scope.get(name, MISSING)
 
-    def _members(self, module: ModuleType, names: Set[str]) -> Found:
+    def _members(self, module: ModuleType, names: Set[str]) -> Reached:
         for name in vars(module).keys() & names:
             path = f"{module.__name__}.{name}"
             yield self._watch(vars(module), name, path), Origin(path, name, name)
 
-    def _named_members(self, module: ModuleType, names: Set[str]) -> Found:
+    def _named_members(self, module: ModuleType, names: Set[str]) -> Reached:
         """Watch some members, less imported libraries, which would lead to all that is loaded."""
         for value, origin in self._members(module, names):
             is_import = isinstance(value, ModuleType) and in_library(value.__name__)
             if not is_import or value.__name__.startswith(f"{module.__name__}."):
                 yield value, origin
 
-    def _every_member(self, module: ModuleType) -> Found:
+    def _every_member(self, module: ModuleType) -> Reached:
         if not in_library(module.__name__):
             self._snapshot.add_condition(vars(module).__len__)
             members = self._members(module, {x for x in vars(module) if not x.startswith("__")})
             yield from (item for item in members if not isinstance(item[0], ModuleType))
 
-    def _follow(self, value: Any, origin: Origin, used: References) -> Found:
+    def _follow(self, value: Any, origin: Origin, used: References) -> Reached:
         """Yield a global's value; or, of a module that is not handed on, the members named."""
         reached, followed = [(value, origin)], set()
         for value, origin in reached:
@@ -109,7 +109,7 @@ class Namespaces:
                 elif value is os and "getenv" in used.names:
                     reached += self._members(os, {"environ"})
 
-    def _of_import(self, name: str, importer: str, used: References) -> Found:
+    def _of_import(self, name: str, importer: str, used: References) -> Reached:
         """Each loaded module that an absolute or a relative import of `name` could mean."""
         parts = importer.split(".")
         packages = (".".join(parts[:depth]) for depth in range(len(parts) + 1))

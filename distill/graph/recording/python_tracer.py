@@ -14,9 +14,9 @@ import torch
 
 from distill.graph import sites
 from distill.graph.recording import c_calls
-from distill.graph.recording.authorship import Authorship
 from distill.graph.recording.references import references
-from distill.graph.recording.state import State
+from distill.graph.recording.state import ReachableState
+from distill.graph.recording.thread_writes import ThreadWrites
 
 # From 3.12 on, each `setprofile` makes Python rewrite the bytecode of all that runs.
 _SWITCHING_IS_CHEAP = sys.version_info < (3, 12)
@@ -24,10 +24,10 @@ _SWITCHING_IS_CHEAP = sys.version_info < (3, 12)
 _UNWATCHED = ("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", "_py_warnings")
 
 
-class Listener(Protocol):
-    """What a `Watcher` reports to: obstacles, and calls of custom autograd functions."""
+class TracerListener(Protocol):
+    """What a `PythonTracer` reports to: obstacles, and calls of custom autograd functions."""
 
-    def obstruct(self, what: str) -> None: ...
+    def note_obstacle(self, what: str) -> None: ...
     def enter_function(self, function: type, args: tuple[Any, ...], gradients: bool) -> None: ...
     def leave_function(self, returned: Any) -> None: ...
 
@@ -55,15 +55,17 @@ def _helps_the_recorder(frame: FrameType) -> bool:
     )
 
 
-class Watcher:
+class PythonTracer:
     """A profile function that passes all code that runs to `state`, and reports impure calls."""
 
-    def __init__(self, state: State, listener: Listener, follow_functions: bool) -> None:
+    def __init__(
+        self, state: ReachableState, listener: TracerListener, follow_functions: bool
+    ) -> None:
         self.paused = False
         self._state = state
         self._listener = listener
         self._follow_functions = follow_functions
-        self.authorship = Authorship()
+        self.thread_writes = ThreadWrites()
         self.starts_threads = False
         # Whether each code that has run is the recorder's. By id, since equal code may differ in
         # its globals.
@@ -138,12 +140,12 @@ class Watcher:
             self._codes[id(code)] = code, is_recorder
             if not is_recorder:
                 self._state.enter(code, frame.f_globals, references(code))
-                self.authorship.ran(code)
+                self.thread_writes.ran(code)
             if code.co_qualname == "manual_seed" and sites.is_library(code):
-                self._listener.obstruct("seeds a random generator")
+                self._listener.note_obstacle("seeds a random generator")
             if code.co_qualname in ("Thread.start", "ThreadPoolExecutor.submit"):
                 self.starts_threads = True
-                self._listener.obstruct("starts a thread")
+                self._listener.note_obstacle("starts a thread")
         awaited = self._function is not None and self._forward is None
         if awaited and code is getattr(self._function.forward, "__code__", None):
             self._forward = frame
@@ -165,7 +167,9 @@ class Watcher:
             self._function, self._gradients = function, torch.is_grad_enabled()
         elif self._depth == 0:
             if self._forward is None:
-                self._listener.obstruct(f"applies {function.__name__}, whose forward is not Python")
+                self._listener.note_obstacle(
+                    f"applies {function.__name__}, whose forward is not Python"
+                )
             else:
                 self._listener.leave_function(self._returned)
             self._function = self._forward = self._returned = None
@@ -174,11 +178,11 @@ class Watcher:
         if self._codes.get(id(frame.f_code), (None, True))[1]:
             return
         owner, name = builtin.__self__, builtin.__name__
-        self.authorship.called(builtin)
+        self.thread_writes.called(builtin)
         if isinstance(owner, random.Random) or name == "urandom":
-            self._listener.obstruct("draws Python random numbers")
+            self._listener.note_obstacle("draws Python random numbers")
         elif isinstance(owner, torch.Generator) and name in ("manual_seed", "seed", "set_state"):
-            self._listener.obstruct("seeds a random generator")
+            self._listener.note_obstacle("seeds a random generator")
         elif c_calls.is_pure(builtin) or c_calls.is_for_machinery(frame):
             return
         elif c_calls.is_setting(builtin):
@@ -186,4 +190,4 @@ class Watcher:
                 self._settings.add(builtin)
                 self._state.snapshot.add_condition(builtin)
         else:
-            self._listener.obstruct(f"calls {c_calls.full_name(builtin)}")
+            self._listener.note_obstacle(f"calls {c_calls.full_name(builtin)}")

@@ -16,8 +16,8 @@ from distill.graph import hooks, modes, private
 from distill.graph.ops import control
 from distill.graph.program import Program
 from distill.graph.recording.recorder import Recorder, RecordOptions
-from distill.graph.recording.snapshot import Comparison, Origin, Snapshot, same
-from distill.graph.recording.state import State
+from distill.graph.recording.snapshot import Equality, Origin, Snapshot, same
+from distill.graph.recording.state import ReachableState
 from distill.graph.recording.structure import find_blocks
 from distill.graph.recording.tracker import guard_kinds
 
@@ -27,7 +27,7 @@ def distinct_tensors(arguments: Any) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in trees.tensors_in(arguments, 0)}.values())
 
 
-class _Run(NamedTuple):
+class _Recording(NamedTuple):
     """One recording, and whether a second one might fare better."""
 
     program: Program
@@ -48,7 +48,7 @@ def record(model: nn.Module, arguments: Arguments, options: RecordOptions) -> Pr
 
 def _record_and_undo(
     model: nn.Module, arguments: Arguments, options: RecordOptions, may_repeat: bool
-) -> _Run:
+) -> _Recording:
     def copy(tensor: Tensor) -> Tensor:
         # Not a leaf, so that the model may write to it wherever it could write to the original.
         gradient = tensor.requires_grad and not options.frozen
@@ -81,7 +81,7 @@ def _numpy_state() -> tuple[Any, ...]:
 
 
 def _guard(
-    snapshot: Snapshot, tensors: list[Tensor], is_same: Comparison = same
+    snapshot: Snapshot, tensors: list[Tensor], is_same: Equality = same
 ) -> Callable[[], bool]:
     """A test that the state and the tensors are as now. It keeps no recording alive."""
     state_holds, tensors_hold = snapshot.guard(is_same), guard_kinds(tensors)
@@ -90,14 +90,14 @@ def _guard(
 
 def _record_once(
     model: nn.Module, undo: ExitStack, options: RecordOptions, arguments: Arguments
-) -> _Run:
-    state = State(model)
+) -> _Recording:
+    state = ReachableState(model)
     objects = [leaf for leaf in trees.leaves(arguments, 0) if not isinstance(leaf, Tensor)]
     kinds = [type(container) for container, _ in trees.containers(arguments)]
     state.watch((*objects, *kinds), Origin("inputs", "inputs"))
     recorder = Recorder(model, state, sys._getframe(), options)
     tracker = recorder.tracker
-    undo.callback(state.restore, recorder.watcher.authorship.may_have_made)
+    undo.callback(state.restore, recorder.python_tracer.thread_writes.may_have_made)
     undo.callback(tracker.restore)
     if options.leaves_out is not None:
         undo.callback(state.clear_caches_of_fake_tensors)
@@ -109,17 +109,17 @@ def _record_once(
             hooks.on_call(stack, module, partial(recorder.enter_module, key, module))
             hooks.after_call(stack, module, recorder.leave_module, always=True)
         _watch_fused_encoders(stack, model, recorder, options.frozen)
-        with recorder, recorder.watcher.installed():
+        with recorder, recorder.python_tracer.installed():
             output = model(*arguments[0], **arguments[1])
     recorder.finish(output)
     del output, arguments  # the recorder refers to this frame, which so outlives the call
 
     state.finish()
     if numpy_state != _numpy_state():
-        recorder.obstruct("draws NumPy random numbers")
+        recorder.note_obstacle("draws NumPy random numbers")
     _note_unguarded(model, state, recorder)
     if options.frozen and (written := tracker.changed()):
-        recorder.obstruct(f"writes to {written[0]}")
+        recorder.note_obstacle(f"writes to {written[0]}")
     changes = state.snapshot.changes()
     may_settle = bool(changes) and recorder.obstacle is None
     used = {id(value.stored) for value in tracker.stored}
@@ -127,7 +127,7 @@ def _record_once(
         # A tensor put aside, as in `self.attention = weights`, is only there to be looked at.
         put_aside = isinstance(change.before, Tensor) and id(change.before) not in used
         if not (options.for_graph and put_aside):
-            recorder.obstruct(f"changes {change.origin.path} as it runs")
+            recorder.note_obstacle(f"changes {change.origin.path} as it runs")
 
     new_guard = partial(
         _guard, state.snapshot, [x.stored for x in tracker.stored if x.stored is not None]
@@ -143,21 +143,21 @@ def _record_once(
         obstacle=recorder.obstacle,
         kept=recorder.kept,
         names_read=state.read,
-        starts_threads=recorder.watcher.starts_threads,
+        starts_threads=recorder.python_tracer.starts_threads,
     )
-    return _Run(program, may_settle, bool(state.filled_caches()))
+    return _Recording(program, may_settle, bool(state.filled_caches()))
 
 
-def _note_unguarded(model: nn.Module, state: State, recorder: Recorder) -> None:
+def _note_unguarded(model: nn.Module, state: ReachableState, recorder: Recorder) -> None:
     """Note an obstacle if the run could read anything that its guards do not cover."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        recorder.obstruct("has a TorchScript module")
-    for origin in state.drop_tallies():
-        recorder.obstruct(f"collects tensors in {origin.path}")
+        recorder.note_obstacle("has a TorchScript module")
+    for origin in state.drop_write_only():
+        recorder.note_obstacle(f"collects tensors in {origin.path}")
     for origin, what in state.opaque:
-        recorder.obstruct(f"uses {what}, {origin.path}")
+        recorder.note_obstacle(f"uses {what}, {origin.path}")
     if (code := state.unguarded_code()) is not None:
-        recorder.obstruct(f"runs {code.co_qualname}, which no guard covers")
+        recorder.note_obstacle(f"runs {code.co_qualname}, which no guard covers")
 
 
 def _watch_fused_encoders(
@@ -171,7 +171,9 @@ def _watch_fused_encoders(
     def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
         if arguments.get("src_key_padding_mask") is not None and arguments.get("mask") is None:
-            recorder.obstruct("runs nn.TransformerEncoder on nested tensors (enable_nested_tensor)")
+            recorder.note_obstacle(
+                "runs nn.TransformerEncoder on nested tensors (enable_nested_tensor)"
+            )
 
     for module in model.modules():
         if frozen and isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:

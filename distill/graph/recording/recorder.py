@@ -20,10 +20,10 @@ from distill.graph.describe import arguments_described, described
 from distill.graph.hooks import OUTPUT, first_input
 from distill.graph.modes import Context, RandomState, autocast_state
 from distill.graph.ops import attention, control, recurrent
-from distill.graph.program import Body, Guard, Mark, ModuleCall, Op, Side, Value, values_in
-from distill.graph.recording.python_tracer import Watcher
-from distill.graph.recording.state import State
-from distill.graph.recording.tracker import Tracker
+from distill.graph.program import Body, CallSide, Guard, Mark, ModuleCall, Op, Value, values_in
+from distill.graph.recording.python_tracer import PythonTracer
+from distill.graph.recording.state import ReachableState
+from distill.graph.recording.tracker import TensorTracker
 from distill.graph.sizes import SizeTracer
 
 log = logging.getLogger("distill")
@@ -48,7 +48,7 @@ class RecordOptions:
     # Log each call.
     debug: bool = False
     # The calls whose real values to keep, by key.
-    keep: Collection[tuple[str, Side]] = ()
+    keep: Collection[tuple[str, CallSide]] = ()
     # Traces the sizes that Python reads from tensors.
     sizes: SizeTracer | None = None
     # Put each call's arguments into words.
@@ -60,21 +60,21 @@ class RecordOptions:
 
 
 class Recorder(TorchFunctionMode):
-    """A function mode that records ops and calls, while its `watcher` is installed too."""
+    """A function mode that records ops and calls, while its `python_tracer` is installed too."""
 
     def __init__(
-        self, model: nn.Module, state: State, root: FrameType, options: RecordOptions
+        self, model: nn.Module, state: ReachableState, root: FrameType, options: RecordOptions
     ) -> None:
         super().__init__()
-        self.tracker = Tracker(model, state, self.obstruct)
-        self.watcher = Watcher(state, self, follow_functions=not options.frozen)
+        self.tracker = TensorTracker(model, state, self.note_obstacle)
+        self.python_tracer = PythonTracer(state, self, follow_functions=not options.frozen)
         self._clock = count(1)
         self.loops = sites.LoopKinds()
         self.obstacle: str | None = None
         self.calls: list[ModuleCall] = []
         # The site of each tensor value that Python read.
         self.reads: list[tuple[ModuleCall, sites.Site]] = []
-        self.kept: dict[tuple[ModuleCall, Side], Any] = {}
+        self.kept: dict[tuple[ModuleCall, CallSide], Any] = {}
         self._open = [ModuleCall(OUTPUT, (), None, model)]
         self._state = state
         self._root = root
@@ -90,9 +90,9 @@ class Recorder(TorchFunctionMode):
             self._sizes.locate = self._running_site
 
     def _running_site(self) -> sites.Site | None:
-        return None if self.watcher.paused else sites.current_site(self._root)
+        return None if self.python_tracer.paused else sites.current_site(self._root)
 
-    def obstruct(self, what: str) -> None:
+    def note_obstacle(self, what: str) -> None:
         """Note something that a replay would get wrong."""
         if self.obstacle is None:
             site = sites.current_site(self._root)
@@ -120,9 +120,9 @@ class Recorder(TorchFunctionMode):
     # Modules
 
     def enter_module(self, key: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self.watcher.paused:  # inside an op, which is replayed whole
+        if self.python_tracer.paused:  # inside an op, which is replayed whole
             return
-        with self.watcher.pausing():
+        with self.python_tracer.pausing():
             call = ModuleCall(key, self.loops.locate(self._root), self._open[-1], module)
             call.start, call.speculative = self._tick(), self._speculating
             first = first_input(module, args, kwargs)
@@ -130,13 +130,13 @@ class Recorder(TorchFunctionMode):
             self._mark(call, "input", first)
             self._open.append(call)
             if self._function is not None:
-                self.obstruct(
+                self.note_obstacle(
                     "calls a module inside an autograd function (a reentrant checkpoint?)"
                 )
 
     def leave_module(self, output: Any) -> None:
-        if not self.watcher.paused:
-            with self.watcher.pausing():
+        if not self.python_tracer.paused:
+            with self.python_tracer.pausing():
                 self._close(self._open.pop(), self._abstract(output), output)
 
     def finish(self, output: Any) -> None:
@@ -145,7 +145,7 @@ class Recorder(TorchFunctionMode):
         if self._sizes is not None:
             self._sizes.locate = lambda: None
 
-    def _mark(self, call: ModuleCall, side: Side, real: Any) -> None:
+    def _mark(self, call: ModuleCall, side: CallSide, real: Any) -> None:
         self.tracker.body.steps.append(Mark(call, side))
         if (call.key, side) in self._keep and not self._speculating:
             self.kept[call, side] = trees.map_tensors(Tensor.clone, real)
@@ -163,9 +163,9 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if self.watcher.paused:
+        if self.python_tracer.paused:
             return func(*args, **(kwargs or {}))
-        with self.watcher.pausing():
+        with self.python_tracer.pausing():
             if private.is_bookkeeping(func):  # each op notes the state of gradients itself
                 return func(*args, **(kwargs or {}))
             if name := control.control_name(func):
@@ -207,7 +207,7 @@ class Recorder(TorchFunctionMode):
                 result = func(*args, **kwargs)
         except Exception:
             if not self._speculating:  # it only matters if the model catches the error
-                self.obstruct(f"goes on after an error in {op.name}")
+                self.note_obstacle(f"goes on after an error in {op.name}")
             raise
         if inspect is not None:
             inspect(result)
@@ -232,7 +232,7 @@ class Recorder(TorchFunctionMode):
             self.tracker.body.steps.append(op)
         elif tensors:
             if not all(map(trees.is_plain, trees.leaves(result))):
-                self.obstruct(f"reads a tensor's {raw_name}")
+                self.note_obstacle(f"reads a tensor's {raw_name}")
             op.guard = Guard(trees.abstract(lambda leaf: leaf, result))
             self.tracker.body.steps.append(op)
             if raw_name not in operators.SIZES:
@@ -260,7 +260,7 @@ class Recorder(TorchFunctionMode):
         op.writes |= storages
         name = self.tracker.before_write(storages)
         if name is not None and self._frozen:
-            self.obstruct(f"writes to {name}")
+            self.note_obstacle(f"writes to {name}")
 
     def _note_randomness(self, op: Op) -> None:
         if self._speculating:  # fake tensors draw nothing
@@ -272,19 +272,21 @@ class Recorder(TorchFunctionMode):
     def _check(self, op: Op, raw_name: str, leaves: Sequence[Any]) -> None:
         """Note whatever about an op would make its copy differ from it."""
         if op.opaque and not private.is_operator(op.target):
-            self.obstruct(f"calls {op.name} through `__torch_function__`, which hides its code")
+            self.note_obstacle(
+                f"calls {op.name} through `__torch_function__`, which hides its code"
+            )
         if raw_name in operators.ESCAPES:
-            self.obstruct(operators.ESCAPES[raw_name])
+            self.note_obstacle(operators.ESCAPES[raw_name])
         if raw_name == "__set__" and operators.attribute_name(op.target) != "requires_grad":
-            self.obstruct(f"assigns a tensor's {operators.attribute_name(op.target)}")
+            self.note_obstacle(f"assigns a tensor's {operators.attribute_name(op.target)}")
         if self._frozen and torch.is_grad_enabled():
-            self.obstruct("turns gradients on")
+            self.note_obstacle("turns gradients on")
         for leaf in leaves:
             if not (isinstance(leaf, (Tensor, type)) or trees.is_plain(leaf)):
                 cells = getattr(leaf, "__closure__", None) or ()
                 held = trees.tensors_in([cell.cell_contents for cell in cells])
                 if raw_name != "register_hook" or any(map(self.tracker.knows, held)):
-                    self.obstruct(f"gives {op.name} a {type(leaf).__name__}")
+                    self.note_obstacle(f"gives {op.name} a {type(leaf).__name__}")
 
     def _bind_results(self, op: Op, result: Any, dynamic: bool) -> bool:
         for path, tensor in operators.results_of(result):
@@ -370,9 +372,9 @@ class Recorder(TorchFunctionMode):
             with suppress(Exception), self._speculation():
                 self._run_blind(call, traced, predicate=bodies[0].outputs is None)
         if call.name == "cond" and len({str(shape) for shape in call.structures.values()}) > 1:
-            self.obstruct("has a torch.cond whose branches return different structures")
+            self.note_obstacle("has a torch.cond whose branches return different structures")
         if not all(isinstance(leaf, Tensor) or leaf is None for leaf in results):
-            self.obstruct(f"carries a Python number, not a tensor, through {call.name}")
+            self.note_obstacle(f"carries a Python number, not a tensor, through {call.name}")
         lead, operands = op.args
         op.args = (*lead, *bodies, *operands)
         inner = [step for body in bodies for step in body.walk() if isinstance(step, Op)]
@@ -413,7 +415,7 @@ class Recorder(TorchFunctionMode):
 
     def _body(
         self, call: control.ControlCall, bodies: list[Body], index: int, *operands: Any
-    ) -> control.Outcome:
+    ) -> control.BodyResult:
         """Run one trip of a body. The first is the sub-block; later ones only add calls."""
         outer, first = self.tracker.body, bodies[index]
         body = self.tracker.body = Body(outer)
@@ -423,7 +425,7 @@ class Recorder(TorchFunctionMode):
             body.inputs = [self.tracker.bind(x) for x in views if isinstance(x, Tensor)]
             for value in body.inputs:
                 value.dynamic = True
-            with self, self.watcher.pausing(paused=False):
+            with self, self.python_tracer.pausing(paused=False):
                 results, _ = call.body(index, *views)
             body.outputs = self._abstract(list(results))
         finally:
@@ -432,5 +434,5 @@ class Recorder(TorchFunctionMode):
         if first.outputs is None:
             bodies[index] = body
         elif signatures[0] != signatures[1]:
-            self.obstruct(f"changes a shape or dtype between the steps of {call.name}")
+            self.note_obstacle(f"changes a shape or dtype between the steps of {call.name}")
         return results, []

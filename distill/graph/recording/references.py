@@ -30,7 +30,7 @@ class References:
     read: frozenset[str]
     # Names seen only as `name += ...`, `name.append(...)` or `next(name)`, whose values
     # therefore cannot reach the function's result.
-    tallied: frozenset[str]
+    write_only: frozenset[str]
     # Attributes, globals and outer functions' variables that are assigned or deleted.
     assigned: frozenset[str]
     globals: frozenset[str]
@@ -44,7 +44,7 @@ class References:
 
     @property
     def names(self) -> frozenset[str]:
-        return self.read | self.tallied | self.assigned
+        return self.read | self.write_only | self.assigned
 
     @property
     def reflects(self) -> bool:
@@ -57,7 +57,7 @@ def _lines(instructions: Instructions) -> Iterator[list[dis.Instruction]]:
         yield list(line)
 
 
-def _tallied(line: Instructions) -> list[str]:
+def _write_only(line: Instructions) -> list[str]:
     """The names that a line only adds to."""
     line = list(takewhile(lambda item: not item.opname.startswith(("JUMP", "RETURN")), line))
     if line and line[-1].opname == "LOAD_CONST":  # of the implicit `return None`
@@ -84,8 +84,8 @@ def without_counters(instructions: Instructions) -> list[dis.Instruction]:
     rest = []
     for line in _lines(instructions):
         uses_local = any("FAST" in item.opname or item.argval == "self" for item in line)
-        tallied, loaded = _tallied(line), {x.argval for x in line if x.opname in _LOADS}
-        if uses_local or not tallied or not loaded <= {*tallied, "next"}:
+        write_only, loaded = _write_only(line), {x.argval for x in line if x.opname in _LOADS}
+        if uses_local or not write_only or not loaded <= {*write_only, "next"}:
             rest += line
     return rest
 
@@ -122,7 +122,7 @@ def references_in(code: CodeType, instructions: Instructions) -> References:
     def names(*opnames: str) -> list[str]:
         return [item.argval for item in instructions if item.opname in opnames]
 
-    write_only_counts = Counter(name for line in _lines(instructions) for name in _tallied(line))
+    write_only_counts = Counter(name for line in _lines(instructions) for name in _write_only(line))
     constants = [
         code.co_consts[item.arg or 0] for item in instructions if item.opcode in dis.hasconst
     ]
@@ -131,7 +131,7 @@ def references_in(code: CodeType, instructions: Instructions) -> References:
     read = frozenset(Counter(names(*_LOADS)) - write_only_counts) | strings
     return References(
         read=read,
-        tallied=frozenset(write_only_counts) - read,
+        write_only=frozenset(write_only_counts) - read,
         assigned=frozenset(
             item.argval
             for item in instructions

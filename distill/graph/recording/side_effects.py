@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.graph import modes, operators, private, sites
-from distill.graph.bytecode import Flow
+from distill.graph.bytecode import ControlFlow
 from distill.graph.recording import c_calls
 from distill.graph.recording.references import (
     References,
@@ -23,7 +23,7 @@ from distill.graph.recording.references import (
     without_counters,
 )
 from distill.graph.recording.snapshot import same
-from distill.graph.recording.state import State
+from distill.graph.recording.state import ReachableState
 
 # Code in these modules is known by the names of its functions, and is not read.
 _KNOWN_MODULES = (
@@ -55,7 +55,7 @@ def _statements(code: CodeType) -> Iterator[list[tuple[int, dis.Instruction]]]:
     yield run
 
 
-def _unfinished(flow: Flow, place: int) -> list[dis.Instruction]:
+def _unfinished(flow: ControlFlow, place: int) -> list[dis.Instruction]:
     """A running function's code, less the statements that are over and left nothing behind."""
     first = min((loop.start for loop in flow.loops_at(place)), default=place)
     rest: list[dis.Instruction] = []
@@ -75,11 +75,11 @@ def _same_code(first: Any, second: Any) -> bool:
     return (_is_data(first) and _is_data(second)) or same(first, second)
 
 
-class _Reader:
+class _CodeReader:
     """Reads all the code that a model can still reach, until it meets a way to write."""
 
     def __init__(self, model: nn.Module, running: sites.Site) -> None:
-        self.state, self._modules = State(model), modes.all_modules(model)
+        self.state, self._modules = ReachableState(model), modes.all_modules(model)
         forwards = {getattr(module.forward, "__code__", None) for module in self._modules[1:]}
         # The functions that are under way, and are entered nowhere else as far as is known.
         self._running = {
@@ -191,5 +191,5 @@ def prove_harmless(model: nn.Module, running: sites.Site) -> Callable[[], bool] 
 
     `running` is the site from which the rest would be skipped.
     """
-    reader = _Reader(model, running)
+    reader = _CodeReader(model, running)
     return reader.state.snapshot.guard(_same_code) if reader.is_harmless() else None

@@ -16,7 +16,7 @@ MISSING = object()
 # Python itself adds these to a class, when it first needs them.
 _CLASS_CACHES = frozenset({"__slotnames__", "__annotations__", "__annotations_cache__"})
 
-Comparison = Callable[[Any, Any], bool]
+Equality = Callable[[Any, Any], bool]
 
 
 class Origin(NamedTuple):
@@ -104,7 +104,7 @@ def _refill(container: Any, saved: Any) -> None:
         (container.update if isinstance(container, set) else container.extend)(saved)
 
 
-class _Container(NamedTuple):
+class _WatchedContainer(NamedTuple):
     """A watched container, and a copy of what it held."""
 
     live: Any
@@ -113,7 +113,7 @@ class _Container(NamedTuple):
     # It is a class or an object's `__dict__`, whose keys are attributes.
     has_attributes: bool
 
-    def changes(self, is_same: Comparison) -> Iterable[Change]:
+    def changes(self, is_same: Equality) -> Iterable[Change]:
         live, saved = self.live, self.saved
         if self.has_attributes:
             now = entries(live)
@@ -129,7 +129,7 @@ class _Container(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Variable:
+class _WatchedVariable:
     """A watched variable, and the value that it had."""
 
     read: Callable[[], Any]
@@ -142,8 +142,8 @@ class Snapshot:
     """Containers and variables, each with what it held when it was added."""
 
     def __init__(self) -> None:
-        self._containers: list[_Container] = []
-        self._variables: list[_Variable] = []
+        self._containers: list[_WatchedContainer] = []
+        self._variables: list[_WatchedVariable] = []
         # Mostly modules' tables of hooks, which are not worth an entry while they stay empty.
         self._empty: list[Any] = []
         self._empty_origins: list[Origin] = []
@@ -155,7 +155,7 @@ class Snapshot:
     def add_container(self, container: Any, origin: Origin, has_attributes: bool = False) -> None:
         """Watch a dict, list, set, deque or class."""
         saved = entries(container) if isinstance(container, dict | type) else list(container)
-        self._containers.append(_Container(container, saved, origin, has_attributes))
+        self._containers.append(_WatchedContainer(container, saved, origin, has_attributes))
         self.size += len(saved) + 1
 
     def add_empty(self, tables: Iterable[Any], owner: Origin) -> None:
@@ -172,8 +172,8 @@ class Snapshot:
             for table, owner in pairs:
                 if table:
                     is_dict = isinstance(table, dict)
-                    entry = _Container(table, {} if is_dict else [], owner, has_attributes=is_dict)
-                    self._containers.append(entry)
+                    saved: Any = {} if is_dict else []
+                    self._containers.append(_WatchedContainer(table, saved, owner, is_dict))
                 else:
                     self.add_empty([table], owner)
 
@@ -181,7 +181,7 @@ class Snapshot:
         self, read: Callable[[], Any], write: Callable[[Any], Any], origin: Origin
     ) -> Any:
         """Watch the state behind a getter and a setter. Returns its value."""
-        self._variables.append(_Variable(read, write, read(), origin))
+        self._variables.append(_WatchedVariable(read, write, read(), origin))
         self.size += 1
         return self._variables[-1].saved
 
@@ -212,7 +212,7 @@ class Snapshot:
         self._containers = [x for x in self._containers if x.origin.root not in roots]
         self._variables = [x for x in self._variables if x.origin.root not in roots]
 
-    def changes(self, is_same: Comparison = same) -> list[Change]:
+    def changes(self, is_same: Equality = same) -> list[Change]:
         self._promote_filled()
         changes = [
             change
@@ -226,7 +226,7 @@ class Snapshot:
                 changes.append(Change(variable.origin, None, variable.saved, undo))
         return changes
 
-    def guard(self, is_same: Comparison = same) -> Callable[[], bool]:
+    def guard(self, is_same: Equality = same) -> Callable[[], bool]:
         """A test, quick enough for every step, that all is still as it is now."""
         self._promote_filled()
         every_view = [

@@ -28,13 +28,13 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.graph import private, sites
-from distill.graph.recording import probes
-from distill.graph.recording.namespaces import Found, Namespaces, in_library
+from distill.graph.recording import c_objects
+from distill.graph.recording.namespaces import Namespaces, Reached, in_library
 from distill.graph.recording.references import References, nested_code
 from distill.graph.recording.snapshot import MISSING, Change, Origin, Snapshot, entries
 
 # With more values than this, guarding them would take longer than running the model's Python.
-_MOST_VALUES = 1_000_000
+_MAX_VALUES = 1_000_000
 _CONTAINERS = (dict, list, set, deque)
 _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -56,7 +56,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 _CODE = (FunctionType, classmethod, staticmethod, property, cached_property, partialmethod)
 
 
-class State:
+class ReachableState:
     """The Python state that the code passed to `enter` can reach, in a growing snapshot."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -73,7 +73,7 @@ class State:
         self.routes: Counter[int] = Counter()
         # The names that the model's own code reads, and those that it only adds to.
         self.read: set[str] = {"forward", "__call__"}
-        self._tallied: set[str] = set()
+        self._write_only: set[str] = set()
         # Every name in any code, PyTorch's too; and the values that wait for theirs.
         self._named = set(self.read)
         self._unnamed: dict[str, list[tuple[Any, Origin]]] = defaultdict(list)
@@ -83,7 +83,7 @@ class State:
         self._namespaces = Namespaces(self.snapshot)
         # The ids of the functions and closure cells that are in the snapshot.
         self._watched: set[int] = set()
-        self._is_open: Callable[[type], bool] = cache(probes.is_open)
+        self._is_open: Callable[[type], bool] = cache(c_objects.is_open)
         self._by_code: dict[CodeType, list[FunctionType]] = defaultdict(list)
         self._entered: set[CodeType] = set()
         self._models_code: set[CodeType] = set()
@@ -108,7 +108,7 @@ class State:
         if is_the_models:
             self._models_code.add(code)
             self.read |= references.read
-            self._tallied |= references.tallied
+            self._write_only |= references.write_only
         if is_the_models or (
             module_name.startswith(_LAYERS) and module_name != nn.Module.__module__
         ):
@@ -134,7 +134,7 @@ class State:
         """Watch what only exists after the run: modules that it imported, and cached results."""
         self._waiting.extend(self._namespaces.of_imports())
         for cached, _, origin in self._caches:  # which grows meanwhile
-            held = probes.cached_values(cached)
+            held = c_objects.cached_values(cached)
             self.snapshot.add_condition(partial(_still_holds, cached, held))
             self.watch(tuple(held), origin)
         self._drain()
@@ -145,13 +145,13 @@ class State:
         known = {inner for code in reached for inner in nested_code(code)}
         return next(iter(self._models_code - known), None)
 
-    def drop_tallies(self) -> list[Origin]:
+    def drop_write_only(self) -> list[Origin]:
         """Stop watching counters and logs outside the model that its code never reads.
 
         They count how often the Python really ran, and cannot change a result. One that
         collects tensors is different: its owner wants them. Those are kept, and returned.
         """
-        names = self._tallied - self.read
+        names = self._write_only - self.read
         names -= {
             origin.root
             for key, (value, origin) in self._seen.items()
@@ -169,7 +169,7 @@ class State:
 
     def clear_caches_of_fake_tensors(self) -> None:
         for cached in self.filled_caches():
-            if any(map(private.is_fake, trees.tensors_in(probes.cached_values(cached)))):
+            if any(map(private.is_fake, trees.tensors_in(c_objects.cached_values(cached)))):
                 cached.cache_clear()
 
     # Names
@@ -189,7 +189,7 @@ class State:
                 self._waiting.extend(self._unnamed.popitem()[1])
             self._waiting.extend(self._namespaces.of_held(None))
 
-    def _once_named(self, value: Any, origin: Origin) -> Found:
+    def _once_named(self, value: Any, origin: Origin) -> Reached:
         """Yield an attribute if some code names it, or else keep it until some code does."""
         if self._reflects or origin.attribute in self._named:
             yield value, origin
@@ -207,13 +207,13 @@ class State:
             if id(value) in self._seen:
                 continue
             self._seen[id(value)] = value, origin
-            if self.snapshot.size > _MOST_VALUES:
+            if self.snapshot.size > _MAX_VALUES:
                 self.opaque.append((origin, "more Python state than is worth guarding"))
                 self._waiting.clear()
             else:
                 self._waiting.extend(self._visit(value, origin))
 
-    def _visit(self, value: Any, origin: Origin) -> Found:
+    def _visit(self, value: Any, origin: Origin) -> Reached:
         """Add one object to the snapshot, and yield the objects that it holds."""
         kind = type(value)
         if kind in (dict, list, tuple, set):
@@ -241,10 +241,10 @@ class State:
         elif issubclass(kind, weakref.ref):
             self.snapshot.add_condition(value)
             yield value(), origin
-        elif not probes.is_stateless(value):
+        elif not c_objects.is_stateless(value):
             yield from self._visit_object(value, origin)
 
-    def _visit_class(self, kind: type) -> Found:
+    def _visit_class(self, kind: type) -> Reached:
         """Watch a class. Of a library's, only those that users patch, and only their code."""
         name, is_library = kind.__name__, in_library(kind.__module__)
         if not is_library or issubclass(kind, nn.Module | Tensor | logging.Logger):
@@ -256,15 +256,15 @@ class State:
                 origin = Origin(f"{name}.{key}", key, key)
                 if key.startswith("__") and isinstance(member, _CODE):  # Python calls it by itself
                     yield member, origin
-                elif not is_library or isinstance(member, (*_CODE, probes.CACHE)):
+                elif not is_library or isinstance(member, (*_CODE, c_objects.CACHE)):
                     yield from self._once_named(member, origin)
         yield from ((base, Origin("", "")) for base in (*kind.__bases__, type(kind)))
 
-    def _visit_object(self, value: Any, origin: Origin) -> Found:
+    def _visit_object(self, value: Any, origin: Origin) -> Reached:
         kind = type(value)
-        if issubclass(kind, probes.GENERATORS):
+        if issubclass(kind, c_objects.GENERATORS):
             self.generators.append(origin)
-        if kind not in weakref.ProxyTypes and (accessor := probes.probe_for(value)):
+        if kind not in weakref.ProxyTypes and (accessor := c_objects.accessor_for(value)):
             self.containers.append(origin)
             yield self.snapshot.add_variable(accessor.read, accessor.write, origin), origin
             return
@@ -274,20 +274,20 @@ class State:
             return
         for name in _WRAPPERS[wrapper] if wrapper else ():
             yield getattr(value, name), origin
-        if kind is probes.CACHE:
+        if kind is c_objects.CACHE:
             self._caches.append((value, value.cache_info().misses, origin))
-            yield tuple(probes.cached_values(value)), origin
+            yield tuple(c_objects.cached_values(value)), origin
         yield from self._visit_items(value, origin)
         yield from self._visit_slots(value, origin)
         if kind not in (MethodType, MethodWrapperType):  # their `__dict__` is the function's
             is_lazy = issubclass(kind, nn.Module)
             yield from self._visit_attributes(value, origin, _OF_EVERY_MODULE if is_lazy else None)
 
-    def _visit_items(self, value: Any, origin: Origin) -> Found:
+    def _visit_items(self, value: Any, origin: Origin) -> Reached:
         if isinstance(value, MappingProxyType):
-            yield probes.proxied(value), origin
-        if isinstance(value, probes.FROZENDICT):
-            yield tuple(probes.FROZENDICT.items(value)), origin
+            yield c_objects.proxied(value), origin
+        if isinstance(value, c_objects.FROZENDICT):
+            yield tuple(c_objects.FROZENDICT.items(value)), origin
         if isinstance(value, _CONTAINERS):
             self.snapshot.add_container(value, origin)
             self.containers.append(origin)
@@ -301,7 +301,7 @@ class State:
                 if type(item) not in trees.LITERALS:
                     yield item, origin.item(index)
 
-    def _visit_slots(self, value: Any, origin: Origin) -> Found:
+    def _visit_slots(self, value: Any, origin: Origin) -> Reached:
         slotted = (kind for kind in type(value).__mro__ if vars(kind).get("__slots__"))
         for name, slot in (item for kind in slotted for item in vars(kind).items()):
             if isinstance(slot, MemberDescriptorType):
@@ -311,16 +311,16 @@ class State:
 
     def _visit_attributes(
         self, value: Any, origin: Origin, always: frozenset[str] | set[str] | None = frozenset()
-    ) -> Found:
+    ) -> Reached:
         """Watch the attributes in `always` (None for all) now, and the others once named."""
         kind = type(value)
         yield kind, origin
-        attributes = probes.attributes_of(value)
+        attributes = c_objects.attributes_of(value)
         if attributes is None:
             return
         if kind is not FunctionType and not issubclass(kind, Tensor):  # both can be assigned
             self.snapshot.add_condition(partial(type, value))
-            self.snapshot.add_condition(partial(probes.attributes_of, value))
+            self.snapshot.add_condition(partial(c_objects.attributes_of, value))
         if not attributes:
             self.snapshot.add_empty([attributes], origin)
             return
@@ -354,7 +354,7 @@ class State:
         for name, cell in cells:
             if id(cell) not in self._watched:
                 self._watched.add(id(cell))
-                read = partial(probes.cell_contents, cell)
+                read = partial(c_objects.cell_contents, cell)
                 write: Callable[[Any], None] = partial(setattr, cell, "cell_contents")
                 value = self.snapshot.add_variable(read, write, Origin.variable(name))
                 self._waiting.append((value, Origin.variable(name)))
@@ -371,7 +371,7 @@ def _described(value: Any) -> str:
 
 
 def _still_holds(cached: Any, values: list[Any]) -> bool:
-    return set(map(id, probes.cached_values(cached))).issuperset(map(id, values))
+    return set(map(id, c_objects.cached_values(cached))).issuperset(map(id, values))
 
 
 def _read_slot(slot: MemberDescriptorType, owner: Any) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from distill.graph import sites
-from distill.graph.bytecode import Flow, Loop
+from distill.graph.bytecode import ControlFlow, SourceLoop
 from distill.graph.program import Block, BlockKind, ModuleCall
-from distill.graph.sites import CONTROL_FLOWS, LoopKinds, Site
+from distill.graph.sites import RUNNER_FLOWS, LoopKinds, Site
 
 MAIN = "main"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -31,7 +31,7 @@ def _callers(site: Site) -> Site:
     return site[:-1]
 
 
-class _Structure:
+class _BlockFinder:
     """Builds the blocks of one run as its calls are placed in them."""
 
     def __init__(
@@ -55,7 +55,7 @@ class _Structure:
             if not kinds.over_steps(_local(call.site, call.parent))
         }
         # The places that each data-dependent test decides on, by the line of the test.
-        self._branches: dict[Flow, dict[str, frozenset[int]]] = defaultdict(dict)
+        self._branches: dict[ControlFlow, dict[str, frozenset[int]]] = defaultdict(dict)
         for flow, place in dict.fromkeys(site[-1] for _, site in reads if site):
             if region := flow.branch_from(place):
                 tests = self._branches[flow]
@@ -75,7 +75,7 @@ class _Structure:
                 callers = _callers(_local(call.site, call.parent))
                 self._kinds.over_layers |= self._kinds.counting & set(sites.loops_around(callers))
 
-    def _is_step(self, loop: Loop, call: ModuleCall | None) -> bool:
+    def _is_step(self, loop: SourceLoop, call: ModuleCall | None) -> bool:
         if loop not in self._kinds.over_layers:
             return True
         return loop in self._reused and call is not None and self._is_repeated(call)
@@ -85,7 +85,7 @@ class _Structure:
     ) -> Iterator[tuple[Any, BlockKind, str, str]]:
         """The identity, kind, name and origin of each block around `site`, outermost first."""
         for depth, (flow, place) in enumerate(site):
-            if name := CONTROL_FLOWS.get(flow):
+            if name := RUNNER_FLOWS.get(flow):
                 kind: BlockKind = "branch" if name == "cond" else "loop"
                 yield site[:depth], kind, name, sites.source_location(site[:depth])
                 continue
@@ -143,10 +143,10 @@ def find_blocks(
 
     `reads` are the sites at which Python read a tensor's value. The last call is the model's.
     """
-    structure = _Structure(calls, reads, kinds)
+    finder = _BlockFinder(calls, reads, kinds)
     for call in calls:
-        structure.place(call)
+        finder.place(call)
     for scope, site in reads:
         if site:
-            structure.add_branch(scope, site)
-    return list(structure.blocks.values())
+            finder.add_branch(scope, site)
+    return list(finder.blocks.values())

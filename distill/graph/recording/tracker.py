@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from distill.graph import private
 from distill.graph.program import Body, Value
-from distill.graph.recording.state import State
+from distill.graph.recording.state import ReachableState
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -41,7 +41,7 @@ def guard_kinds(tensors: Iterable[Tensor]) -> Callable[[], bool]:
 
 
 @dataclass
-class _Sighting:
+class _Binding:
     """A tensor's value in the program, with its version and its storage's writes back then."""
 
     tensor: weakref.ref[Tensor]
@@ -74,15 +74,17 @@ class _Backup:
             self.tensor.requires_grad_(self.requires_grad)
 
 
-class Tracker:
+class TensorTracker:
     """Maps a run's tensors to their values. It holds them weakly, so it costs no memory."""
 
-    def __init__(self, model: nn.Module, state: State, obstruct: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: nn.Module, state: ReachableState, note_obstacle: Callable[[str], None]
+    ) -> None:
         self.body = Body()
         self.stored: list[Value] = []
         self._state = state
-        self._obstruct = obstruct
-        self._sightings: dict[int, _Sighting] = {}
+        self._note_obstacle = note_obstacle
+        self._bindings: dict[int, _Binding] = {}
         # A weak reference also keeps a freed storage's number from being used again.
         self._storages: dict[int, StorageWeakRef] = {}
         self._stored_in: dict[int, list[Tensor]] = {}
@@ -99,45 +101,47 @@ class Tracker:
             reference = StorageWeakRef(tensor.untyped_storage())
             value.storage = self._storages.setdefault(reference.cdata, reference).cdata
         else:
-            self._obstruct(f"uses a sharded, sparse or otherwise special {type(tensor).__name__}")
-        self._sight(tensor, value)
+            self._note_obstacle(
+                f"uses a sharded, sparse or otherwise special {type(tensor).__name__}"
+            )
+        self._remember(tensor, value)
         return value
 
     def bind_result(self, tensor: Tensor) -> Value:
         """Like `bind`, for an op that may have returned its own argument."""
-        earlier = self._sighting(tensor)
+        earlier = self._binding(tensor)
         value = self.bind(tensor)
         if earlier is not None and earlier.value.body is not self.body:
-            self._sight(tensor, earlier.value)  # code outside this body must still reach it
+            self._remember(tensor, earlier.value)  # code outside this body must still reach it
         return value
 
-    def _sight(self, tensor: Tensor, value: Value) -> None:
+    def _remember(self, tensor: Tensor, value: Value) -> None:
         writes = self._writes[value.storage]
-        self._sightings[id(tensor)] = _Sighting(
+        self._bindings[id(tensor)] = _Binding(
             weakref.ref(tensor), value, private.version(tensor), writes
         )
 
-    def _sighting(self, tensor: Tensor) -> _Sighting | None:
-        binding = self._sightings.get(id(tensor))
+    def _binding(self, tensor: Tensor) -> _Binding | None:
+        binding = self._bindings.get(id(tensor))
         return binding if binding is not None and binding.tensor() is tensor else None
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether this run made `tensor` or was given it."""
-        binding = self._sighting(tensor)
+        binding = self._binding(tensor)
         return binding is not None and binding.value.stored is None
 
     def value(self, tensor: Tensor) -> Value:
         """The value that `tensor` has now."""
-        binding = self._sighting(tensor)
+        binding = self._binding(tensor)
         if binding is None:
             return self._adopt(tensor)
         value = binding.value
         if private.version(tensor) != binding.version:
             if self._writes[value.storage] == binding.writes:
-                self._obstruct("changes a tensor outside PyTorch's own ops")
-            self._sight(tensor, value)
+                self._note_obstacle("changes a tensor outside PyTorch's own ops")
+            self._remember(tensor, value)
         if value.body is not None and not self.body.within(value.body):
-            self._obstruct("passes a tensor out of a control-flow body or autograd function")
+            self._note_obstacle("passes a tensor out of a control-flow body or autograd function")
         return value
 
     def _adopt(self, tensor: Tensor) -> Value:
@@ -145,7 +149,9 @@ class Tracker:
         value = self.bind(tensor)
         value.body = None
         if id(tensor) not in self._state.tensors:
-            self._obstruct("makes a tensor outside PyTorch's own ops (NumPy, TorchScript or C++)")
+            self._note_obstacle(
+                "makes a tensor outside PyTorch's own ops (NumPy, TorchScript or C++)"
+            )
             return value
         value.stored, value.name = tensor, self._name(id(tensor))
         self.stored.append(value)

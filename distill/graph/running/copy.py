@@ -105,7 +105,7 @@ class _Copier:
         # Lists of (index of a tap, value), and control-flow ops' nodes that give such lists.
         self.tapped: list[Any] = []
         self.carried: dict[fx.Node, set[int]] = {}
-        self._plan, self._prefix = kept, prefix
+        self._kept, self._prefix = kept, prefix
         self._last_input: fx.Node | None = None
 
     def add_input(self, value: Value, name: str) -> fx.Node:
@@ -136,24 +136,24 @@ class _Copier:
     def copy_body(self, body: Body) -> None:
         for step in body.steps:
             if isinstance(step, Op):
-                if step in self._plan.ops:
+                if step in self._kept.ops:
                     self.copy_op(step)
-            elif step in self._plan.tapped:
+            elif step in self._kept.tapped:
                 self._tap(step)
 
     def _tap(self, mark: Mark) -> None:
         def snapshot(value: Value) -> fx.Node:
-            if (mark, value) in self._plan.overwritten:
+            if (mark, value) in self._kept.overwritten:
                 return self.builder.graph.call_method("clone", (self._node(value),))
             return self._node(value)
 
         if not self.tapped or not isinstance(self.tapped[-1], list):
             self.tapped.append([])
-        self.tapped[-1] += [(i, self.argument(x, snapshot)) for i, x in self._plan.tapped[mark]]
+        self.tapped[-1] += [(i, self.argument(x, snapshot)) for i, x in self._kept.tapped[mark]]
 
     def _sub_block(self, op: Op, body: Body, index: int) -> tuple[fx.Node, tuple[fx.Node, ...]]:
         """Copy a control-flow op's body. Returns the nodes of its graph and of what it captures."""
-        inner = _Copier(GraphBuilder(), self._plan, self._prefix)
+        inner = _Copier(GraphBuilder(), self._kept, self._prefix)
         if body.outputs is None:
             inner.builder.graph.placeholder("*operands")
             result: Any = inner.builder.call(
@@ -177,13 +177,13 @@ class _Copier:
         if blocks:
             args.append(tuple(captured for _, captured in blocks.values()))
         for part, value in op.parts.items():
-            if value in self._plan.values:
+            if value in self._kept.values:
                 derive: tuple[Any, ...] = (attention.derive, op.name, part, args, kwargs)
                 if op.context is not None:
                     within = map(builder.constant, (op.context, attention.derive))
                     derive = (modes.run_within, *within, *derive[1:])
                 self.nodes[value] = builder.call(*derive)
-        by_layer = not self._plan.values.isdisjoint(op.layers)
+        by_layer = not self._kept.values.isdisjoint(op.layers)
         if by_layer:
             args = [builder.constant(target), args, self.argument(op.order)]
             target = recurrent.run_by_layer
@@ -193,19 +193,19 @@ class _Copier:
         node = self._emit(target, args, kwargs, f"{self._prefix}{op.scope}_{op.name}")
         # It is called just as it was recorded; and it only computes results that nothing changes.
         plain = target is op.target and not blocks
-        changes = op.writes or any(value.storage in self._plan.written for value in op.results)
+        changes = op.writes or any(value.storage in self._kept.written for value in op.results)
         pure = plain and not (changes or op.random or op.opaque or op.guard)
         node.meta.update(prefix=self._prefix, scope=op.scope, name=op.name, plain=plain, pure=pure)
         builder.origins[node] = op
         results = {value: (0, *path) if by_layer else path for value, path in op.results.items()}
         for value, path in (results | {x: (1, i) for i, x in enumerate(op.layers)}).items():
-            if value in self._plan.values:
+            if value in self._kept.values:
                 self.nodes[value] = node
                 for index in path:
                     self.nodes[value] = builder.call(operator.getitem, self.nodes[value], index)
                     self.nodes[value].meta["pure"] = pure
         marks = (step for body in blocks for step in body.walk() if isinstance(step, Mark))
-        if inside := {index for mark in marks for index, _ in self._plan.tapped.get(mark, ())}:
+        if inside := {index for mark in marks for index, _ in self._kept.tapped.get(mark, ())}:
             self.tapped.append(builder.call(operator.getitem, node, 1))
             self.carried[self.tapped[-1]] = inside
         if op.guard is not None:

@@ -25,7 +25,7 @@ _SEEDED = frozenset("randint randint_like randperm multinomial poisson random".s
 # The ends of the unit interval. Both lie strictly inside it, in bfloat16 too.
 _LOW, _HIGH = 2**-12, 1 - 2**-8
 # Later draws of single numbers are real ones, so that a loop that waits for one ends.
-_MOST_PINNED_NUMBERS = 1000
+_MAX_PINNED_NUMBERS = 1000
 
 
 def _without_dropout(
@@ -74,7 +74,7 @@ class PinnedDraws(TorchFunctionMode):
         drawn: Tensor = func(*args, **kwargs)
         if drawn.numel() == 1:
             self._numbers_drawn += 1
-            if self._numbers_drawn > _MOST_PINNED_NUMBERS:
+            if self._numbers_drawn > _MAX_PINNED_NUMBERS:
                 return drawn
         before.restore()
         with torch.no_grad():

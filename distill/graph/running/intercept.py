@@ -80,7 +80,7 @@ class Interception(TorchFunctionMode):
             self._observing = False
         self.scopes.pop()
 
-    def _body(self, call: control.ControlCall, index: int, *operands: Any) -> control.Outcome:
+    def _body(self, call: control.ControlCall, index: int, *operands: Any) -> control.BodyResult:
         with self:
             return call.body(index, *operands)
 

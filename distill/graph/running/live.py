@@ -19,19 +19,19 @@ from distill.errors import Unsupported
 from distill.graph import hooks, operators, private, sites
 from distill.graph.hooks import OUTPUT
 from distill.graph.naming.names import Names
-from distill.graph.naming.taps import Matcher, Slot, Tap, combine
+from distill.graph.naming.taps import CallSlot, SlotMatcher, Tap, combine
 from distill.graph.ops import attention, control, recurrent
-from distill.graph.program import ModuleCall, Side, Value
+from distill.graph.program import CallSide, ModuleCall, Value
 
 _ENCODER_FORWARD = nn.TransformerEncoder.forward.__code__
 
 
-class _Done(BaseException):
+class _StopRun(BaseException):
     """The exception that ends a teacher's run early. No `except Exception` catches it."""
 
 
 @dataclass(frozen=True)
-class Stop:
+class EarlyStop:
     """Permission to end a run once every tap has its value."""
 
     # The module call that shows that the tapped loops have ended.
@@ -39,14 +39,14 @@ class Stop:
 
 
 @dataclass
-class _Group:
+class _TapGroup:
     """The taps on one side of one module or op."""
 
-    matcher: Matcher
+    matcher: SlotMatcher
     taps: list[Tap] = field(default_factory=list)
     # Those that took the last call, and a quick test that the next call is for them too.
     taking: list[Tap] = field(default_factory=list)
-    repeat: sites.Repeat | None = None
+    repeat: sites.SameSiteCheck | None = None
 
 
 @lru_cache(maxsize=4096)
@@ -54,41 +54,42 @@ def _op_name(func: Any) -> str:
     return operators.variable_name(operators.raw_name(func))
 
 
-class _Run(TorchFunctionMode):
+class _LiveRun(TorchFunctionMode):
     """Collects the taps' values in one live run. It is entered as a mode only where needed."""
 
     def __init__(
-        self, names: Names, taps: Sequence[Tap], root: FrameType, stop: Stop | None
+        self, names: Names, taps: Sequence[Tap], root: FrameType, stop: EarlyStop | None
     ) -> None:
         super().__init__()
         self.values: dict[Tap, list[tuple[Any, Any]]] = {tap: [] for tap in taps}
         # The calls of modules that no earlier run reached.
         self.unseen: list[ModuleCall] = []
-        self.groups: dict[tuple[str, Side], _Group] = {}
+        self.groups: dict[tuple[str, CallSide], _TapGroup] = {}
         self._names, self._root, self.stop = names, root, stop
         self._gradients = torch.is_grad_enabled()
         self._pending = set(taps)
         self._copying = False
         self._ops: dict[str, set[str]] = defaultdict(set)
-        self._opened: set[str] = set()
-        self._attending: dict[str, set[str]] = defaultdict(set)
+        # The scopes with a tapped inner RNN layer; and each scope's tapped parts of attention.
+        self._rnns: set[str] = set()
+        self._attention_parts: dict[str, set[str]] = defaultdict(set)
         # How many of the modules that hold tapped ops are running.
         self._depth = 0
         for tap in taps:
             if tap.slots and tap.key != OUTPUT:
-                group = self.groups.setdefault((tap.key, tap.side), _Group(Matcher(tap.slots)))
-                group.taps.append(tap)
+                group = _TapGroup(SlotMatcher(tap.slots))
+                self.groups.setdefault((tap.key, tap.side), group).taps.append(tap)
                 if (call := tap.slots[0].calls[0]).module is None:
                     scope, _, name = tap.key.rpartition("/")
                     if call.derived:
-                        self._attending[scope].add(name)
+                        self._attention_parts[scope].add(name)
                     else:
-                        (self._opened if call.fused else self._ops[name]).add(scope)
+                        (self._rnns if call.fused else self._ops[name]).add(scope)
 
     @property
     def scopes(self) -> set[str]:
         """The modules that hold tapped ops; the model itself is the empty name."""
-        return self._opened.union(self._attending, *self._ops.values())
+        return self._rnns.union(self._attention_parts, *self._ops.values())
 
     def enter_scope(self, _: Any) -> None:
         self._depth += 1
@@ -105,12 +106,13 @@ class _Run(TorchFunctionMode):
         while self._depth > 0:
             self.leave_scope(None)
 
-    def capture(self, key: str, side: Side, value: Any) -> None:
+    def capture(self, key: str, side: CallSide, value: Any) -> None:
         group = self.groups[key, side]
         if group.repeat is None or not group.repeat.holds():
             slot, exact = group.matcher.match(sites.current_site(self._root))
             group.taking = [tap for tap in group.taps if tap.takes(slot)]
-            group.repeat = sites.Repeat(self._root) if slot is not None and slot.looped else None
+            is_looped = slot is not None and slot.looped
+            group.repeat = sites.SameSiteCheck(self._root) if is_looped else None
             if exact:
                 self._pending -= {tap for tap in group.taking if not tap.looped}
         for tap in group.taking:
@@ -141,7 +143,7 @@ class _Run(TorchFunctionMode):
             return value, list(map(private.version, trees.tensors_in(value)))
         return None
 
-    def note_unseen(self, key: str, side: Side, value: Any) -> None:
+    def note_unseen(self, key: str, side: CallSide, value: Any) -> None:
         if side == "input":
             site = self._names.loops.locate(self._root)
             call = ModuleCall(key, site, None, self._names.modules[key], self._snapshot(value))
@@ -151,7 +153,7 @@ class _Run(TorchFunctionMode):
             call = next(call for call in reversed(self.unseen) if call.key == key)
             call.output = self._snapshot(value)
 
-    def loops_ended(self, matcher: Matcher, slots: tuple[Slot, ...], _: Any) -> None:
+    def loops_ended(self, matcher: SlotMatcher, slots: tuple[CallSlot, ...], _: Any) -> None:
         slot, exact = matcher.match(sites.current_site(self._root))
         if exact and slot in slots:
             self._pending -= {tap for tap, values in self.values.items() if tap.looped and values}
@@ -159,7 +161,7 @@ class _Run(TorchFunctionMode):
 
     def _stop_if_allowed(self) -> None:
         if self.stop is not None and not self._pending:
-            raise _Done
+            raise _StopRun
 
     def _scope(self) -> str:
         keys = self._names.keys
@@ -171,15 +173,16 @@ class _Run(TorchFunctionMode):
         name = control.control_name(func)
         if name is not None:
             result = self._control(control.ControlCall.unpack(name, args))
-        elif (name := _op_name(func)) in recurrent.RNN_KERNELS and self._scope() in self._opened:
+        elif (name := _op_name(func)) in recurrent.RNN_KERNELS and self._scope() in self._rnns:
             result = self._by_layer(func, args)
         else:
             result = func(*args, **(kwargs or {}))
         wanted = name in self._ops and not self._copying and trees.tensors_in(result, 0)
         if wanted and (scope := self._scope()) in self._ops[name]:
             self.capture(f"{scope}/{name}", "output", result)
-        if name in attention.KERNELS and (scope := self._scope()) in self._attending:
-            for part in attention.shapes(name, args, kwargs or {}).keys() & self._attending[scope]:
+        if name in attention.KERNELS and (scope := self._scope()) in self._attention_parts:
+            parts = attention.shapes(name, args, kwargs or {}).keys()
+            for part in parts & self._attention_parts[scope]:
                 derived = attention.derive(name, part, args, kwargs or {})
                 self.capture(f"{scope}/{part}", "output", derived)
         return result
@@ -194,7 +197,7 @@ class _Run(TorchFunctionMode):
     def _control(self, call: control.ControlCall) -> Any:
         self._refuse_checkpoint(call.name)
 
-        def body(index: int, *operands: Any) -> control.Outcome:
+        def body(index: int, *operands: Any) -> control.BodyResult:
             with self:
                 return call.body(index, *operands)
 
@@ -212,7 +215,7 @@ class _Run(TorchFunctionMode):
         return result
 
 
-def _settled(tap: Tap, copy: Any, original: Any) -> Any:
+def _final_value(tap: Tap, copy: Any, original: Any) -> Any:
     """The tapped value. What a reentrant checkpoint returns gets its gradient only afterwards."""
     if original is None:
         return copy
@@ -238,11 +241,11 @@ def run_live(
     *,
     control_flow: bool,
     compiled: bool,
-    stop: Stop | None = None,
+    stop: EarlyStop | None = None,
 ) -> tuple[Any, dict[str, Any]]:
     """Run the model. Returns its output (None if it was stopped), and each tap's value by name."""
     names.follow_replacements(taps)
-    run = _Run(names, taps, sys._getframe(), stop)
+    run = _LiveRun(names, taps, sys._getframe(), stop)
     try:
         output = _call(model, names, arguments, run, control_flow=control_flow, compiled=compiled)
         return output, _gather(names, run, output)
@@ -266,7 +269,7 @@ def _call(
     model: nn.Module,
     names: Names,
     arguments: Arguments,
-    run: _Run,
+    run: _LiveRun,
     *,
     control_flow: bool,
     compiled: bool,
@@ -282,7 +285,7 @@ def _call(
             for side in ("input", "output"):
                 attach[side](stack, names.modules[key], partial(run.note_unseen, key, side))
         if run.stop is not None and (end_of_loops := run.stop.after_loops) is not None:
-            ended = partial(run.loops_ended, Matcher(end_of_loops.slots), end_of_loops.chosen)
+            ended = partial(run.loops_ended, SlotMatcher(end_of_loops.slots), end_of_loops.chosen)
             hooks.before_call(stack, names.modules[end_of_loops.key], ended)
         if control_flow:
             stack.enter_context(control.intercepting())
@@ -296,12 +299,12 @@ def _call(
             for module in {names.modules[scope] for scope in scopes}:
                 hooks.before_call(stack, module, run.enter_scope)
                 hooks.after_call(stack, module, run.leave_scope, always=True)
-        with suppress(_Done):
+        with suppress(_StopRun):
             return model(*arguments[0], **arguments[1])
     return None
 
 
-def _gather(names: Names, run: _Run, output: Any) -> dict[str, Any]:
+def _gather(names: Names, run: _LiveRun, output: Any) -> dict[str, Any]:
     """Each tap's value by name, once the run is over."""
     variables: dict[str, Any] = {}
     if run.unseen:
@@ -310,7 +313,7 @@ def _gather(names: Names, run: _Run, output: Any) -> dict[str, Any]:
             for call in run.unseen
         )
     for tap, captured in run.values.items():
-        values = [_settled(tap, *pair) for pair in captured]
+        values = [_final_value(tap, *pair) for pair in captured]
         if tap.key == OUTPUT:
             values = [trees.pick(output, tap.path)]
         elif not tap.slots:

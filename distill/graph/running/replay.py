@@ -9,17 +9,17 @@ from torch import Tensor, fx
 from distill.graph.modes import autocast_state
 from distill.graph.naming.taps import Tap
 from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
-from distill.graph.passes.find_heads import Found, defer_heads
+from distill.graph.passes.find_heads import RecordedHead, defer_heads
 from distill.graph.passes.fold_weights import fold_weights
 from distill.graph.passes.run_loops_ahead import run_loops_ahead
 from distill.graph.program import Op, Program
 from distill.graph.running.copy import GraphBuilder, copy_program
 from distill.graph.speedups.checksums import Checksums
 from distill.graph.speedups.selection import Speedups, Thresholds, microseconds
-from distill.graph.speedups.streams import Captured
+from distill.graph.speedups.streams import CudaGraphRunner
 
 
-class Variant(NamedTuple):
+class GraphVariant(NamedTuple):
     """The options that one recording's graphs differ in."""
 
     wanted: tuple[str, ...]
@@ -81,7 +81,7 @@ class Replay:
         taps: Sequence[Tap],
         speedups: Speedups,
         inputs: Sequence[Tensor],
-        heads: Sequence[Found],
+        heads: Sequence[RecordedHead],
         stops: bool,
     ) -> None:
         """Build the graph. Without `inputs`, feature maps keep their recorded memory layout."""
@@ -110,7 +110,7 @@ class Replay:
         if speedups.loops and not captures:
             run_loops_ahead(builder, program)
         self.graph = builder.finish(results, "Teacher")
-        self._captured = Captured(self.graph.forward) if captures else None
+        self._cuda_graph = CudaGraphRunner(self.graph.forward) if captures else None
         nodes = [] if self._prepare is None else self._prepare.graph.find_nodes(op="get_attr")
         self._folded_from = [attrgetter(str(node.target))(self._prepare) for node in nodes]
 
@@ -118,7 +118,7 @@ class Replay:
         ready = (
             () if self._prepare is None else prepared.from_graph(self._prepare, self._folded_from)
         )
-        if self._captured is not None and inputs:
-            return self._captured(inputs, ready, self._sources)
+        if self._cuda_graph is not None and inputs:
+            return self._cuda_graph(inputs, ready, self._sources)
         results: Sequence[Any] = self.graph.forward(*inputs, *ready)
         return results

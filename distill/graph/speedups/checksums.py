@@ -15,7 +15,7 @@ from distill.graph import private
 # On an accelerator, words are summed along both axes of a table of this width.
 _COLUMNS = 1024
 # Weights that are taken to be left alone are still read this many times at first.
-_FIRST_READINGS = 8
+_FIRST_CHECKS = 8
 
 
 def _memory(tensor: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def checksum(tensors: Sequence[Tensor]) -> bytes:
 
 
 @dataclass
-class _Reading:
+class _CachedHash:
     """A tensor's last hash, with its version and address then, and how often it was the same."""
 
     tensor: Tensor
@@ -76,7 +76,7 @@ class Checksums:
     """Gives the checksum of one model's weights, read anew each time unless they are `owned`."""
 
     def __init__(self) -> None:
-        self._readings: dict[int, _Reading] | None = None
+        self._cache: dict[int, _CachedHash] | None = None
 
     @contextmanager
     def owned(self) -> Iterator[None]:
@@ -84,35 +84,35 @@ class Checksums:
 
         Call `verify` before keeping anything that was computed inside.
         """
-        self._readings = {}
+        self._cache = {}
         try:
             yield
         finally:
-            self._readings = None
+            self._cache = None
 
     def of(self, tensors: Sequence[Tensor]) -> bytes:
-        readings = self._readings
-        if readings is None:
+        cache = self._cache
+        if cache is None:
             return checksum(tensors)
-        due = [tensor for tensor in tensors if self._is_due(readings.get(id(tensor)))]
+        due = [tensor for tensor in tensors if self._is_due(cache.get(id(tensor)))]
         for tensor, digest in zip(due, _digests(due), strict=True):
-            last = readings.get(id(tensor))
+            last = cache.get(id(tensor))
             if last is None or last.stamp != _stamp(tensor):
-                readings[id(tensor)] = _Reading(tensor, _stamp(tensor), digest)
+                cache[id(tensor)] = _CachedHash(tensor, _stamp(tensor), digest)
             elif last.digest == digest:
                 last.count += 1
             else:  # someone does write, as an average of the student would
-                self._readings = None
+                self._cache = None
                 return checksum(tensors)
-        return _joined(tensors, (readings[id(tensor)].digest for tensor in tensors))
+        return _joined(tensors, (cache[id(tensor)].digest for tensor in tensors))
 
     @staticmethod
-    def _is_due(last: _Reading | None) -> bool:
-        return last is None or last.count < _FIRST_READINGS or last.stamp != _stamp(last.tensor)
+    def _is_due(last: _CachedHash | None) -> bool:
+        return last is None or last.count < _FIRST_CHECKS or last.stamp != _stamp(last.tensor)
 
     def verify(self, role: str) -> None:
         """Raise if owned weights have been written without a sign."""
-        trusted = [x for x in (self._readings or {}).values() if not self._is_due(x)]
+        trusted = [x for x in (self._cache or {}).values() if not self._is_due(x)]
         if _digests([x.tensor for x in trusted]) != [x.digest for x in trusted]:
             raise ReplayMismatch(
                 f"The weights of {role} were changed through `.data` or NumPy during the training, "

@@ -11,15 +11,15 @@ from torch.overrides import TorchFunctionMode
 from distill import trees
 from distill.errors import Unsupported
 from distill.graph import operators
-from distill.graph.speedups.ahead import KINDS, LoopFuser
 from distill.graph.speedups.deferred import computed
+from distill.graph.speedups.loop_fuser import FUSIBLE_OPS, LoopFuser
 
 # Every way to see the gradient of a tensor that is no leaf.
 GRADIENT_VIEWERS = frozenset("register_hook retain_grad grad backward grad_fn".split())
 _SLICING = frozenset({"__getitem__", "select", "unbind"})
 
 
-class _Role(Enum):
+class _OpKind(Enum):
     """What an op means for the loops that are being fused."""
 
     LAYER = auto()
@@ -33,21 +33,21 @@ class _Role(Enum):
 
 
 @lru_cache(maxsize=4096)
-def _role(func: Any) -> tuple[_Role, str]:
+def _op_kind(func: Any) -> tuple[_OpKind, str]:
     """A function's kind and its name."""
     name = operators.raw_name(func)
     if not operators.is_stock(func) or name in operators.ESCAPES:
-        return _Role.UNKNOWN, name
+        return _OpKind.UNKNOWN, name
     if operators.may_write(func, name):
-        return _Role.WRITE, name
+        return _OpKind.WRITE, name
     if name in GRADIENT_VIEWERS:
-        return _Role.VIEW_GRADIENT, name
-    if name in KINDS:
-        return _Role.LAYER, name
-    return _Role.SLICE if name in _SLICING else _Role.READ, name
+        return _OpKind.VIEW_GRADIENT, name
+    if name in FUSIBLE_OPS:
+        return _OpKind.LAYER, name
+    return _OpKind.SLICE if name in _SLICING else _OpKind.READ, name
 
 
-class LiveLoops(TorchFunctionMode):
+class LoopFusionMode(TorchFunctionMode):
     """A function mode that fuses the loops of one live run, with the results of plain steps."""
 
     def __init__(self, role: str, defers: bool) -> None:
@@ -57,29 +57,29 @@ class LiveLoops(TorchFunctionMode):
     def __exit__(self, kind: Any, *error: Any) -> None:
         super().__exit__(kind, *error)
         if kind is None:
-            self._fuser.stop()  # the model may have kept a memory that is not computed yet
+            self._fuser.stop()  # the model may have kept a cell state that is not computed yet
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func is Tensor.dim:  # a stock cell asks four times a step
             return func(*args)
-        kind, name = _role(func)
-        if kind is _Role.READ and not kwargs:
+        kind, name = _op_kind(func)
+        if kind is _OpKind.READ and not kwargs:
             return func(*args)
         kwargs = kwargs or {}
-        if kind is _Role.UNKNOWN:
+        if kind is _OpKind.UNKNOWN:
             self._fuser.stop()
-        elif kind is _Role.VIEW_GRADIENT:
+        elif kind is _OpKind.VIEW_GRADIENT:
             self._before_viewing_gradient(name, trees.tensors_in((args, kwargs), 0))
-        elif (kind is _Role.WRITE or kwargs) and (
+        elif (kind is _OpKind.WRITE or kwargs) and (
             written := operators.written(func, name, args, kwargs)
         ):
             self._fuser.before_write(computed(written))
-        if kind is _Role.LAYER and len(args) > 1:
+        if kind is _OpKind.LAYER and len(args) > 1:
             return self._fuser.op(name, func, *args, **kwargs)
         result = func(*args, **kwargs)
-        if kind is _Role.SLICE and args and type(args[0]) is Tensor and args[0].requires_grad:
+        if kind is _OpKind.SLICE and args and type(args[0]) is Tensor and args[0].requires_grad:
             self._fuser.slices.note(args[0], trees.tensors_in(result, 0))
         return result
 

@@ -18,7 +18,7 @@ from distill.graph.speedups.deferred import Deferred
 POINTWISE = frozenset("mul div tanh float double to contiguous clone".split())
 REGROUPING = frozenset({"view", "reshape", "flatten"})
 
-Step = Callable[[Tensor], Tensor]
+RowFunction = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Head:
 
 
 @dataclass
-class _Family:
+class _HeadResults:
     """The deferred tensors that came of one head. Reading one computes them all, in order.
 
     From then on they alias each other, and pass gradients on, just as they would have all along.
@@ -53,7 +53,7 @@ class _Family:
 
     # What the head took.
     hidden: Tensor
-    waiting: list[weakref.ref["_Member"]] = field(default_factory=list)
+    waiting: list[weakref.ref["_HeadResult"]] = field(default_factory=list)
     computed: list[weakref.ref[Tensor]] = field(default_factory=list)
 
     def compute(self) -> None:
@@ -63,26 +63,26 @@ class _Family:
                 self.computed.append(weakref.ref(member.computed()))
 
 
-class _Member(Deferred):
+class _HeadResult(Deferred):
     """A deferred tensor that is computed together with the others from its head."""
 
-    family: _Family
+    results: _HeadResults
 
-    def joining(self, family: _Family) -> Self:
-        self.family = family
-        family.waiting.append(weakref.ref(self))
+    def added_to(self, results: _HeadResults) -> Self:
+        self.results = results
+        results.waiting.append(weakref.ref(self))
         return self
 
     def computed(self) -> Tensor:
-        self.family.compute()
+        self.results.compute()
         return super().computed()
 
 
-class Logits(_Member):
+class Logits(_HeadResult):
     """Deferred logits: a head's result, after any `steps` that treat each of its rows alike."""
 
     head: Head
-    steps: tuple[Step, ...]
+    steps: tuple[RowFunction, ...]
 
     @classmethod
     def of(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, may_change: bool) -> "Logits":
@@ -101,12 +101,12 @@ class Logits(_Member):
         requires_grad = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
         logits = cls.like(shape, dtype, rows, requires_grad, lambda: head.whole().view(shape))
         logits.head, logits.steps = head, ()
-        return logits.joining(_Family(rows))
+        return logits.added_to(_HeadResults(rows))
 
     @property
     def has_gradient_hook(self) -> bool:
         """Whether it has since been computed, by someone who wants to see its gradient."""
-        tensors = (reference() for reference in self.family.computed)
+        tensors = (reference() for reference in self.results.computed)
         return any(x is not None and private.has_gradient_hook(x) for x in tensors)
 
     def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Any) -> Deferred | None:
@@ -145,17 +145,17 @@ class Logits(_Member):
 
         logits = self.like(meta.shape, meta.dtype, head.hidden, self.requires_grad, make)
         logits.head, logits.steps = head, steps
-        return logits.joining(self.family)
+        return logits.added_to(self.results)
 
 
-def finished(rows: Tensor, steps: Sequence[Step]) -> Tensor:
+def finished(rows: Tensor, steps: Sequence[RowFunction]) -> Tensor:
     """Some rows of a head's result, after the `steps` of its `Logits`."""
     for step in steps:
         rows = step(rows)
     return rows
 
 
-class OwnLoss(_Member):
+class OwnLoss(_HeadResult):
     """The deferred mean cross-entropy that a model takes of its own logits."""
 
     logits: Logits
@@ -181,7 +181,7 @@ class OwnLoss(_Member):
         loss = cls.like((), logits.dtype, target, logits.requires_grad, make)
         loss.logits, loss.target = logits, target
         loss.ignore_index, loss.label_smoothing = ignored, smoothing
-        return loss.joining(logits.family)
+        return loss.added_to(logits.results)
 
     def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Any) -> Deferred | None:
         if name != "clone":  # as a tap asks for

@@ -48,7 +48,7 @@ def _never_waits(forward: Forward, inputs: Sequence[Tensor]) -> bool:
     return True
 
 
-class Captured:
+class CudaGraphRunner:
     """Calls `forward` as one CUDA graph. It must draw no random numbers, and read no value."""
 
     def __init__(self, forward: Forward) -> None:

@@ -18,18 +18,18 @@ from distill.errors import GuardFailed
 from distill.files import write_text
 from distill.graph import modes, operators
 from distill.graph.running import guards
-from distill.graph.training.settings import Settings
+from distill.graph.training.assumptions import Assumptions
 
 FORMAT, VERSION = "distill.training_graph", 1
 PHASES = ("forward", "backward", "weight_gradient", "update")
 # The op at which Python read a tensor's values, and went on from them.
 READ = "distill.read"
 # A constant of up to this many elements is written out.
-_MOST_WRITTEN = 64
+_MAX_WRITTEN = 64
 
 
 @dataclass(eq=False)
-class Slot(trees.Leaf):
+class TracedTensor(trees.Leaf):
     """A tensor of the step."""
 
     index: int
@@ -63,8 +63,8 @@ class Kernel:
     source: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    inputs: list[Slot]
-    outputs: list[Slot]
+    inputs: list[TracedTensor]
+    outputs: list[TracedTensor]
     # Those of matrix products, convolutions and attention. A multiply-add is two.
     flops: int = 0
     # Read and written. A view has none.
@@ -75,7 +75,7 @@ class Kernel:
 
 
 @dataclass
-class Memory:
+class Allocation:
     """One storage of the step: its size, and when it is allocated and freed."""
 
     bytes: int
@@ -86,7 +86,7 @@ class Memory:
 
 def _plain(value: Any) -> Any:
     """An argument as JSON."""
-    if isinstance(value, Slot):
+    if isinstance(value, TracedTensor):
         return {"tensor": value.index}
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
@@ -102,16 +102,16 @@ class TrainingGraph:
     """One training step as a list of kernels, which can be costed, saved as JSON and run."""
 
     ops: list[Kernel]
-    tensors: list[Slot]
-    storages: list[Memory]
-    inputs: list[Slot]
-    loss: Slot
+    tensors: list[TracedTensor]
+    storages: list[Allocation]
+    inputs: list[TracedTensor]
+    loss: TracedTensor
     # The tensors that outlast the step: the models' own, and the optimiser's state.
-    held: dict[Slot, Tensor]
+    held: dict[TracedTensor, Tensor]
     # The trainable parameters that no loss reaches.
     unreached: list[str]
     _signature: guards.InputSpec
-    _settings: Settings
+    _assumptions: Assumptions
     _trace_again: Callable[[Arguments], "TrainingGraph"]
     # Called when `run` has updated the model. A merged program counts its steps with it.
     after_step: Callable[[], None] | None = None
@@ -158,7 +158,7 @@ class TrainingGraph:
         as it is now.
         """
         inputs = guards.check_inputs((args, keywords), self._signature, "training_graph")
-        if not self._settings.are_current():
+        if not self._assumptions.are_current():
             vars(self).update(vars(self._trace_again((args, keywords))), after_step=self.after_step)
         pairs = zip(self.inputs, inputs, strict=True)
         values = self.held | {slot: _with_traced_strides(slot, tensor) for slot, tensor in pairs}
@@ -175,7 +175,7 @@ class TrainingGraph:
             for buffer, before in buffers.items():
                 buffer.copy_(before)
             raise
-        self._settings.finish_step()
+        self._assumptions.finish_step()
         if self.after_step is not None:
             self.after_step()
         return values[self.loss]
@@ -190,8 +190,8 @@ class TrainingGraph:
                 "expected": _plain(kernel.expected),
             }
 
-        def tensor(slot: Slot) -> dict[str, Any]:
-            small = slot.kind == "constant" and math.prod(slot.shape) <= _MOST_WRITTEN
+        def tensor(slot: TracedTensor) -> dict[str, Any]:
+            small = slot.kind == "constant" and math.prod(slot.shape) <= _MAX_WRITTEN
             contents = {"values": _plain(self.held[slot].tolist())} if small else {}
             return vars(slot) | {"dtype": str(slot.dtype).removeprefix("torch.")} | contents
 
@@ -211,16 +211,16 @@ class TrainingGraph:
         write_text(path, self.to_json())
 
 
-def _with_traced_strides(slot: Slot, tensor: Tensor) -> Tensor:
+def _with_traced_strides(slot: TracedTensor, tensor: Tensor) -> Tensor:
     if 0 in slot.strides:
         return tensor.detach()
     copy = torch.empty_strided(slot.shape, slot.strides, dtype=tensor.dtype, device=tensor.device)
     return copy.copy_(tensor.detach())
 
 
-def _run(op: Kernel, values: dict[Slot, Tensor]) -> None:
+def _run(op: Kernel, values: dict[TracedTensor, Tensor]) -> None:
     args, kwargs = trees.abstract(
-        lambda x: values[x] if isinstance(x, Slot) else x, (op.args, op.kwargs), 0
+        lambda x: values[x] if isinstance(x, TracedTensor) else x, (op.args, op.kwargs), 0
     )
     result = op.target(*args, **kwargs)
     if not op.outputs and op.expected is not None:

@@ -19,12 +19,12 @@ from distill.graph import flops, hooks, modes, operators, private, sites
 from distill.graph.model import Model
 from distill.graph.ops import recurrent
 from distill.graph.recording.record import distinct_tensors
-from distill.graph.recording.state import State
+from distill.graph.recording.state import ReachableState
 from distill.graph.recording.tracker import is_ordinary
 from distill.graph.running import guards
 from distill.graph.training import updates
-from distill.graph.training.settings import Settings, plain_attributes
-from distill.graph.training.step import READ, Kernel, Memory, Slot, TrainingGraph
+from distill.graph.training.assumptions import Assumptions, plain_attributes
+from distill.graph.training.step import READ, Allocation, Kernel, TracedTensor, TrainingGraph
 
 _aten = torch.ops.aten
 # Each gives the gradients of its input and of its weights at once, as its last argument asks.
@@ -49,7 +49,7 @@ def require_steady(model: Model, arguments: Arguments) -> None:
         raise Unsupported(f"No training graph can stand for {model.role}, because {obstacle}.")
 
 
-class _Facts(NamedTuple):
+class _KernelInfo(NamedTuple):
     """What the tracer needs to know about a kernel."""
 
     name: str
@@ -58,31 +58,31 @@ class _Facts(NamedTuple):
 
 
 @cache
-def _facts(func: Any) -> _Facts:
+def _kernel_info(func: Any) -> _KernelInfo:
     name = READ if func is Tensor.tolist else str(func)
     is_view = getattr(func, "is_view", False) or "_unsafe_view" in name
     formula = flops.new_flop_counter().flop_registry.get(getattr(func, "overloadpacket", None))
-    return _Facts(name, formula, not is_view)
+    return _KernelInfo(name, formula, not is_view)
 
 
-class _Tracer(private.DispatchMode):  # type: ignore[misc]
+class _KernelTracer(private.DispatchMode):  # type: ignore[misc]
     """A dispatch mode that notes each kernel. It holds tensors weakly, to see them freed."""
 
     def __init__(self, known: Mapping[int, tuple[str, str]]) -> None:
         """`known` has the kind and name of tensors, by their ids."""
         super().__init__()
         self.ops: list[Kernel] = []
-        self.slots: list[Slot] = []
-        self.storages: list[Memory] = []
-        self.held: dict[Slot, Tensor] = {}
+        self.slots: list[TracedTensor] = []
+        self.storages: list[Allocation] = []
+        self.held: dict[TracedTensor, Tensor] = {}
         self.scopes: list[tuple[str, str]] = [("losses", "")]
         self.phase, self.is_over = "forward", False
         # Autograd's number for a forward op -> its place, and whether an input reaches it.
         self.nodes: dict[int | None, tuple[Place, bool]] = {}
         self.node_of: dict[Kernel, int | None] = {}
-        self._known, self._varying = known, set[Slot]()
+        self._known, self._varying = known, set[TracedTensor]()
         # By the id of each tensor and storage that is still there, with what forgets it.
-        self._tensors: dict[int, tuple[Slot, Any]] = {}
+        self._tensors: dict[int, tuple[TracedTensor, Any]] = {}
         self._memories: dict[int, tuple[int, Any]] = {}
 
     def _freed(self, key: int, _: Any) -> None:
@@ -90,13 +90,13 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
         if not self.is_over and memory.first is not None:
             memory.last = max(len(self.ops) - 1, memory.first)
 
-    def _follow(self, tensor: Tensor, slot: Slot) -> None:
+    def _follow(self, tensor: Tensor, slot: TracedTensor) -> None:
         self._tensors[id(tensor)] = (
             slot,
             weakref.ref(tensor, partial(self._tensors.pop, id(tensor))),
         )
 
-    def bind(self, tensor: Tensor, kind: str = "value", name: str = "") -> Slot:
+    def bind(self, tensor: Tensor, kind: str = "value", name: str = "") -> TracedTensor:
         if not is_ordinary(tensor):
             raise Unsupported("A training graph has no sparse, nested or sharded tensors.")
         storage = tensor.untyped_storage()
@@ -106,16 +106,16 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
                 weakref.ref(storage, partial(self._freed, key)),
             )
             self.storages.append(
-                Memory(storage.nbytes(), len(self.ops) if kind == "value" else None)
+                Allocation(storage.nbytes(), len(self.ops) if kind == "value" else None)
             )
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, self._memories[key][0]
-        self.slots.append(slot := Slot(len(self.slots), *layout, kind, name))
+        self.slots.append(slot := TracedTensor(len(self.slots), *layout, kind, name))
         self._follow(tensor, slot)
         if kind == "input":
             self._varying.add(slot)
         return slot
 
-    def slot(self, tensor: Tensor) -> Slot:
+    def slot(self, tensor: Tensor) -> TracedTensor:
         if id(tensor) not in self._tensors:
             self.held[self.bind(tensor, *self._known.get(id(tensor), ("constant", "")))] = tensor
         return self._tensors[id(tensor)][0]
@@ -131,7 +131,7 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
         )
         return copy
 
-    def _slots(self, argument: Any, read: list[Slot]) -> Any:
+    def _slots(self, argument: Any, read: list[TracedTensor]) -> Any:
         if isinstance(argument, Tensor):
             read.append(self.slot(argument))
             return read[-1]
@@ -150,14 +150,14 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
         return (*self.scopes[-1], source), number
 
     def note(self, func: Any, args: Any, kwargs: Any) -> Any:
-        facts, read = _facts(func), list[Slot]()
+        info, read = _kernel_info(func), list[TracedTensor]()
         slots = self._slots(args, read), {key: self._slots(x, read) for key, x in kwargs.items()}
         (place, node), result = self._place(), func(*args, **kwargs)
         outputs = [self.bind(tensor) for _, tensor in operators.results_of(result)]
-        op = Kernel(facts.name, self.phase, *place, *slots, read, outputs, target=func)
-        if facts.counts_flops is not None:
-            op.flops = int(facts.counts_flops(*args, **kwargs, out_val=result))
-        if facts.moves_bytes:
+        op = Kernel(info.name, self.phase, *place, *slots, read, outputs, target=func)
+        if info.counts_flops is not None:
+            op.flops = int(info.counts_flops(*args, **kwargs, out_val=result))
+        if info.moves_bytes:
             op.bytes = sum(slot.bytes for slot in (*read, *outputs))
         op.expected = None if op.outputs else result
         varies = not self._varying.isdisjoint(op.inputs)
@@ -170,7 +170,7 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _facts(func).name.startswith(("profiler.", "prim.")):
+        if _kernel_info(func).name.startswith(("profiler.", "prim.")):
             return func(*args, **kwargs)
         if func in _JOINT and args[-1][0] and any(args[-1][1:]):
             masks = [True, False, False], [False, *args[-1][1:]]
@@ -181,10 +181,10 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
         return self.note(func, args, kwargs)
 
 
-class _Readings(TorchFunctionMode):
+class _PythonReads(TorchFunctionMode):
     """A function mode that notes the values that Python or a wrapper reads without any op."""
 
-    def __init__(self, tracer: _Tracer) -> None:
+    def __init__(self, tracer: _KernelTracer) -> None:
         super().__init__()
         self._tracer = tracer
 
@@ -198,10 +198,10 @@ class _Readings(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _find_weight_gradients(tracer: _Tracer) -> None:
+def _find_weight_gradients(tracer: _KernelTracer) -> None:
     """Mark each backward op as a weight gradient, unless it leads on to another layer's."""
     # For each tensor: the layers whose ops read it, and "on" if a backward op does.
-    onward: dict[Slot, set[Any]] = defaultdict(set)
+    onward: dict[TracedTensor, set[Any]] = defaultdict(set)
     for op in (op for op in reversed(tracer.ops) if op.phase == "backward"):
         node = tracer.node_of[op]
         if all(onward[slot] <= {node} for slot in op.outputs):
@@ -216,7 +216,7 @@ def _find_weight_gradients(tracer: _Tracer) -> None:
                 onward[slot].add(node)
 
 
-def _undoing(stack: ExitStack, trained: nn.Module) -> None:
+def _undo_on_exit(stack: ExitStack, trained: nn.Module) -> None:
     """Set up the modes of a traced step, and make `stack` undo all that the step changes."""
     stack.enter_context(modes.preserved_random_state())
     stack.enter_context(torch.inference_mode(False))
@@ -224,7 +224,7 @@ def _undoing(stack: ExitStack, trained: nn.Module) -> None:
     if gc.isenabled():  # it would walk all the ops so far, again and again
         gc.disable()
         stack.callback(gc.enable)
-    state = State(trained)
+    state = ReachableState(trained)
     state.watch_everything()
     stack.callback(state.restore)
     for buffer in trained.buffers():
@@ -257,20 +257,21 @@ def trace(
     for prefix, model in reversed(list(models.values())):
         known |= {id(x): ("parameter", prefix + name) for name, x in model.named_parameters()}
         known |= {id(x): ("buffer", prefix + name) for name, x in model.named_buffers()}
-    optimizer = updates.chosen(optimizer, list(trained.parameters()))
+    optimizer = updates.checked_optimizer(optimizer, list(trained.parameters()))
     modules, attributes = [model for _, model in models.values()], plain_attributes(trained)
     steps = list(updates.states(optimizer))
     for weight, state, _ in steps:
         name = known.get(id(weight), ("", ""))[1]
         known |= {id(x): ("state", f"{name}/{key}") for key, x in state.items()}
-    tracer, cloned = _Tracer(known), trees.copy_tensors(arguments, lambda x: x.detach().clone())
+    tracer = _KernelTracer(known)
+    cloned = trees.copy_tensors(arguments, lambda x: x.detach().clone())
     inputs = [tracer.bind(tensor, "input") for tensor in distinct_tensors(cloned)]
     with ExitStack() as stack:
-        _undoing(stack, trained)
+        _undo_on_exit(stack, trained)
         _unfuse_rnns(stack, modules)
         with ExitStack() as scoped:
             _follow_modules(scoped, tracer, models)
-            with _Readings(tracer), tracer:
+            with _PythonReads(tracer), tracer:
                 loss = loss_of(*cloned[0], **cloned[1])
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad or not steps:
             raise InputError("The loss must be one number that depends on a parameter that trains.")
@@ -299,13 +300,13 @@ def trace(
         held=tracer.held,
         unreached=unreached,
         _signature=guards.input_spec(arguments, strides=False),
-        _settings=Settings(modules, trained, optimizer, changes, states),
+        _assumptions=Assumptions(modules, trained, optimizer, changes, states),
         _trace_again=partial(trace, loss_of, trained=trained, models=models, optimizer=optimizer),
     )
 
 
 def _follow_modules(
-    stack: ExitStack, tracer: _Tracer, models: Mapping[str, tuple[str, nn.Module]]
+    stack: ExitStack, tracer: _KernelTracer, models: Mapping[str, tuple[str, nn.Module]]
 ) -> None:
     """Keep `tracer.scopes` up to date. A shared module counts for the model that is running."""
 

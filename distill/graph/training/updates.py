@@ -9,17 +9,17 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from distill.errors import InputError, Unsupported
 
-Group = dict[str, Any]
-State = dict[str, Tensor]
-_NAMED = {"sgd": SGD, "adamw": AdamW}
+ParamGroup = dict[str, Any]
+ParamState = dict[str, Tensor]
+_BY_NAME = {"sgd": SGD, "adamw": AdamW}
 
 
-def chosen(optimizer: Any, parameters: Sequence[Tensor]) -> Optimizer:
+def checked_optimizer(optimizer: Any, parameters: Sequence[Tensor]) -> Optimizer:
     """The optimiser that the user named or passed, checked to be one whose update is known."""
-    if isinstance(optimizer, str) and optimizer.lower() in _NAMED:
+    if isinstance(optimizer, str) and optimizer.lower() in _BY_NAME:
         if not any(parameter.requires_grad for parameter in parameters):
             raise InputError("There is no parameter to train.")
-        optimizer = _NAMED[optimizer.lower()](parameters)
+        optimizer = _BY_NAME[optimizer.lower()](parameters)
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer is 'sgd', 'adamw' or an optimiser, not {optimizer!r}.")
     unusual = [
@@ -36,7 +36,7 @@ def chosen(optimizer: Any, parameters: Sequence[Tensor]) -> Optimizer:
     return optimizer
 
 
-def _initial(name: str, parameter: Tensor, group: Group) -> Tensor:
+def _initial(name: str, parameter: Tensor, group: ParamGroup) -> Tensor:
     """An entry of the state before the first step, as the optimiser itself would make it."""
     if name != "step":
         return torch.zeros_like(parameter)
@@ -44,7 +44,7 @@ def _initial(name: str, parameter: Tensor, group: Group) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=parameter.device if is_on_device else "cpu")
 
 
-def states(optimizer: Optimizer) -> Iterator[tuple[Tensor, State, Callable[..., None]]]:
+def states(optimizer: Optimizer) -> Iterator[tuple[Tensor, ParamState, Callable[..., None]]]:
     """Each trained parameter, its state, and a function that updates both from a gradient."""
     update = _sgd if isinstance(optimizer, SGD) else _adam
     for group in optimizer.param_groups:
@@ -60,12 +60,14 @@ def states(optimizer: Optimizer) -> Iterator[tuple[Tensor, State, Callable[..., 
             yield parameter, state, _bound(update, group)
 
 
-def _bound(update: Callable[..., None], group: Group) -> Callable[..., None]:
+def _bound(update: Callable[..., None], group: ParamGroup) -> Callable[..., None]:
     rate = float(group["lr"])
     return lambda *tensors: update(group, rate, *tensors)
 
 
-def _sgd(group: Group, rate: float, weight: Tensor, gradient: Tensor, state: State) -> None:
+def _sgd(
+    group: ParamGroup, rate: float, weight: Tensor, gradient: Tensor, state: ParamState
+) -> None:
     if group["weight_decay"]:
         gradient = gradient.add(weight, alpha=group["weight_decay"])
     if momentum := group["momentum"]:
@@ -74,7 +76,9 @@ def _sgd(group: Group, rate: float, weight: Tensor, gradient: Tensor, state: Sta
     weight.add_(gradient, alpha=-rate)
 
 
-def _adam(group: Group, rate: float, weight: Tensor, gradient: Tensor, state: State) -> None:
+def _adam(
+    group: ParamGroup, rate: float, weight: Tensor, gradient: Tensor, state: ParamState
+) -> None:
     beta1, beta2 = map(float, group["betas"])
     if group["weight_decay"] and group["decoupled_weight_decay"]:
         weight.mul_(1 - rate * group["weight_decay"])

@@ -3,7 +3,7 @@
 The same proof, made for the axis of tokens as well, shows that padding makes no difference.
 """
 
-from distill.store.separation.shapes import BATCH, TOKENS, Mixes, Shape, Sizes
+from distill.store.separation.shapes import BATCH, TOKENS, MixesSamples, Shape, SymbolSizes
 from distill.store.separation.walk import Separation, separate
 
-__all__ = ["BATCH", "TOKENS", "Mixes", "Separation", "Shape", "Sizes", "separate"]
+__all__ = ["BATCH", "TOKENS", "MixesSamples", "Separation", "Shape", "SymbolSizes", "separate"]

@@ -6,7 +6,7 @@ import torch
 
 from distill import trees
 from distill.graph import Value, values_in
-from distill.store.separation.operands import Operands
+from distill.store.separation.operands import SymbolicOp
 from distill.store.separation.shapes import (
     BATCH,
     TOKENS,
@@ -19,12 +19,12 @@ from distill.store.separation.shapes import (
 )
 
 
-def reshape(call: Operands) -> list[Shape]:
+def reshape(call: SymbolicOp) -> list[Shape]:
     call.arguments = call.op.reads[0]
     return [call.sizes.regrouped(call.first, call.result_sizes)]
 
 
-def permute(call: Operands) -> list[Shape]:
+def permute(call: SymbolicOp) -> list[Shape]:
     """The rule for permutations, found by running the op on axes that all differ in size."""
     require(len(call.op.reads) == 1 and call.op.args)
     probe = torch.empty(list(range(2, len(call.first) + 2)), device="meta")
@@ -32,7 +32,7 @@ def permute(call: Operands) -> list[Shape]:
     return [tuple(call.first[size - 2] for size in moved.shape)]
 
 
-def expand(call: Operands) -> list[Shape]:
+def expand(call: SymbolicOp) -> list[Shape]:
     """The rule for `expand` and `repeat`. One copy for each sample gets the batch's symbol."""
     sizes, result = call.result_sizes, list[Axis]()
     source = ((),) * (len(sizes) - len(call.first)) + call.first
@@ -52,13 +52,13 @@ def expand(call: Operands) -> list[Shape]:
     return [tuple(result)]
 
 
-def filled_like(call: Operands) -> list[Shape]:
+def filled_like(call: SymbolicOp) -> list[Shape]:
     """The rule for `zeros_like` and its kind."""
     require(len(call.op.reads) == 1)
     return [call.first]
 
 
-def new_filled(call: Operands) -> list[Shape]:
+def new_filled(call: SymbolicOp) -> list[Shape]:
     """The rule for `new_zeros` and its kind. All entries are equal, so any guess is right."""
     require(len(call.op.reads) == 1)
     fill = call.argument(2, "fill_value") if call.op.name == "new_full" else None
@@ -66,7 +66,7 @@ def new_filled(call: Operands) -> list[Shape]:
     return [call.sizes.guess(call.result_sizes)]
 
 
-def concatenate(call: Operands) -> list[Shape]:
+def concatenate(call: SymbolicOp) -> list[Shape]:
     parts = [call.shape(x) for x in values_in(call.argument(0, "tensors")) if x.shape != (0,)]
     rank, dim = len(call.result_sizes), call.argument(1, "dim", 0)
     require(parts and type(dim) is int)
@@ -80,7 +80,7 @@ def concatenate(call: Operands) -> list[Shape]:
     return [(*parts[0][:dim], axis_of([call.result_sizes[dim]]), *parts[0][dim + 1 :])]
 
 
-def drop_axis(call: Operands) -> list[Shape]:
+def drop_axis(call: SymbolicOp) -> list[Shape]:
     """The rule for `unbind` and `select`. Every sample has a first token."""
     (dim,) = call.axes(1, default=0)
     is_first_token = call.first[dim] == (TOKENS,) and call.argument(2, "index") == 0
@@ -88,7 +88,7 @@ def drop_axis(call: Operands) -> list[Shape]:
     return [call.first[:dim] + call.first[dim + 1 :]] * len(call.op.results)
 
 
-def _sliced(call: Operands, axis: Axis, size: int, part: slice) -> tuple[Axis, Any]:
+def _sliced(call: SymbolicOp, axis: Axis, size: int, part: slice) -> tuple[Axis, Any]:
     """The axis after a slice, and the slice as the fingerprint takes it."""
     require(not values_in(part))
     start, stop, step = part.indices(size)
@@ -106,7 +106,7 @@ def _sliced(call: Operands, axis: Axis, size: int, part: slice) -> tuple[Axis, A
     return axis_of([len(range(start, stop, step))]), part
 
 
-def _subscripted(call: Operands) -> tuple[Shape, list[Any]]:
+def _subscripted(call: SymbolicOp) -> tuple[Shape, list[Any]]:
     source, index = call.op.args[:2]
     parts = list(index) if type(index) is tuple else [index]
     lists = [part for part in parts if isinstance(part, Value | list)]
@@ -134,13 +134,13 @@ def _subscripted(call: Operands) -> tuple[Shape, list[Any]]:
     return tuple(result), written
 
 
-def getitem(call: Operands) -> list[Shape]:
+def getitem(call: SymbolicOp) -> list[Shape]:
     shape, index = _subscripted(call)
     call.arguments = call.op.args[0], index
     return [shape]
 
 
-def setitem(call: Operands) -> list[Shape]:
+def setitem(call: SymbolicOp) -> list[Shape]:
     (shape, index), written = _subscripted(call), call.op.args[2]
     require(TOKENS not in index and all(is_plain(call.shape(x)) for x in values_in(index)))
     require(broadcast([shape, *map(call.shape, values_in(written))]) == shape)

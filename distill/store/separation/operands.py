@@ -7,37 +7,37 @@ from typing import Any
 import torch
 
 from distill.graph import Op, Value
-from distill.store.separation.padding import Hides, Mask
-from distill.store.separation.shapes import Shape, Sizes, is_plain, require
+from distill.store.separation.padding import Hides, KeyMask
+from distill.store.separation.shapes import Shape, SymbolSizes, is_plain, require
 
 
 @dataclass(frozen=True)
-class Padding:
+class PaddedEntries:
     """What is known of a value's entries at padded positions."""
 
     # Masks that have made it very negative, and masks that have made it zero.
-    negative: tuple[Mask, ...] = ()
-    zero: tuple[Mask, ...] = ()
+    negative: tuple[KeyMask, ...] = ()
+    zero: tuple[KeyMask, ...] = ()
     # The axis, counted from the end, on which a softmax has left its padding at zero.
     zero_axis: int | None = None
 
 
 @dataclass
-class Operands:
+class SymbolicOp:
     """An op with its operands' symbolic shapes. A rule also leaves its findings here."""
 
     op: Op
-    sizes: Sizes
+    sizes: SymbolSizes
     shape: Callable[[Value], Shape]
-    padding: Callable[[Value], Padding]
+    padding: Callable[[Value], PaddedEntries]
     # Whether a value is part of the key, so that its contents can be looked at in each call.
     is_key: Callable[[Any], bool]
     # What stands for the op's arguments in the fingerprint, if they hold a symbol's size.
     arguments: Any = None
-    result_padding: Padding = Padding()
+    result_padding: PaddedEntries = PaddedEntries()
     # Masks that must hide the padding: the shape that they broadcast to, the axis, and whether
     # they must leave a position visible.
-    conditions: list[tuple[Sequence[Mask], Shape, int, bool]] = field(default_factory=list)
+    conditions: list[tuple[Sequence[KeyMask], Shape, int, bool]] = field(default_factory=list)
 
     @property
     def first(self) -> Shape:
@@ -65,5 +65,5 @@ class Operands:
         """Require all but the first `count` operands to be the same for every sample."""
         require(all(is_plain(self.shape(value)) for value in self.op.reads[count:]))
 
-    def masks(self, value: Any, hides: Hides) -> tuple[Mask, ...]:
-        return (Mask(value, hides),) if self.is_key(value) else ()
+    def masks(self, value: Any, hides: Hides) -> tuple[KeyMask, ...]:
+        return (KeyMask(value, hides),) if self.is_key(value) else ()

@@ -29,7 +29,7 @@ def is_very_negative(mask: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Mask:
+class KeyMask:
     """A mask that is part of the key, with a function that tells which positions it hides."""
 
     value: Value
@@ -37,7 +37,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Condition:
+class MaskCondition:
     """The condition that some masks, broadcast to `shape`, hide all padding on one axis."""
 
     # Each mask by its place among the key's tensors.

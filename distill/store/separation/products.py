@@ -11,8 +11,8 @@ from distill.graph import (
     values_in,
 )
 from distill.store.separation.computing import require_zero_padding
-from distill.store.separation.operands import Operands
-from distill.store.separation.padding import Hides, Mask, is_set, is_very_negative, is_zero
+from distill.store.separation.operands import SymbolicOp
+from distill.store.separation.padding import Hides, KeyMask, is_set, is_very_negative, is_zero
 from distill.store.separation.shapes import (
     TOKENS,
     Axis,
@@ -24,7 +24,7 @@ from distill.store.separation.shapes import (
 )
 
 
-def _product(call: Operands, left: Value, right: Value) -> Shape:
+def _product(call: SymbolicOp, left: Value, right: Value) -> Shape:
     rows, columns = call.shape(left), call.shape(right)
     require(len(rows) > 1)
     inner = columns[-2:][0]
@@ -38,19 +38,19 @@ def _product(call: Operands, left: Value, right: Value) -> Shape:
     return (*broadcast([rows[:-2], columns[:-2]]), rows[-2], columns[-1])
 
 
-def matmul(call: Operands) -> list[Shape]:
+def matmul(call: SymbolicOp) -> list[Shape]:
     left, right = call.op.args
     is_reflected = getattr(call.op.target, "__name__", "") == "__rmatmul__"
     return [_product(call, right, left) if is_reflected else _product(call, left, right)]
 
 
-def added_product(call: Operands) -> list[Shape]:
+def added_product(call: SymbolicOp) -> list[Shape]:
     """The rule for `addmm` and `baddbmm`."""
     added, left, right = call.op.args
     return [broadcast([call.shape(added), _product(call, left, right)])]
 
 
-def einsum(call: Operands) -> list[Shape]:
+def einsum(call: SymbolicOp) -> list[Shape]:
     equation, operands = call.op.args[0], values_in(call.op.args[1:])
     require(isinstance(equation, str) and "->" in equation and "." not in equation)
     inputs, output = equation.replace(" ", "").split("->")
@@ -67,14 +67,14 @@ def einsum(call: Operands) -> list[Shape]:
     return [tuple(axes[letter] for letter in output)]
 
 
-def _masks_in(call: Operands, mask: Value | None, hides_if_boolean: Hides) -> tuple[Mask, ...]:
+def _masks_in(call: SymbolicOp, mask: Value | None, hides_if_boolean: Hides) -> tuple[KeyMask, ...]:
     if mask is None:
         return ()
     hides = hides_if_boolean if mask.dtype is torch.bool else is_very_negative
     return (*call.masks(mask, hides), *call.padding(mask).negative)
 
 
-def _parts(call: Operands, samples: Axis, queries: Axis, keys: Axis) -> list[Shape]:
+def _parts(call: SymbolicOp, samples: Axis, queries: Axis, keys: Axis) -> list[Shape]:
     """The shapes of the variables that are computed beside an attention kernel."""
     shapes: list[Shape] = []
     for part, value in call.op.parts.items():
@@ -85,7 +85,7 @@ def _parts(call: Operands, samples: Axis, queries: Axis, keys: Axis) -> list[Sha
     return shapes
 
 
-def fused_attention(call: Operands) -> list[Shape]:
+def fused_attention(call: SymbolicOp) -> list[Shape]:
     arguments = attention_arguments(FUSED_ATTENTION, call.op.args, call.op.kwargs)
     query, key, value = (call.shape(arguments[name]) for name in ("query", "key", "value"))
     require(key[:-1] == value[:-1] and is_plain([query[-1], value[-1]]))
@@ -103,7 +103,7 @@ def fused_attention(call: Operands) -> list[Shape]:
     return [(*scores[:-1], value[-1]), *_parts(call, scores[0], query[-2], keys)]
 
 
-def stock_attention(call: Operands) -> list[Shape | None]:
+def stock_attention(call: SymbolicOp) -> list[Shape | None]:
     """The rule for `nn.MultiheadAttention`, whose operands are `[tokens, batch, width]`."""
     arguments = attention_arguments(STOCK_ATTENTION, call.op.args, call.op.kwargs)
     query, key, value = (call.shape(arguments.pop(name)) for name in ("query", "key", "value"))

@@ -12,7 +12,7 @@ Axis = tuple[int | str, ...]
 Shape = tuple[Axis, ...]
 
 
-class Mixes(Exception):
+class MixesSamples(Exception):
     """Raised where an op is not known to keep the positions of a symbolic axis apart."""
 
 
@@ -38,7 +38,7 @@ def is_plain(axes: Iterable[Axis]) -> bool:
 
 def require(condition: object) -> None:
     if not condition:
-        raise Mixes
+        raise MixesSamples
 
 
 def broadcast(shapes: Iterable[Shape]) -> Shape:
@@ -60,7 +60,7 @@ def across(source: Shape, axes: Collection[int], sizes: Sequence[int]) -> Shape:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SymbolSizes:
     """The numbers that the symbols stand for in one recording."""
 
     batch: int

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from torch import nn
 
 from distill.graph import Fingerprint, KeptOps, Mark, Op, Program, Value
-from distill.store.separation.operands import Operands, Padding
-from distill.store.separation.padding import Condition, Mask
+from distill.store.separation.operands import PaddedEntries, SymbolicOp
+from distill.store.separation.padding import KeyMask, MaskCondition
 from distill.store.separation.rules import rule_for
 from distill.store.separation.shapes import (
     BATCH,
     TOKENS,
-    Mixes,
+    MixesSamples,
     Shape,
-    Sizes,
+    SymbolSizes,
     is_plain,
     plain,
     require,
@@ -38,22 +38,22 @@ class Separation:
     # The inputs and the prologue's results that the function takes.
     sources: dict[Value, Shape]
     # What those must be like, in each batch, for the padding to go unseen.
-    conditions: list[Condition]
+    conditions: list[MaskCondition]
     # Of each tap.
     results: list[Shape]
 
 
-class _Walk:
+class _ShapeTracker:
     """Gives each op's results their symbolic shapes, and hashes the ops as it goes."""
 
-    def __init__(self, program: Program, sizes: Sizes, mask: Value | None) -> None:
+    def __init__(self, program: Program, sizes: SymbolSizes, mask: Value | None) -> None:
         self._sizes, self._inputs = sizes, set(program.body.inputs)
         self.fingerprint, self.prologue = Fingerprint(), list[Op]()
         self.sources: dict[Value, Shape] = {}
-        self.conditions: list[Condition] = []
+        self.conditions: list[MaskCondition] = []
         # None for a value that may mix samples.
         self._shapes: dict[Value, Shape | None] = {}
-        self._paddings: dict[Value, Padding] = {}
+        self._paddings: dict[Value, PaddedEntries] = {}
         lasting = (x for x in program.stored if not isinstance(x.stored, nn.Parameter))
         self._cheap = {x for x in (*self._inputs, *lasting) if not x.dtype.is_floating_point}
         self._cheap |= {mask} if mask is not None else set()
@@ -80,33 +80,34 @@ class _Walk:
         self._read.add(value.storage)
         shape = self._shapes[value]
         if shape is None:
-            raise Mixes
+            raise MixesSamples
         return shape
 
-    def _padding(self, value: Value) -> Padding:
-        return self._paddings.get(value, Padding())
+    def _padding(self, value: Value) -> PaddedEntries:
+        return self._paddings.get(value, PaddedEntries())
 
     def _condition(
-        self, masks: Sequence[Mask], shape: Shape, axis: int, visible: bool
-    ) -> Condition:
+        self, masks: Sequence[KeyMask], shape: Shape, axis: int, visible: bool
+    ) -> MaskCondition:
         require(shape[axis] == (TOKENS,) and shape.count((BATCH,)) == 1)
         require(is_plain(x for x in shape if x not in ((BATCH,), (TOKENS,))))
         places = list(self.sources)
-        return Condition(
+        return MaskCondition(
             tuple((places.index(x.value), x.hides) for x in masks), shape, axis, visible
         )
 
-    def _apply_rule(self, call: Operands, results: Sequence[Value]) -> Sequence[Shape | None]:
+    def _apply_rule(self, call: SymbolicOp, results: Sequence[Value]) -> Sequence[Shape | None]:
         op, rule = call.op, rule_for(call.op)
         operands = [self.shape(value) for value in op.reads]
         are_plain = all(map(is_plain, operands))
         if are_plain and (rule is None or op.name not in _MAKING_SYMBOLS):
             return [plain(value.shape) for value in results]
         if rule is None:
-            raise Mixes
+            raise MixesSamples
         try:
             shapes = rule(call)
-        except (Mixes, TypeError, ValueError, IndexError, KeyError):  # arguments of an unusual form
+        # The built-in errors come of arguments in an unusual form.
+        except (MixesSamples, TypeError, ValueError, IndexError, KeyError):
             require(are_plain and op.name == "getitem")
             shapes, call.arguments = [plain(results[0].shape)], None
         require(len(shapes) == len(results))
@@ -122,38 +123,40 @@ class _Walk:
             self.prologue.append(op)
             self._cheap.update(op.results)
             return
-        call = Operands(op, self._sizes, self.shape, self._padding, self._is_key)
+        call = SymbolicOp(op, self._sizes, self.shape, self._padding, self._is_key)
         results = [*op.results, *op.layers, *op.parts.values()]
         try:
             shapes = self._apply_rule(call, results)
-        except Mixes:
+        except MixesSamples:
             require(not op.writes)
             shapes = [None] * len(results)
         if op.writes:
             self._written |= op.writes
             self._paddings = {x: y for x, y in self._paddings.items() if x.storage not in op.writes}
         self._shapes |= dict(zip(results, shapes, strict=True))
-        if results and call.result_padding != Padding():
+        if results and call.result_padding != PaddedEntries():
             self._paddings[results[0]] = call.result_padding
         self.fingerprint.add_op(op, call.arguments)
         self.fingerprint.add(shapes)
 
 
-def separate(program: Program, kept: KeptOps, sizes: Sizes, mask: Value | None) -> Separation:
-    """Prove that the `kept` ops keep the samples apart, or raise `Mixes`."""
-    walk, steps = _Walk(program, sizes, mask), [list[Shape]() for _ in kept.taps]
+def separate(program: Program, kept: KeptOps, sizes: SymbolSizes, mask: Value | None) -> Separation:
+    """Prove that the `kept` ops keep the samples apart, or raise `MixesSamples`."""
+    tracker, steps = _ShapeTracker(program, sizes, mask), [list[Shape]() for _ in kept.taps]
     for step in program.body.steps:
         if isinstance(step, Mark):
             for index, value in kept.tapped.get(step, ()):
                 require(isinstance(value, Value))
-                steps[index].append(walk.shape(value))
-                walk.fingerprint.add(index, value)
+                steps[index].append(tracker.shape(value))
+                tracker.fingerprint.add(index, value)
         elif step in kept.ops:
             require(not step.bodies)
-            walk.visit(step)
+            tracker.visit(step)
     results = []
     for tap, shapes in zip(kept.taps, steps, strict=True):
         require(len(set(shapes)) == 1)
         shape, is_stacked = shapes[0], tap.looped and tap.step is None
         results.append((*shape[:1], *plain([len(shapes)]), *shape[1:]) if is_stacked else shape)
-    return Separation(walk.fingerprint, walk.prologue, walk.sources, walk.conditions, results)
+    return Separation(
+        tracker.fingerprint, tracker.prologue, tracker.sources, tracker.conditions, results
+    )

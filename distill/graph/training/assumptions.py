@@ -19,7 +19,7 @@ def plain_attributes(model: nn.Module) -> dict[str, Any]:
 
 
 @dataclass
-class Settings:
+class Assumptions:
     """The models' attributes and tensors, and the optimiser's options, as a graph assumed them."""
 
     models: Sequence[nn.Module]

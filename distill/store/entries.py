@@ -7,18 +7,18 @@ import torch
 import xxhash
 from safetensors.torch import load, save
 
-from distill.store.forms import Form, unpacked
-from distill.store.proof import Keys
+from distill.store.compression import Form, unpacked
+from distill.store.proof import BatchKeys
 from distill.store.rows import Values
 from distill.store.sqlite import SqliteStore
 
 
-class Server:
+class EntryTable:
     """Reads and writes the entries for one set of values, under one compression."""
 
-    def __init__(self, shelf: SqliteStore, form: Form, logits: Mapping[str, bool]) -> None:
+    def __init__(self, database: SqliteStore, form: Form, logits: Mapping[str, bool]) -> None:
         """`logits` has each value's name, and whether it is logits."""
-        self._shelf, self._form, self._logits = shelf, form, logits
+        self._database, self._form, self._logits = database, form, logits
         # This text is part of every key in format 1, and so must stay as it is.
         options = f"Form(top_k={form.top_k!r}, int8={form.int8!r})"
         self._salt = f"({list(logits.items())!r}, {options})".encode()
@@ -26,12 +26,14 @@ class Server:
     def _key(self, entry: bytes) -> bytes:
         return xxhash.xxh3_128_digest(entry + self._salt)
 
-    def get(self, keys: Keys) -> dict[bytes, bytes]:
+    def get(self, keys: BatchKeys) -> dict[bytes, bytes]:
         """The data of those of a batch's entries that are in the database."""
-        stored = {entry: self._shelf.get(keys.teacher, self._key(entry)) for entry in keys.entries}
+        stored = {x: self._database.get(keys.teacher, self._key(x)) for x in keys.entries}
         return {entry: data for entry, data in stored.items() if data is not None}
 
-    def put(self, keys: Keys, values: Values, known: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    def put(
+        self, keys: BatchKeys, values: Values, known: Mapping[bytes, bytes]
+    ) -> dict[bytes, bytes]:
         """Keep the entries that are not `known`, and return them."""
         parts = {
             (name, part): tensor.cpu()
@@ -48,11 +50,11 @@ class Server:
 
         rows = enumerate(zip(keys.entries, keys.lengths, strict=True))
         fresh = {entry: data(row, length) for row, (entry, length) in rows if entry not in known}
-        self._shelf.put(keys.teacher, {self._key(entry): x for entry, x in fresh.items()})
+        self._database.put(keys.teacher, {self._key(entry): x for entry, x in fresh.items()})
         return fresh
 
     @staticmethod
-    def values(keys: Keys, entries: Sequence[bytes], device: torch.device) -> Values:
+    def values(keys: BatchKeys, entries: Sequence[bytes], device: torch.device) -> Values:
         """A batch's values on `device`, from the data of all its entries."""
         rows, parts = list(map(load, entries)), defaultdict[str, Values](dict)
         for key in rows[0]:

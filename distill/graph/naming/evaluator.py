@@ -15,7 +15,7 @@ from distill.graph.program import Op, Program, Value
 _LIKE_THE_SECOND = frozenset({"expand_as", "view_as", "reshape_as", "type_as", "to"})
 
 
-class Recipe(NamedTuple):
+class Derivation(NamedTuple):
     """The ops that make a value, in order, and whether the inputs' contents go into it."""
 
     ops: list[Op]
@@ -52,7 +52,7 @@ def _contents_read(op: Op) -> list[Value]:
     return op.reads[:1] if op.name in _LIKE_THE_SECOND else op.reads
 
 
-class Contents:
+class Evaluator:
     """Computes recorded values again from their ops. `note` must be given each op in turn."""
 
     def __init__(self, program: Program, inputs: Sequence[Tensor] | None) -> None:
@@ -69,7 +69,7 @@ class Contents:
         for storage in op.writes:
             self._writers[storage].append(op)
 
-    def derivation(self, value: Value) -> Recipe | None:
+    def derivation(self, value: Value) -> Derivation | None:
         """The ops that make a value. None if weights or random draws go into it."""
         ops: set[Op] = set()
         pending, reads_inputs = [value], False
@@ -87,9 +87,9 @@ class Contents:
                     return None
                 ops.add(op)
                 pending += _contents_read(op)
-        return Recipe(sorted(ops, key=self._places.__getitem__), reads_inputs)
+        return Derivation(sorted(ops, key=self._places.__getitem__), reads_inputs)
 
-    def tensor(self, value: Value, derivation: Recipe) -> Tensor | None:
+    def tensor(self, value: Value, derivation: Derivation) -> Tensor | None:
         """Compute a value on the CPU. None if that fails."""
         if derivation.reads_inputs and not self._given:
             return None

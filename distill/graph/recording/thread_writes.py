@@ -16,7 +16,7 @@ _ASSIGNING = frozenset(
 )
 
 
-class Authorship:
+class ThreadWrites:
     """A record of what the code that ran in this thread was able to write."""
 
     def __init__(self) -> None:

@@ -22,9 +22,9 @@ from distill.graph.speedups.deferred import Deferred
 from distill.graph.speedups.selection import Thresholds
 
 # The ops that can run ahead, by their names.
-KINDS = frozenset({"lstm_cell", "gru_cell", "linear", "embedding"})
+FUSIBLE_OPS = frozenset({"lstm_cell", "gru_cell", "linear", "embedding"})
 # A loop may stop long before the end of what it slices, so this many steps are the first guess.
-_FIRST_STRETCH = 128
+_FIRST_CHUNK = 128
 _UNUSUAL_EMBEDDINGS = ("max_norm", "sparse", "scale_grad_by_freq")
 
 
@@ -32,7 +32,7 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _memories(
+def _cell_states(
     steps: Tensor, outputs: Tensor, state: Sequence[Tensor], weights: Sequence[Any]
 ) -> Tensor:
     """An LSTM's cell state at each step but the last, which its kernel does not give."""
@@ -52,7 +52,7 @@ def _memories(
     return torch.stack(cell_states[1:])
 
 
-def _apart(steps: Tensor) -> Sequence[Tensor]:
+def _split_steps(steps: Tensor) -> Sequence[Tensor]:
     """Each step as a tensor that autograd takes for no view, in the memory of `steps`."""
     return steps.flatten(0, 1).unsafe_split(steps.shape[1])
 
@@ -72,7 +72,7 @@ class _Slice(NamedTuple):
         return self.offset - other.offset if is_alike else 0
 
 
-def _rest(first: Tensor, source: Tensor, stride: int, max_steps: int) -> Tensor | None:
+def _remaining_steps(first: Tensor, source: Tensor, stride: int, max_steps: int) -> Tensor | None:
     """A copy of `first` and the slices after it, along the axis of `source` with this stride."""
     sizes = (
         n for n, step in zip(source.shape, source.stride(), strict=True) if step == abs(stride)
@@ -107,7 +107,7 @@ def _is_inference(tensor: Tensor) -> bool:
     return tensor.is_inference() or torch.is_inference_mode_enabled()
 
 
-class Slices:
+class SliceSources:
     """A record of the larger tensors that one run's slices were taken from."""
 
     def __init__(self) -> None:
@@ -128,7 +128,7 @@ class Slices:
         return None if part.requires_grad else private.view_base(part)
 
 
-class _Memories:
+class _CellStates:
     """An LSTM's cell states over some fused steps, computed when one is first read."""
 
     def __init__(self, make: Callable[[], Tensor], storages: set[int]) -> None:
@@ -140,14 +140,16 @@ class _Memories:
         if self._parts is None:
             cell_states = self._make()
             self._storages.add(storage_of(cell_states))
-            self._parts = _apart(cell_states)
+            self._parts = _split_steps(cell_states)
         return self._parts[step]
 
 
-class _Track:
+class _FusedLayer:
     """One looped layer in one run: its last call, and the results that it has computed ahead."""
 
-    def __init__(self, slices: Slices, kind: str, weights: Sequence[Any], defers: bool) -> None:
+    def __init__(
+        self, slices: SliceSources, kind: str, weights: Sequence[Any], defers: bool
+    ) -> None:
         self._slices, self._kind, self.weights, self._defers = slices, kind, weights, defers
         self._tensors = [weight for weight in weights if isinstance(weight, Tensor)]
         self._last: _Slice | None = None
@@ -155,16 +157,16 @@ class _Track:
         self._state: Sequence[Tensor] = ()
         self._watched: list[Tensor] = []
         self._versions: list[int] = []
-        self._answers: list[Any] = []
-        self._stride, self._stretch = 0, _FIRST_STRETCH
+        self._results: list[Any] = []
+        self._stride, self._chunk = 0, _FIRST_CHUNK
         # The storages that the waiting answers depend on, or lie in.
         self.storages: set[int] = set()
-        self._deferred: list[weakref.ref[_Memories]] = []
+        self._deferred: list[weakref.ref[_CellStates]] = []
         if not all(is_ordinary(x) and not x.is_inference() for x in self._tensors):
             self.stop()
 
     def stop(self) -> None:
-        self._answers, self._stretch = [], 0
+        self._results, self._chunk = [], 0
 
     def settle(self) -> None:
         """Stop, and compute the cell states that are still held, before the weights change."""
@@ -175,7 +177,7 @@ class _Track:
         self._deferred.clear()
 
     def call(self, step: Tensor, state: Sequence[Tensor]) -> Any:
-        """This call's result if it was computed ahead, or else None. Call `gave` either way."""
+        """This call's result if it was computed ahead, or None. Call `note_result` either way."""
         last, source = self._last, self._slices.source_of(step)
         facts = step.shape, step.stride(), step.dtype, step.requires_grad, torch.is_grad_enabled()
         now = self._last = _Slice(
@@ -187,18 +189,18 @@ class _Track:
             and not private.is_any_autocast_on()
         )
         stride = now.distance_from(last) if continues and last else 0
-        if self._answers and stride != self._stride:
+        if self._results and stride != self._stride:
             self.stop()
-        elif stride and source is not None and not self._answers:
+        elif stride and source is not None and not self._results:
             self._look_ahead(step, source, stride, state)
-        if not self._answers:
+        if not self._results:
             return None
         if step.requires_grad or state:
             for part in (step, *state):
                 self._slices.bypassed[id(part)] = weakref.ref(part)
-        return self._answers.pop()
+        return self._results.pop()
 
-    def gave(self, result: Any) -> None:
+    def note_result(self, result: Any) -> None:
         """Note a call's result, which a cell is expected to take back as its next state."""
         self._state = result if self._kind == "lstm_cell" else (result,)
         self._watched = [x for x in self._state if type(x) is Tensor] + self._tensors
@@ -206,23 +208,23 @@ class _Track:
 
     @property
     def is_stopped(self) -> bool:
-        return not self._stretch
+        return not self._chunk
 
     def _look_ahead(
         self, step: Tensor, source: Tensor, stride: int, state: Sequence[Tensor]
     ) -> None:
         usable = all(map(is_ordinary, state)) and self._tensors[0].ndim == 2
         usable = usable and (not state or step.ndim == 2) and not sites.is_checkpointed()
-        steps = _rest(step, source, stride, self._stretch) if usable else None
+        steps = _remaining_steps(step, source, stride, self._chunk) if usable else None
         if steps is None or not _is_harmless(self._kind, steps, self.weights):
             self.stop()
             return
         self.storages.update(map(storage_of, [source, *self._tensors]))
-        self._answers = self._run(steps, [part.clone() for part in state])[::-1]
-        self._stride, self._stretch = stride, 2 * self._stretch
+        self._results = self._run(steps, [part.clone() for part in state])[::-1]
+        self._stride, self._chunk = stride, 2 * self._chunk
 
     def _handed_out(self, steps: Tensor) -> Sequence[Tensor]:
-        parts = _apart(steps)
+        parts = _split_steps(steps)
         self.storages.add(storage_of(steps))
         self._slices.note(steps, parts)
         return parts
@@ -244,14 +246,14 @@ class _Track:
         states = self._handed_out(outputs.clone(memory_format=torch.contiguous_format))
         if self._kind == "gru_cell":
             return list(states)
-        cell_states = [*self._memories(steps, outputs, state), last[0].clone()]
+        cell_states = [*self._cell_states(steps, outputs, state), last[0].clone()]
         return list(zip(states, cell_states, strict=True))
 
-    def _memories(self, steps: Tensor, outputs: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    def _cell_states(self, steps: Tensor, outputs: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         """An LSTM's cell states, deferred where they can be, since most loops never read them."""
         context = modes.Context(gradients=outputs.requires_grad, autocast=())
-        make = partial(modes.run_within, context, _memories, steps, outputs, state, self.weights)
-        cell_states, places = _Memories(make, self.storages), range(len(steps) - 1)
+        make = partial(modes.run_within, context, _cell_states, steps, outputs, state, self.weights)
+        cell_states, places = _CellStates(make, self.storages), range(len(steps) - 1)
         if (outputs.requires_grad and not self._defers) or not private.has_wrapper_tensors():
             return list(map(cell_states.part, places))
         self._deferred.append(weakref.ref(cell_states))
@@ -267,25 +269,25 @@ class LoopFuser:
 
     def __init__(self, defers: bool = True) -> None:
         """`defers` says that all the model's code can take a `Deferred` with a gradient."""
-        self._tracks: dict[int, _Track] = {}
-        self.slices, self._defers = Slices(), defers
+        self._layers: dict[int, _FusedLayer] = {}
+        self.slices, self._defers = SliceSources(), defers
         self._is_stopped = False
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """Drop the answers that would not be right after a write to these."""
         storages = {storage_of(tensor) for tensor in tensors if is_ordinary(tensor)}
-        for layer in self._tracks.values():
+        for layer in self._layers.values():
             if not storages.isdisjoint(layer.storages):
                 layer.settle()
 
     def stop(self) -> None:
         """Run step by step from here on."""
         self._is_stopped = True
-        for layer in self._tracks.values():
+        for layer in self._layers.values():
             layer.settle()
 
     def op(self, kind: str, target: Any, step: Any, *rest: Any, **options: Any) -> Any:
-        """Return `target(step, *rest, **options)`, for an op of one of the `KINDS`."""
+        """Return `target(step, *rest, **options)`, for an op of one of the `FUSIBLE_OPS`."""
         state: Sequence[Tensor] = ()
         if kind == "embedding":
             weights = (rest[0], options.get("padding_idx"))
@@ -295,17 +297,18 @@ class LoopFuser:
         else:
             weights, is_usual = rest[1:], not options and len(rest) == 5
             state = rest[0] if kind == "lstm_cell" else rest[:1]
-        layer = self._track(kind, weights) if is_usual and not self._is_stopped else None
+        layer = self._layer(kind, weights) if is_usual and not self._is_stopped else None
         if layer is None or not is_ordinary(step) or not step.ndim or _is_inference(step):
             return target(step, *rest, **options)
-        answer = layer.call(step, state)
-        result = target(step, *rest, **options) if answer is None else answer
-        layer.gave(result)
+        ready = layer.call(step, state)
+        result = target(step, *rest, **options) if ready is None else ready
+        layer.note_result(result)
         return result
 
-    def _track(self, kind: str, weights: Sequence[Any]) -> _Track | None:
-        layer = self._tracks.get(id(weights[0]))
+    def _layer(self, kind: str, weights: Sequence[Any]) -> _FusedLayer | None:
+        layer = self._layers.get(id(weights[0]))
         if layer is None:
-            layer = self._tracks[id(weights[0])] = _Track(self.slices, kind, weights, self._defers)
+            layer = _FusedLayer(self.slices, kind, weights, self._defers)
+            self._layers[id(weights[0])] = layer
         is_same = len(weights) == len(layer.weights) and all(map(is_, weights, layer.weights))
         return layer if is_same and not layer.is_stopped else None

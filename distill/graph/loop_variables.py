@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from distill.graph.instructions import Instruction, read_instructions
-from distill.graph.loops import Loop
+from distill.graph.loops import SourceLoop
 
 _LOOKUPS = frozenset({"getattr", "__getattr__", "get_submodule", "get_parameter"})
 
@@ -58,7 +58,7 @@ def _dotted_name(items: Sequence[Instruction]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _read_uses(loop: Loop, scope: _Scope) -> None:
+def _read_uses(loop: SourceLoop, scope: _Scope) -> None:
     """Note in `loop` what the code of `scope` indexes, looks up and passes on."""
     items = scope.items
     in_index: set[int] = set()
@@ -77,7 +77,9 @@ def _read_uses(loop: Loop, scope: _Scope) -> None:
     loop.passed_on |= scope.loaded(elsewhere) & set(loop.targets)
 
 
-def find_clues(loop: Loop, instructions: Sequence[Instruction], trip_places: set[int]) -> None:
+def read_loop_variables(
+    loop: SourceLoop, instructions: Sequence[Instruction], trip_places: set[int]
+) -> None:
     """Fill in how a loop uses its variables. `trip_places` are a trip's, outside inner loops."""
     if instructions[loop.start].opname == "FOR_ITER":
         for item in instructions[loop.start + 1 :]:

@@ -19,7 +19,7 @@ from distill.graph.naming.taps import Tap
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # The compiler counts the shapes of all blocks of one class as recompilations of one function.
-_MOST_VARIANTS = 64
+_MAX_VARIANTS = 64
 # The user's compiler, while `outside_compiler` holds it off.
 _outer_compiler: ContextVar[Any] = ContextVar("outer_compiler", default=None)
 
@@ -64,7 +64,7 @@ def _instead(compiled: Callable[..., Any]) -> hooks.StandIn:
     return lambda _, /, *args, **kwargs: compiled(*args, **kwargs)
 
 
-class Regions:
+class CompiledBlocks:
     """The compiled blocks of one model."""
 
     def __init__(self) -> None:
@@ -95,5 +95,5 @@ class Regions:
 @contextmanager
 def compiled(stand_ins: dict[nn.Module, hooks.StandIn]) -> Iterator[None]:
     """A context in which the blocks run their compiled `forward`."""
-    with hooks.replaced_forwards(stand_ins), private.recompile_limit(_MOST_VARIANTS):
+    with hooks.replaced_forwards(stand_ins), private.recompile_limit(_MAX_VARIANTS):
         yield

@@ -46,7 +46,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 @dataclass(frozen=True)
-class Probe:
+class Accessor:
     """A getter and a setter for state that shows in no attribute."""
 
     read: Callable[[], Any]
@@ -84,7 +84,7 @@ def is_stateless(value: Any) -> bool:
     )
 
 
-def _numpy_generator(value: Any) -> Probe:
+def _numpy_generator(value: Any) -> Accessor:
     holder = getattr(value, "bit_generator", None) or value._bit_generator
     states: dict[str, Any] = {}
 
@@ -93,34 +93,34 @@ def _numpy_generator(value: Any) -> Probe:
         states.setdefault(repr(state), state)
         return repr(state)
 
-    return Probe(read, lambda text: setattr(holder, "state", states[text]))
+    return Accessor(read, lambda text: setattr(holder, "state", states[text]))
 
 
-def _array(array: Any) -> Probe:
+def _array(array: Any) -> Accessor:
     def write(state: tuple[Any, ...]) -> None:
         if array.flags.writeable:
             np.copyto(array, np.frombuffer(state[-1], array.dtype).reshape(array.shape))
 
-    return Probe(lambda: (array.shape, array.dtype.str, array.tobytes()), write)
+    return Accessor(lambda: (array.shape, array.dtype.str, array.tobytes()), write)
 
 
-def probe_for(value: Any) -> Probe | None:
+def accessor_for(value: Any) -> Accessor | None:
     """The accessor of a random generator, an array or a context variable; else None."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return Probe(value.getstate, value.setstate)
+        return Accessor(value.getstate, value.setstate)
     if isinstance(value, (np.random.Generator, np.random.RandomState)):
         return _numpy_generator(value)
     if isinstance(value, torch.Generator):
-        return Probe(
+        return Accessor(
             lambda: bytes(value.get_state().tolist()),
             lambda data: value.set_state(torch.tensor(list(data), dtype=torch.uint8)),
         )
     if type(value) in (np.ndarray, np.matrix) and not value.dtype.hasobject:
         return _array(value)
     if isinstance(value, bytearray):
-        return Probe(partial(bytes, value), partial(value.__setitem__, slice(None)))
+        return Accessor(partial(bytes, value), partial(value.__setitem__, slice(None)))
     if isinstance(value, ContextVar):
-        return Probe(partial(value.get, None), value.set)
+        return Accessor(partial(value.get, None), value.set)
     return None
 
 

@@ -13,10 +13,10 @@ from distill.graph import (
     has_global_hooks,
     input_spec,
 )
-from distill.store.proof import Proof, Request
+from distill.store.proof import PathProof, StoreRequest
 
 # Kinds of call, such as lengths, and paths for each.
-_MOST_SIGNATURES, _MOST_PATHS = 1024, 8
+_MAX_SIGNATURES, _MAX_PATHS = 1024, 8
 # A recording that shows ops not seen before costs a credit, and a batch with hits earns one.
 _CREDITS = 16
 
@@ -29,15 +29,15 @@ def why_never_stored(program: Program) -> str | None:
     return "the teacher runs an extension's op" if any(op.opaque for op in ops) else None
 
 
-class Proofs:
+class ProofCache:
     """One teacher's proofs, by input signature, since Python may branch on any size."""
 
     def __init__(self, teacher: Teacher) -> None:
         self._teacher, self._credit = teacher, _CREDITS
-        self._known: dict[tuple[Request, InputSpec], list[Proof]] = {}
+        self._known: dict[tuple[StoreRequest, InputSpec], list[PathProof]] = {}
         self._fingerprints: set[bytes] = set()
 
-    def admitting(self, request: Request, arguments: Arguments) -> Iterator[Proof]:
+    def admitting(self, request: StoreRequest, arguments: Arguments) -> Iterator[PathProof]:
         """The proofs that hold for the teacher as it is now, and that these inputs may follow."""
         known = self._known.get((request, input_spec(arguments)), [])
         if known and not has_global_hooks():
@@ -46,15 +46,15 @@ class Proofs:
             yield from (proof for proof in known if proof.admits(distinct_tensors(arguments)))
 
     def prove(
-        self, request: Request, arguments: Arguments, program: Program | None, may_record: bool
-    ) -> Proof | None:
+        self, request: StoreRequest, arguments: Arguments, program: Program | None, may_record: bool
+    ) -> PathProof | None:
         """A proof for this call. `program` is the recording that it follows, if that is known."""
         teacher, key = self._teacher, (request, input_spec(arguments))
         known = self._known.get(key, [])
         if same := [proof for proof in known if program and proof.holds is program.holds]:
             return same[0]
-        if len(known) >= _MOST_PATHS or (
-            key not in self._known and len(self._known) >= _MOST_SIGNATURES
+        if len(known) >= _MAX_PATHS or (
+            key not in self._known and len(self._known) >= _MAX_SIGNATURES
         ):
             return None
         if program is None:
@@ -65,7 +65,7 @@ class Proofs:
         if program is None or why_never_stored(program):
             return None
         with frozen(teacher.module):
-            proof = Proof(teacher, program, request)
+            proof = PathProof(teacher, program, request)
         if proof.fingerprint in self._fingerprints:
             self.earn_credit()
         self._fingerprints.add(proof.fingerprint)
