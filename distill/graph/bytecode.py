@@ -12,8 +12,6 @@ from distill.graph.instructions import read_instructions
 from distill.graph.loop_variables import read_loop_variables
 from distill.graph.loops import ControlFlowGraph, SourceLoop, reachable
 
-__all__ = ["ControlFlow", "SourceLoop"]
-
 
 class ControlFlow:
     """The loops and branches of one code object. A *place* is the index of an instruction."""

@@ -1,7 +1,7 @@
 """A model inside a merged program: its names, and running it live."""
 
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -65,6 +65,10 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         # Programs refer to code objects and to the identity of tensors, so a copy records anew.
         return type(self), (self.module, self.role, self.example, self.debug, self.speedups)
+
+    def running_mode(self) -> AbstractContextManager[None]:
+        """The context that it runs in: for a teacher, eval mode without gradients."""
+        return modes.frozen(self.module) if self.frozen else nullcontext()
 
     def record(
         self, arguments: Arguments, for_graph: bool = False, keep: Sequence[Tap] = (), **more: Any

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from distill.graph import private
 
@@ -131,14 +131,17 @@ def frozen(model: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
+def default_generators() -> tuple[torch.Generator, ...]:
+    """PyTorch's generator for the CPU, and those for the GPUs if CUDA is in use."""
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return torch.default_generator, *on_gpus
+
+
 class RandomState:
     """The state of PyTorch's default generators at one moment."""
 
     def __init__(self) -> None:
-        generators = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._states: dict[torch.Generator, Tensor] = {
-            generator: generator.get_state() for generator in (torch.default_generator, *generators)
-        }
+        self._states = {generator: generator.get_state() for generator in default_generators()}
 
     def same_as(self, other: "RandomState") -> bool:
         return all(torch.equal(state, other._states[key]) for key, state in self._states.items())

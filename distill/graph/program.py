@@ -123,6 +123,12 @@ class Op:
     # For fused attention: its query, key, value and map.
     parts: dict[str, Value] = field(default_factory=dict)
 
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        """An argument, whether it was passed by position or by name."""
+        if len(self.args) > position:
+            return self.args[position]
+        return self.kwargs.get(name, self.kwargs.get("axis", default) if name == "dim" else default)
+
     @property
     def bodies(self) -> list["Body"]:
         return [argument for argument in self.args if isinstance(argument, Body)]

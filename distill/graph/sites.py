@@ -16,7 +16,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from distill.graph.bytecode import ControlFlow, SourceLoop
+from distill.graph.bytecode import ControlFlow
+from distill.graph.loops import SourceLoop
 from distill.graph.ops import control
 
 Site = tuple[tuple[ControlFlow, int], ...]

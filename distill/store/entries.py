@@ -19,9 +19,7 @@ class EntryTable:
     def __init__(self, database: SqliteStore, form: Form, logits: Mapping[str, bool]) -> None:
         """`logits` has each value's name, and whether it is logits."""
         self._database, self._form, self._logits = database, form, logits
-        # This text is part of every key in format 1, and so must stay as it is.
-        options = f"Form(top_k={form.top_k!r}, int8={form.int8!r})"
-        self._salt = f"({list(logits.items())!r}, {options})".encode()
+        self._salt = repr((list(logits.items()), form)).encode()
 
     def _key(self, entry: bytes) -> bytes:
         return xxhash.xxh3_128_digest(entry + self._salt)

@@ -23,13 +23,6 @@ _CHANNELS_FIRST = frozenset({"batch_norm", "group_norm", "instance_norm"})
 PERMUTES = frozenset("permute transpose swapaxes swapdims movedim moveaxis t T mT".split())
 
 
-def argument(op: Op, position: int, name: str, default: Any = None) -> Any:
-    """An op's argument, whether it was passed by position or by name."""
-    if len(op.args) > position:
-        return op.args[position]
-    return op.kwargs.get(name, op.kwargs.get("axis", default) if name == "dim" else default)
-
-
 def _permutation(op: Op, rank: int) -> list[int]:
     """The source axis of each result axis, or nothing if the arguments are unusual."""
     dims = [*op.args[1:], *op.kwargs.values()]
@@ -65,14 +58,14 @@ def is_pick(op: Op) -> bool:
     """Whether it is `unbind`, `select` or plain indexing."""
     if op.name == "getitem":
         return not has_tensor_index(op)
-    return op.name in ("select", "unbind") and type(argument(op, 1, "dim", 0)) is int
+    return op.name in ("select", "unbind") and type(op.argument(1, "dim", 0)) is int
 
 
 def _after_pick(op: Op, source: Value, axis: int) -> int | None:
     """Where an axis is after a pick; None if that takes it away."""
     rank = len(source.shape)
     if op.name != "getitem":
-        taken = argument(op, 1, "dim", 0) % rank
+        taken = op.argument(1, "dim", 0) % rank
         return None if axis == taken else axis - int(axis > taken)
     index = index_of(op)
     spanned = rank - sum(part is not None and part is not Ellipsis for part in index)
@@ -100,10 +93,10 @@ def follow(op: Op, source: Value, axis: int | None, result: Value) -> int | None
         return order.index(axis) if axis in order else None
     if is_pick(op) and source is op.reads[0]:
         return _after_pick(op, source, axis)
-    if op.name == "rot90" and argument(op, 1, "k", 1) % 2:
-        first, second = (int(dim) % rank for dim in argument(op, 2, "dims", (0, 1)))
+    if op.name == "rot90" and op.argument(1, "k", 1) % 2:
+        first, second = (int(dim) % rank for dim in op.argument(2, "dims", (0, 1)))
         return {first: second, second: first}.get(axis, axis)
-    if op.name in ("stack", "unsqueeze") and type(new := argument(op, 1, "dim", 0)) is int:
+    if op.name in ("stack", "unsqueeze") and type(new := op.argument(1, "dim", 0)) is int:
         return axis + (new % rank <= axis)
     if rank == len(source.shape) and op.name not in RESHAPES:
         return axis
@@ -147,7 +140,7 @@ def feature_axis(op: Op, result: Value) -> int | None:
     source = next((value for value in op.reads if value.meaning.features is not None), None)
     if source is not None:
         return follow(op, source, source.meaning.features, result)
-    if op.name in ("layer_norm", "rms_norm") and argument(op, 1, "normalized_shape") in (
+    if op.name in ("layer_norm", "rms_norm") and op.argument(1, "normalized_shape") in (
         (result.shape[-1],),
         [result.shape[-1]],
     ):

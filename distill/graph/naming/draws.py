@@ -57,8 +57,7 @@ def _torch_draw(seed: int) -> float:
 
 def _restart(seeds: Seeds) -> None:
     # `torch.manual_seed` would also queue a seed for a GPU that is not yet in use.
-    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    for generator in (torch.default_generator, *on_gpus):
+    for generator in modes.default_generators():
         generator.manual_seed(seeds.torch)
     np.random.seed(seeds.numpy)
     random.seed(seeds.python)

@@ -223,8 +223,8 @@ class _OrderTracker:
 
     def _join(self, op: Op) -> None:
         """Give steps or pieces that are put together the order of the list that held them."""
-        parts, result = values_in(axes.argument(op, 0, "tensors")), next(iter(op.results))
-        dim = axes.argument(op, 1, "dim", _JOINED_AXIS.get(op.name, 0))
+        parts, result = values_in(op.argument(0, "tensors")), next(iter(op.results))
+        dim = op.argument(1, "dim", _JOINED_AXIS.get(op.name, 0))
         if type(dim) is not int or (axis := dim % len(result.shape)) == result.meaning.features:
             return
         pieces = [self._pieces[part] for part in parts if part in self._pieces]

@@ -26,7 +26,7 @@ def picked(op: Op, source: Value) -> tuple[int, int] | None:
     """The axis on which an op picks a step or a stretch, and the index at which that starts."""
     if op.name in ("select", "narrow"):
         name = "index" if op.name == "select" else "start"
-        pairs = [(axes.argument(op, 1, "dim"), axes.argument(op, 2, name))]
+        pairs = [(op.argument(1, "dim"), op.argument(2, name))]
     else:
         pairs = indexed_axes(op, source)
     for axis, index in pairs:
@@ -39,7 +39,7 @@ def picked(op: Op, source: Value) -> tuple[int, int] | None:
 
 def cut(op: Op, source: Value) -> tuple[int, list[int]] | None:
     """The axis that an op cuts into pieces, and the index at which each starts."""
-    dim = axes.argument(op, 1 if op.name == "unbind" else 2, "dim", 0)
+    dim = op.argument(1 if op.name == "unbind" else 2, "dim", 0)
     if type(dim) is not int:
         return None
     starts = [0]

@@ -47,11 +47,11 @@ def _on_axis(setting: Any, index: int) -> Any:
 
 
 def _convolution(op: Op, index: int) -> tuple[Fraction, int]:
-    stride = _on_axis(axes.argument(op, 3, "stride", 1), index)
+    stride = _on_axis(op.argument(3, "stride", 1), index)
     if "transpose" in op.name:
         return Fraction(1, stride), 1
-    padding = _on_axis(axes.argument(op, 4, "padding", 0), index)
-    dilation = _on_axis(axes.argument(op, 5, "dilation", 1), index)
+    padding = _on_axis(op.argument(4, "padding", 0), index)
+    dilation = _on_axis(op.argument(5, "dilation", 1), index)
     span = dilation * (op.reads[1].shape[index] - 1) + 1
     if isinstance(padding, str):
         return Fraction(stride), 1 if padding == "same" else span
@@ -60,18 +60,18 @@ def _convolution(op: Op, index: int) -> tuple[Fraction, int]:
 
 def _pool(op: Op, kind: str, index: int) -> tuple[Fraction, int]:
     first = 2 if kind == "lp" else 1
-    kernel = _on_axis(axes.argument(op, first, "kernel_size"), index)
-    stride = _on_axis(axes.argument(op, first + 1, "stride"), index) or kernel
-    padding = 0 if kind == "lp" else _on_axis(axes.argument(op, 3, "padding", 0), index)
-    dilation = _on_axis(axes.argument(op, 4, "dilation", 1), index) if kind == "max" else 1
-    rounds_up = axes.argument(op, 5 if kind == "max" else 4, "ceil_mode", False)
+    kernel = _on_axis(op.argument(first, "kernel_size"), index)
+    stride = _on_axis(op.argument(first + 1, "stride"), index) or kernel
+    padding = 0 if kind == "lp" else _on_axis(op.argument(3, "padding", 0), index)
+    dilation = _on_axis(op.argument(4, "dilation", 1), index) if kind == "max" else 1
+    rounds_up = op.argument(5 if kind == "max" else 4, "ceil_mode", False)
     needs = dilation * (kernel - 1) + 1 - 2 * padding
     return Fraction(stride), needs - (stride - 1) if rounds_up else needs
 
 
 def _slice(op: Op, source: Value, axis: int) -> tuple[Fraction, int] | None:
     if op.name == "narrow":
-        part: Any = slice(axes.argument(op, 2, "start"), None)
+        part: Any = slice(op.argument(2, "start"), None)
     else:
         part = dict(steps.indexed_axes(op, source)).get(axis, slice(None))
     if type(part) is not slice or not all(
@@ -94,9 +94,9 @@ def _window(op: Op, source: Value, axis: int, size: int) -> tuple[Fraction, int]
     if op.name == "unfold" and len(op.args) == 4 and op.args[1] in (axis, index):
         return Fraction(op.args[3]), op.args[2]
     if op.name == "stft":
-        width = axes.argument(op, 1, "n_fft")
-        hop = axes.argument(op, 2, "hop_length") or width // 4
-        return Fraction(hop), 0 if axes.argument(op, 5, "center", True) else width
+        width = op.argument(1, "n_fft")
+        hop = op.argument(2, "hop_length") or width // 4
+        return Fraction(hop), 0 if op.argument(5, "center", True) else width
     if op.name == "interpolate" and axis > 1 and (factor := op.kwargs.get("scale_factor")):
         return 1 / Fraction(_on_axis(factor, index)).limit_denominator(64), 1
     if size == length:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from distill.graph import sites
-from distill.graph.bytecode import SourceLoop
+from distill.graph.loops import SourceLoop
 from distill.graph.program import ModuleCall
 from distill.graph.sites import Site
 

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Any
 
 from distill.graph import sites
-from distill.graph.bytecode import SourceLoop
+from distill.graph.loops import SourceLoop
 from distill.graph.naming.taps import Tap
 from distill.graph.program import Body, Mark, Op, Program, Value, values_in
 

@@ -12,11 +12,7 @@ from distill.graph.program import Body, Op, Value
 
 
 class Fingerprint:
-    """A running hash of ops. Values are known by the order in which they first appear.
-
-    The teacher store's keys are made of it, so any change to the hashed text, even to the name of
-    `Context` or `Guard`, makes the entries in users' files miss.
-    """
+    """A running hash of ops. Values are known by the order in which they first appear."""
 
     def __init__(self) -> None:
         self._numbers: dict[Value, int] = {}

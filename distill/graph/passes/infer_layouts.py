@@ -64,7 +64,7 @@ class _LayoutInference:
             elif op.name in axes.RESHAPES:  # a channel shuffle
                 meaning.features = self._features.get(result.shape)
         if op.name == "pack_padded_sequence":
-            meaning.padded = data[0].shape[int(bool(axes.argument(op, 2, "batch_first")))]
+            meaning.padded = data[0].shape[int(bool(op.argument(2, "batch_first")))]
         elif op.name in _UNPACKS or source.shape[:-1] == result.shape[:-1]:
             meaning.padded = (
                 None if op.name in recurrent.RNN_KERNELS and path != (0,) else source.meaning.padded
@@ -92,7 +92,7 @@ class _LayoutInference:
         elif op.name == attention.STOCK_ATTENTION and rank == 3 and path == (0,):
             layer_batch = 1
         elif op.name == "pad_packed_sequence":
-            return int(not axes.argument(op, 2, "batch_first")) if rank > 1 else 0
+            return int(not op.argument(2, "batch_first")) if rank > 1 else 0
         elif op.name == "embedding":
             return known
         else:
@@ -109,8 +109,8 @@ class _LayoutInference:
             if result.shape[1:] == flat and min(rows, columns) > 1:
                 self._tokens[rows * columns] = TokenLayout(before=0, after=0, grid=(rows, columns))
                 result.meaning.features = min(channels, 2)
-        if op.name in axes.JOINS and type(dim := axes.argument(op, 1, "dim", 0)) is int:
-            parts = values_in(axes.argument(op, 0, "tensors"))
+        if op.name in axes.JOINS and type(dim := op.argument(1, "dim", 0)) is int:
+            parts = values_in(op.argument(0, "tensors"))
             from_inputs = [i for i, part in enumerate(parts) if part.meaning.origin is not None]
             if len(from_inputs) == 1 and dim % 3 != 2 and dim % 3 != result.meaning.features:
                 sizes = [part.shape[dim] if len(part.shape) == 3 else 0 for part in parts]

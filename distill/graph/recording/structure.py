@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from distill.graph import sites
-from distill.graph.bytecode import ControlFlow, SourceLoop
+from distill.graph.bytecode import ControlFlow
+from distill.graph.loops import SourceLoop
 from distill.graph.program import Block, BlockKind, ModuleCall
 from distill.graph.sites import RUNNER_FLOWS, LoopKinds, Site
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from distill.graph import attributes, modes, operators
 from distill.graph.ops import recurrent
 from distill.graph.program import Op, Program, Value
+from distill.graph.recording.c_objects import GENERATORS
 
 # Where a function takes its rate of dropout.
 _DROPOUT = {
@@ -87,21 +88,17 @@ class PinnedDraws(TorchFunctionMode):
         return self.call(name, func, *args, **(kwargs or {}))
 
 
-_GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
-
-
 def generators_of(model: nn.Module) -> list[Any]:
     """The random generators that the model's modules hold."""
-    return [x for x in attributes.held_values(model).values() if isinstance(x, _GENERATORS)]
+    return [x for x in attributes.held_values(model).values() if isinstance(x, GENERATORS)]
 
 
 @contextmanager
 def seeded_draws(seed: int, generators: Sequence[Any] = ()) -> Iterator[None]:
     """Seed the default generators for a while, and the `generators` of a model's copy for good."""
-    on_cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     generator: Any
     with modes.preserved_random_state():
-        for generator in (random, np.random, torch.default_generator, *on_cuda, *generators):
+        for generator in (random, np.random, *modes.default_generators(), *generators):
             if isinstance(generator, torch.Generator):
                 generator.manual_seed(seed)
             elif isinstance(generator, np.random.Generator):

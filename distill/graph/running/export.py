@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, fx
 
 from distill.arguments import Arguments
 from distill.errors import GuardFailed, Unsupported
-from distill.graph import hooks, modes
+from distill.graph import hooks
 from distill.graph.model import Model
 from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
 from distill.graph.program import Program
@@ -32,7 +31,7 @@ class _StateCheck:
                 is_put_aside = is_unread and type(new) is Tensor
                 return is_put_aside or same(new, old)
 
-            with _as_it_runs(model):
+            with model.running_mode():
                 self._holds = program.new_guard(is_same)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,16 +40,12 @@ class _StateCheck:
     def __call__(self) -> None:
         if self._model is None:
             return
-        with _as_it_runs(self._model):
+        with self._model.running_mode():
             if not self._holds():
                 raise GuardFailed(
                     f"The mode, an attribute or the code of {self._model.role} has changed since "
                     "this graph was made. Call to_fx again."
                 )
-
-
-def _as_it_runs(model: Model) -> AbstractContextManager[None]:
-    return modes.frozen(model.module) if model.frozen else nullcontext()
 
 
 def export_model(
@@ -62,7 +57,7 @@ def export_model(
     prefix: str,
 ) -> dict[str, Any]:
     """Record `model` on `example`, and apply its ops to what the node `arguments` gives."""
-    with _as_it_runs(model):
+    with model.running_mode():
         program = model.record(example, for_graph=True)
     hook = None if model.frozen else hooks.user_hook(model.module, backward=True)
     obstacle = guards.why_unguardable(example) or program.obstacle

@@ -3,14 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from distill import trees
 from distill.arguments import Arguments
-from distill.graph import modes, sites
+from distill.graph import sites
 from distill.graph.describe import described
 from distill.graph.model import Model
 from distill.graph.program import Op
@@ -55,6 +54,6 @@ def first_non_finite(model: Model, arguments: Arguments, prefix: str) -> str | N
 
         return look
 
-    with modes.frozen(model.module) if model.frozen else nullcontext():
+    with model.running_mode():
         model.record(arguments, inspector=inspect)
     return next(iter(reports), None)

@@ -40,7 +40,7 @@ Place = tuple[str, str, str]
 
 def require_steady(model: Model, arguments: Arguments) -> None:
     """Refuse a model whose Python does more than its ops show."""
-    with modes.frozen(model.module) if model.frozen else ExitStack():
+    with model.running_mode():
         is_known = guards.input_spec(arguments) == guards.input_spec(model.example)
         if is_known and model.program.obstacle is None and model.program.holds():
             return

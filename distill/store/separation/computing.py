@@ -40,7 +40,7 @@ def _padding_after(call: SymbolicOp) -> PaddedEntries:
         inherited = (mask for x in paddings for mask in x.zero)
         return PaddedEntries(zero=(*factors, *inherited), zero_axis=zero_axis)
     if op.name == "masked_fill":
-        masks, fill = call.masks(call.argument(1, "mask"), is_set), call.argument(2, "value")
+        masks, fill = call.masks(call.op.argument(1, "mask"), is_set), call.op.argument(2, "value")
         if _is_very_negative(fill):
             return PaddedEntries(negative=(*masks, *paddings[0].negative))
         return PaddedEntries(zero=masks) if fill == 0 else PaddedEntries()
@@ -87,19 +87,20 @@ def convolution(call: SymbolicOp) -> list[Shape]:
 
 def instance_norm(call: SymbolicOp) -> list[Shape]:
     require(
-        call.argument(1, "running_mean") is None or not call.argument(5, "use_input_stats", True)
+        call.op.argument(1, "running_mean") is None
+        or not call.op.argument(5, "use_input_stats", True)
     )
     return on_each_sample(call)
 
 
 def batch_norm(call: SymbolicOp) -> list[Shape]:
     is_functional = call.op.target is torch.nn.functional.batch_norm
-    require(is_functional and not call.argument(5, "training"))
+    require(is_functional and not call.op.argument(5, "training"))
     return _across(call, [1])
 
 
 def layer_norm(call: SymbolicOp) -> list[Shape]:
-    normalized = call.argument(1, "normalized_shape")
+    normalized = call.op.argument(1, "normalized_shape")
     return _across(call, range(-(1 if type(normalized) is int else len(normalized)), 0))
 
 
@@ -109,7 +110,7 @@ def linear(call: SymbolicOp) -> list[Shape]:
 
 
 def pad(call: SymbolicOp) -> list[Shape]:
-    amounts = list(call.argument(1, "pad"))
+    amounts = list(call.op.argument(1, "pad"))
     return _across(call, [-1 - place // 2 for place, amount in enumerate(amounts) if amount])
 
 
@@ -137,7 +138,7 @@ def require_zero_padding(call: SymbolicOp, value: Value, axis: int) -> None:
 
 
 def reduction(call: SymbolicOp) -> list[Shape]:
-    require(len(call.op.reads) == 1 and type(call.argument(1, "dim")) is not bool)
+    require(len(call.op.reads) == 1 and type(call.op.argument(1, "dim")) is not bool)
     axes = call.axes(2 if "norm" in call.op.name else 1)
     for axis in axes:
         if call.op.name == "sum" and call.first[axis] == (TOKENS,) and len(axes) == 1:

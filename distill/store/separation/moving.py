@@ -61,14 +61,14 @@ def filled_like(call: SymbolicOp) -> list[Shape]:
 def new_filled(call: SymbolicOp) -> list[Shape]:
     """The rule for `new_zeros` and its kind. All entries are equal, so any guess is right."""
     require(len(call.op.reads) == 1)
-    fill = call.argument(2, "fill_value") if call.op.name == "new_full" else None
+    fill = call.op.argument(2, "fill_value") if call.op.name == "new_full" else None
     call.arguments = (repr(fill),)
     return [call.sizes.guess(call.result_sizes)]
 
 
 def concatenate(call: SymbolicOp) -> list[Shape]:
-    parts = [call.shape(x) for x in values_in(call.argument(0, "tensors")) if x.shape != (0,)]
-    rank, dim = len(call.result_sizes), call.argument(1, "dim", 0)
+    parts = [call.shape(x) for x in values_in(call.op.argument(0, "tensors")) if x.shape != (0,)]
+    rank, dim = len(call.result_sizes), call.op.argument(1, "dim", 0)
     require(parts and type(dim) is int)
     dim %= rank
     if call.op.name == "stack":
@@ -83,7 +83,7 @@ def concatenate(call: SymbolicOp) -> list[Shape]:
 def drop_axis(call: SymbolicOp) -> list[Shape]:
     """The rule for `unbind` and `select`. Every sample has a first token."""
     (dim,) = call.axes(1, default=0)
-    is_first_token = call.first[dim] == (TOKENS,) and call.argument(2, "index") == 0
+    is_first_token = call.first[dim] == (TOKENS,) and call.op.argument(2, "index") == 0
     require(len(call.op.reads) == 1 and (is_first_token or is_plain([call.first[dim]])))
     return [call.first[:dim] + call.first[dim + 1 :]] * len(call.op.results)
 

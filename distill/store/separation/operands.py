@@ -47,16 +47,9 @@ class SymbolicOp:
     def result_sizes(self) -> torch.Size:
         return next(iter(self.op.results)).shape
 
-    def argument(self, position: int, name: str, default: Any = None) -> Any:
-        if len(self.op.args) > position:
-            return self.op.args[position]
-        return self.op.kwargs.get(
-            name, self.op.kwargs.get("axis", default) if name == "dim" else default
-        )
-
     def axes(self, position: int, name: str = "dim", default: Any = None) -> list[int]:
         """The axes that one argument names. None stands for all."""
-        dims, rank = self.argument(position, name, default), len(self.first)
+        dims, rank = self.op.argument(position, name, default), len(self.first)
         listed = [dims] if type(dims) is int else dims or range(rank)
         require(rank and isinstance(listed, Sequence) and all(type(x) is int for x in listed))
         return [axis % rank for axis in listed]
