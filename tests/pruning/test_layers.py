@@ -66,6 +66,21 @@ def test_the_choice_is_that_of_a_plain_greedy_search(wiring, search):
     assert plan.layers == {"layers": greedy(model, "layers", batches, 3)}
 
 
+@pytest.mark.parametrize("holder", [dict, SimpleNamespace])
+def test_logits_decide_wherever_they_stand_among_the_outputs(holder):
+    """The first layer moves all classes alike: most in squared error, and not at all in KL."""
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(2, 2)) for _ in range(3))
+    for layer, shift in zip(layers, ([5.0, 5.0], [0.5, 0.0], [0.0, 1.0]), strict=True):
+        layer[0].load_state_dict({"weight": torch.eye(2), "bias": torch.tensor(shift)})
+
+    def kept(key):
+        model = Wired(lambda m, x: holder(features=x, **{key: plain(m, x)}), layers=layers)
+        x = torch.rand(8, 2)
+        return distill.prune(model, x, layers=0.3, batches=[x]).plan.layers["layers"]
+
+    assert kept("logits") == [1, 2] and kept("last_hidden_state") == [0, 2]
+
+
 @pytest.mark.parametrize("labelled", [False, True])
 def test_a_language_model_loses_the_layers_that_do_least(labelled, search):
     model = TEXT_MODELS["gpt2"](num_hidden_layers=5, initializer_range=0.2, use_cache=False)
