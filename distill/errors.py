@@ -53,7 +53,7 @@ class ModelError(DistillError):
 
     @classmethod
     def like(cls, cause: Exception, message: str) -> "ModelError":
-        """One that is also of the cause's class, if that allows it."""
+        """A `ModelError` that is also of the cause's class, if that class allows it."""
         try:
             kind: Any = type(type(cause).__name__, (cls, type(cause)), {"__module__": __name__})
             error: ModelError = kind.__new__(kind)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from distill.cli.advice import for_shell, under
 from distill.cli.schema import unknown_setting
 from distill.errors import ConfigError, DistillError
 
@@ -67,7 +68,8 @@ def build(section: dict[str, Any], where: str, kind: type[Built], *args: Any) ->
         maker = instantiate(section, _convert_="all", _partial_=True)
         built = maker if section.get("_partial_") else maker(*args)
     except DistillError as error:
-        raise type(error)(f"In {where}: {error}{_typo_hint(section, where, str(error))}") from None
+        reason = for_shell(str(error), under(where, section_keys(section["_target_"], where)), {})
+        raise type(error)(f"In {where}: {reason}{_typo_hint(section, where, reason)}") from None
     except _BUILD_ERRORS as error:
         cause = (error.__cause__ or error) if isinstance(error, InstantiationException) else error
         reason = str(cause).partition("\n")[0]

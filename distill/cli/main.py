@@ -17,8 +17,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from distill.cli import environment, overrides, schema, secrets, typos
+from distill.cli import advice, environment, overrides, schema, secrets, typos
 from distill.cli.defaults import with_defaults
+from distill.cli.instantiate import section_keys
 from distill.cli.launch import launch
 from distill.cli.resume import resumed
 from distill.cli.saving import Interpolations, escaped, split_by_source
@@ -80,7 +81,12 @@ def _unresolved(texts: Sequence[str]) -> list[str]:
 def _command(config: schema.Config, interpolations: Interpolations) -> float:
     from distill.cli.commands import run  # only now, since it imports PyTorch
 
-    return run(config, interpolations)
+    try:
+        return run(config, interpolations)
+    except DistillError as error:
+        data_keys = section_keys(config.data.get("_target_"), "data")
+        error.args = (advice.for_run(str(error), config, data_keys),)
+        raise
 
 
 def _run(composed: DictConfig) -> float:
@@ -116,9 +122,7 @@ def main() -> None:
     schema.register()
     show_traceback = os.environ.get(_FULL_ERROR) == "1"
     os.environ[_FULL_ERROR] = "1"  # Hydra then raises, and does not print a traceback itself
-    sys.argv[1:] = [
-        overrides.with_lenient_plus(secrets.hidden_in_argument(x)) for x in sys.argv[1:]
-    ]
+    sys.argv[1:] = [overrides.lenient(secrets.hidden_in_argument(x)) for x in sys.argv[1:]]
     try:
         _app()
     except Interrupted as error:

@@ -18,8 +18,14 @@ def parse(texts: Iterable[str]) -> list[Override]:
     return OverridesParser.create().parse_overrides(list(texts))
 
 
-def with_lenient_plus(argument: str) -> str:
-    """`+a.b=c` as `++a.b=c`, since Hydra refuses one plus before a key that has a value."""
+def lenient(argument: str) -> str:
+    """An argument of the command, respelt where Hydra would refuse what is clearly meant.
+
+    That is one `+` before a key that has a value; and `data.decimal=','`, whose quotes the shell
+    takes away.
+    """
+    if re.fullmatch(r"[\w.+]+=[,;|]", argument):
+        argument = f"{argument[:-1]}'{argument[-1]}'"
     return "+" + argument if _ONE_PLUS.match(argument) else argument
 
 
@@ -58,4 +64,4 @@ def as_typed(value: Any) -> str:
         return "[" + ",".join(map(as_typed, value)) + "]"
     if isinstance(value, str):
         return QuotedString(value, Quote.single).with_quotes()
-    return "null" if value is None else str(value)
+    return "null" if value is None else str(value).lower()
