@@ -27,6 +27,7 @@ from distill.errors import ALL_VARIABLES, DistillError, Interrupted
 
 _MISTAKES = (DistillError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError)
 _FULL_ERROR = "HYDRA_FULL_ERROR"
+_ALL_VARIABLES = "command=inspect losses=auto, without this term, lists them all."
 
 
 @hydra.main(config_path="pkg://distill.conf", config_name="config", version_base="1.3")
@@ -107,7 +108,7 @@ def _run(composed: DictConfig) -> float:
 def _message(error: BaseException) -> str:
     """An error's text, less Hydra's and OmegaConf's notes on their own internals."""
     text = str(error).partition("Config search path:")[0].replace("\n\t", " ")
-    text = text.replace(ALL_VARIABLES, "command=inspect losses=kd lists them all.")
+    text = text.replace(ALL_VARIABLES, _ALL_VARIABLES)
     if isinstance(error, OverrideParseException):
         text = f"Cannot parse '{error.override}': {text}"
     if not isinstance(error, DistillError) and isinstance(error.__cause__, _MISTAKES):
