@@ -14,6 +14,15 @@ def plain(text: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(text)).split()).casefold().removesuffix(".")
 
 
+def listed(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+
+
+class InferredClasses(list[str]):
+    """Class names in an order that came from the data and not from the user, and so may change."""
+
+
 class Classes:
     """The names that the training data has, in sorted order, unless they are given."""
 
@@ -63,6 +72,7 @@ class Classes:
                 self._settle([str(index) for index in range(max(numbers) + 1)])
             else:
                 self._settle([self._seen[key] for key in sorted(self._seen)])
+            self.names = InferredClasses(self.names)
 
     def index(self, name: str) -> int:
         index = self._find(name)

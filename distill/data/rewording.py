@@ -15,10 +15,11 @@ import torch
 from distill.batch import IGNORED, INPUT, LABELS, Batch
 from distill.data.batches import is_stream
 from distill.data.samples import as_sample
-from distill.data.splits import Splits
+from distill.data.splits import DerivedDataset, Splits
 from distill.data.spool import Spool
 from distill.errors import InputError
 from distill.schedules import is_number
+from distill.tasks import as_task
 
 _LONGEST_SPAN = 12
 
@@ -78,7 +79,17 @@ class Reword:
                 yield index + 1, [own, None if label is None else IGNORED], sum(map(len, own))
 
     def __call__(self, data: Splits) -> Splits:
-        if is_stream(data.train) or data.task not in ("auto", "classes"):
+        if is_stream(data.train) or as_task(data.task).label_kind != "classes":
             raise InputError("Rewording needs an indexed data set, for classifying text.")
-        records = self._records(data.train)
-        return replace(data, train=Spool(Path("the reworded data"), records, _sample))
+        return replace(data, train=_Reworded(data.train, self))
+
+
+class _Reworded(Spool, DerivedDataset):
+    """The samples of a data set, each followed by its variants."""
+
+    def __init__(self, source: Any, reword: Reword) -> None:
+        super().__init__(Path("the reworded data"), reword._records(source), _sample)
+        self.source, self._reword = source, reword
+
+    def with_source(self, source: Any) -> "_Reworded":
+        return _Reworded(source, self._reword)

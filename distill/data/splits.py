@@ -1,20 +1,26 @@
-"""What a run's `data` section builds."""
+"""A run's data sets, and how its validation data is held out of the training data."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from distill.data.augment import Augment
+from distill.data.loaders import collate_fn_of, dataset_of
 from distill.errors import DataError, InputError
 from distill.tasks import BaseTask, as_task
+
+SPLIT_NAMES = ("train", "test", "validation")
+Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Splits:
-    """Data sets, indexed or iterable.
+    """A run's data sets, indexed or iterable. A `DataLoader` stands for its data set.
 
     A sample is an input, an `(input, labels)` pair, or a dict of the student's arguments with
     any `labels`. An input is a tensor, an array, a picture or a string.
@@ -36,33 +42,61 @@ class Splits:
     void: int | None = None
     # What a reader wants said before training, such as which files it skipped.
     notes: tuple[str, ...] = ()
+    # Makes a batch of a list of samples, in place of the task. By default, that of a `DataLoader`.
+    collate_fn: Callable[[list[Any]], Any] | None = None
 
     def __post_init__(self) -> None:
         as_task(self.task)
         if self.void is not None and type(self.void) is not int:
             raise InputError(f"void is a label's number, not {self.void!r}.")
-        for name in ("train", "test", "validation"):
-            samples = getattr(self, name)
-            if samples is None and name != "train":
-                continue
+        if self.train is None:
+            raise InputError("train must be a data set, not None.")
+        loaders = {name: x for name, x in self.by_name().items() if isinstance(x, DataLoader)}
+        for name, loader in loaders.items():
+            object.__setattr__(self, name, dataset_of(loader, name))
+        if self.collate_fn is None:
+            object.__setattr__(self, "collate_fn", collate_fn_of(loaders))
+        for name, samples in self.by_name().items():
             usable = hasattr(samples, "__getitem__") or hasattr(samples, "__iter__")
-            if not usable or isinstance(samples, str | DataLoader):
+            if not usable or isinstance(samples, str):
                 raise InputError(f"{name} must be a data set, not a {type(samples).__name__}.")
             if hasattr(samples, "__len__") and not len(samples):
                 raise DataError(f"The {name} data has no samples.")
+
+    def by_name(self) -> dict[str, Any]:
+        """The data sets that there are, by the names of their splits."""
+        return {name: x for name in SPLIT_NAMES if (x := getattr(self, name)) is not None}
 
     @property
     def class_count(self) -> int | None:
         return len(self.classes) if isinstance(self.classes, Sequence) else self.classes
 
 
+def where(samples: Any, index: int) -> str:
+    """A sample's file and row, if its data set knows them."""
+    known = hasattr(type(samples), "where") and not hasattr(samples, "shape")
+    return str(samples.where(index)) if known else f"sample {index}"
+
+
+def targets_of(samples: Any) -> Indices | None:
+    """The class of every sample, if the data set lists them in `targets` as torchvision's do."""
+    try:
+        targets = np.asarray(samples.targets)
+        fits = targets.shape == (len(samples),) and targets.dtype.kind in "iu"
+    except (AttributeError, TypeError, ValueError):  # it has none, or they are boxes or the like
+        return None
+    return targets.astype(np.int64, copy=False) if fits else None
+
+
 class Selection:
     """Some samples of a data set."""
 
-    def __init__(self, samples: Any, indices: Any) -> None:
+    def __init__(self, samples: Any, indices: Indices) -> None:
         self.samples, self.indices = samples, indices
         if hasattr(samples, "lengths"):
             self.lengths = np.asarray(samples.lengths)[indices]
+        if (targets := targets_of(samples)) is not None:
+            self.targets = targets[indices]
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -74,26 +108,94 @@ class Selection:
         return where(self.samples, int(self.indices[index]))
 
 
-def where(samples: Any, index: int) -> str:
-    """A sample's file and row, if its data set knows them."""
-    known = hasattr(type(samples), "where") and not hasattr(samples, "shape")
-    return str(samples.where(index)) if known else f"sample {index}"
+class DerivedDataset(ABC):
+    """A data set that is made from another, its `source`."""
+
+    source: Any
+
+    @abstractmethod
+    def with_source(self, source: Any) -> "DerivedDataset":
+        """The data set that is made in the same way from other samples."""
+
+
+class _StratifiedPart(Selection):
+    """The training or the validation samples of a stratified split, which holds out `share`."""
+
+    def __init__(self, samples: Any, indices: Indices, share: float) -> None:
+        super().__init__(samples, indices)
+        self.share = share
+
+
+def _stratified(targets: Indices, count: int) -> NDArray[np.bool_]:
+    """Marks the first samples of every class, in proportion and `count` in all.
+
+    No class loses its last sample, and how the classes are numbered makes no difference.
+    """
+    _, firsts, classes, sizes = np.unique(
+        targets, return_index=True, return_inverse=True, return_counts=True
+    )
+    quotas, remainders = np.divmod(sizes * count, len(targets))
+    by_remainder = np.lexsort((firsts, -remainders))
+    while len(able := by_remainder[(quotas < sizes - 1)[by_remainder]][: count - quotas.sum()]):
+        quotas[able] += 1
+    ranks = np.empty(len(targets), np.int64)
+    starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
+    ranks[np.argsort(classes, kind="stable")] = np.arange(len(targets)) - starts
+    return np.asarray(ranks < quotas[classes])
+
+
+def _hold_out(samples: Any, share: float, targets: Indices | None) -> dict[str, Any]:
+    """Splits a data set into `train` and `validation`, class by class if there are `targets`."""
+    # The same for every seed, so that no run validates on what another trained on.
+    order = np.random.default_rng(0).permutation(len(samples))
+    count = min(max(round(len(samples) * share), 1), len(samples) - 1)
+    held = np.arange(len(order)) < count if targets is None else _stratified(targets[order], count)
+    parts = {"train": np.sort(order[~held]), "validation": np.sort(order[held])}
+    if targets is None:
+        return {name: Selection(samples, indices) for name, indices in parts.items()}
+    return {name: _StratifiedPart(samples, x, share) for name, x in parts.items() if len(x)}
 
 
 def read_splits(
     read: Callable[[Any], Any], train: Any, validation: Any, test: Any
 ) -> dict[str, Any]:
-    """`validation` is a source like the others, or the share of `train` to hold out."""
-    found = {"train": read(train), "test": None if test is None else read(test)}
-    if not isinstance(validation, int | float):
-        return found | {"validation": None if validation is None else read(validation)}
-    if not 0 <= validation < 1:
+    """Reads each source into a data set, and gives those as arguments for `Splits`.
+
+    `validation` is a source like the others, or the share of `train` to hold out.
+    """
+    is_share = isinstance(validation, int | float)
+    if is_share and not 0 <= validation < 1:
         raise InputError(f"validation is a source, or a share from 0 up to 1, not {validation}.")
-    whole = found["train"]
+    datasets = {"train": read(train), "test": None if test is None else read(test)}
+    if not is_share:
+        return datasets | {"validation": None if validation is None else read(validation)}
+    whole = datasets["train"]
     if not validation or not hasattr(whole, "__len__") or len(whole) < 2:
-        return found
-    # The same for every seed, so that no run validates on what another trained on.
-    order = np.random.default_rng(0).permutation(len(whole))
-    held = min(max(round(len(whole) * validation), 1), len(whole) - 1)
-    rest, out = np.sort(order[held:]), np.sort(order[:held])
-    return found | {"train": Selection(whole, rest), "validation": Selection(whole, out)}
+        return datasets
+    return datasets | _hold_out(whole, validation, targets_of(whole))
+
+
+def _unstratified(samples: Any, name: str) -> Any:
+    if isinstance(samples, _StratifiedPart):
+        return _hold_out(samples.samples, samples.share, targets=None)[name]
+    if isinstance(samples, DerivedDataset):
+        source = _unstratified(samples.source, name)
+        return samples if source is samples.source else samples.with_source(source)
+    return samples
+
+
+def with_unstratified_validation(data: Splits) -> Splits:
+    """The data with its validation samples drawn without regard to their classes.
+
+    A run that has no record of its data was split so, and has trained on all the other samples.
+    """
+    train = _unstratified(data.train, "train")
+    validation = _unstratified(data.validation, "validation")
+    if train is data.train and validation is data.validation:
+        return data
+    if train is data.train:
+        raise DataError(
+            "This run held out other validation samples than a reader does now, and its training "
+            "data cannot be split again. Give validation=None to resume it, or start a new run."
+        )
+    return replace(data, train=train, validation=validation)

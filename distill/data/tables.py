@@ -13,6 +13,7 @@ from distill.data.rows import lines_of, rows_of
 from distill.data.splits import Splits, read_splits
 from distill.data.spool import Spool
 from distill.errors import DataError, InputError
+from distill.tasks import as_task
 
 _LABEL_NAMES = ("label", "labels")
 
@@ -31,12 +32,12 @@ class _Reader:
     ) -> None:
         self._text, self._features, self._label = _names(text), _names(features), label
         self._labels = [] if label == "auto" else _names(label)
-        self._decimal, self._numeric = decimal, task in ("regression", "binary")
+        self._decimal, self._numeric = decimal, as_task(task).label_kind == "numbers"
         self._task, self._settled = task, False
         self.classes = Classes(classes)
 
     def _settle(self, columns: Sequence[str]) -> None:
-        if self._label == "auto" and self._task != "language_model":
+        if self._label == "auto" and as_task(self._task).label_kind != "inputs":
             self._labels = [name for name in _LABEL_NAMES if name in columns][:1]
         self._numeric |= len(self._labels) > 1
         if not self._text and not self._features:
@@ -90,7 +91,7 @@ class _Reader:
     def _refuse_late_label(self, new_columns: set[str], where: str) -> None:
         """Stop at a label in a file whose first row had none, as rows of JSON may."""
         late = [name for name in _LABEL_NAMES if name in new_columns]
-        if late and self._label == "auto" and self._task != "language_model":
+        if late and self._label == "auto" and as_task(self._task).label_kind != "inputs":
             raise DataError(
                 f"{where} has a '{late[0]}', but the first row has none. Give every row one, "
                 "or give label=null to use none."
