@@ -12,7 +12,7 @@ from distill.errors import InputError, ShapeMismatch
 from distill.losses import masks
 from distill.losses.base import Loss, Tally, full_precision
 from distill.losses.divergence import RULED_OUT, summed_kl
-from distill.losses.several import levels
+from distill.losses.several import feature_pairs
 
 # The least probability that a student's map is taken to hold, so that its log is finite.
 _TINY = 1e-30
@@ -116,10 +116,10 @@ class MiniLM(Loss):
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: Any = None, **_: Any
     ) -> Tally:
-        found = levels(self, student, teacher, mask, axis)
-        heads = self._relation_heads([side.shape[1] for level in found for side in level[:2]])
+        pairs = feature_pairs(self, student, teacher, mask, axis)
+        heads = self._relation_heads([side.shape[1] for pair in pairs for side in pair[:2]])
         tallies = []
-        for ours, theirs, keep in found:
+        for ours, theirs, keep in pairs:
             padding = None
             if keep is not None:
                 kept = keep.flatten(1)[:, None]

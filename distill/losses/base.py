@@ -56,15 +56,15 @@ class CrossEntropyInputs(NamedTuple):
 
 
 class Loss(nn.Module):
-    """Called as `loss(student, teacher, mask=None)`; returns a mean over what the mask keeps.
+    """The base of all losses. `loss(student, teacher, mask=None)` is a mean over what counts.
 
     `tally` takes the same arguments, and returns the sum and the count behind that mean. Both
-    compute in float32 or wider, whatever the autocast. The features or classes are on `axis`.
-    Where that is None, a merged program supplies it; else it is 1 for features with four or
-    more axes, and otherwise the last.
+    compute in float32 or wider, whatever the autocast. The features or classes are on `axis`. Where
+    that is None, a merged program supplies it; else it is 1 for features with four or more axes,
+    and otherwise the last.
 
-    The class attributes declare what a loss needs, and what it promises about its computation.
-    A subclass that overrides the computation loses each promise that it does not make again.
+    The class attributes declare what a loss needs, and what it promises about its computation. A
+    subclass that overrides the computation loses each promise that it does not make again.
     """
 
     # Whether the two sides need equal widths, and equal positions. Adapters see to both.
@@ -109,7 +109,8 @@ class Loss(nn.Module):
                 continue
             inherited = getmembers(maker, isfunction)
             overridden = {name for name, method in inherited if getattr(cls, name) is not method}
-            if overridden & methods if methods else overridden - _HARMLESS:
+            breaking = overridden - _HARMLESS if methods is None else overridden & methods
+            if breaking:
                 setattr(cls, promise, None if promise == "count_unit" else False)
         if not cls.forward_is_tally:  # fused heads would bypass its `forward`
             cls.sums_positions = cls.is_cross_entropy = False
@@ -128,6 +129,7 @@ class Loss(nn.Module):
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: int | None = None, **more: Any
     ) -> Tally:
+        """The sum of the loss over what the mask keeps, and how many positions or samples count."""
         axis = self.feature_axis(student, axis)
         self.check_shapes(student.shape, teacher.shape, axis)
         keep = None if mask is None else self._keep(mask, student, axis)
@@ -139,6 +141,7 @@ class Loss(nn.Module):
             return self._tally(student, teacher, keep, axis, **more)
 
     def _keep(self, mask: Tensor, student: Tensor, axis: int) -> Tensor:
+        """The mask as booleans that broadcast against the student's variable."""
         return masks.per_position(mask, student, axis)
 
     def _tally(self, student: Tensor, teacher: Tensor, keep: Tensor | None, axis: int) -> Tally:
@@ -192,6 +195,7 @@ class Loss(nn.Module):
         return axis % rank
 
     def check_shapes(self, student: Sequence[int], teacher: Sequence[int], axis: int) -> None:
+        """Raise `ShapeMismatch` unless it can compare variables of these shapes."""
         if student != teacher:
             ours, theirs = ([*shape[:axis], *shape[axis + 1 :]] for shape in (student, teacher))
             if self.same_width or ours != theirs:
@@ -225,14 +229,16 @@ class Loss(nn.Module):
         return float(value)
 
     def follow_schedules(self, step: int, total: int | None = None) -> None:
+        """Give each scheduled setting its value at this step."""
         for name, setting in self.schedules.items():
             setattr(self, name, self._checked(name, value_at(setting, step, total)))
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments that differ from their defaults."""
-        declared = signature(type(self).__init__).parameters.values()
-        now = {x: self.schedules.get(x.name, vars(self).get(x.name, x.default)) for x in declared}
-        return {x.name: value for x, value in now.items() if value != x.default}
+        arguments = signature(type(self).__init__).parameters.values()
+        current = vars(self) | self.schedules
+        values = {x: current.get(x.name, x.default) for x in arguments}
+        return {x.name: value for x, value in values.items() if value != x.default}
 
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in self.settings().items())

@@ -47,9 +47,9 @@ class CRD(LazyLoss):
 
     def _make_weights(self, student: Sequence[int], teacher: Sequence[int], positions: int) -> None:
         self.heads = nn.ModuleList(nn.Linear(side[0], self.width) for side in (student, teacher))
-        reach = math.sqrt(3 / self.width)
+        bound = math.sqrt(3 / self.width)
         self.register_buffer(
-            "banks", torch.empty(2, self.samples, self.width).uniform_(-reach, reach)
+            "banks", torch.empty(2, self.samples, self.width).uniform_(-bound, bound)
         )
         self.register_buffer("log_partitions", torch.zeros(2))
         self.register_buffer("started", torch.tensor(False))
@@ -91,18 +91,17 @@ class CRD(LazyLoss):
         if indices.is_cpu and not 0 <= int(indices.min()) <= int(indices.max()) < self.samples:
             raise InputError(f"CRD(samples={self.samples}) needs indices from 0 to below that.")
         with full_precision(student):
-            sides = [
-                through(head, x.to(sides[0])) for head, x in zip(self.heads, sides, strict=True)
-            ]
+            pairs = zip(self.heads, sides, strict=True)
+            sides = [through(head, side.to(sides[0])) for head, side in pairs]
             return Tally(self._contrast(unit(torch.stack(sides), 2), indices), len(indices))
 
     def _contrast(self, anchors: Tensor, indices: Tensor) -> Tensor:
         """`anchors` is `[2, batch, width]`: the student's, then the teacher's."""
         count = min(self.negatives, self.samples)
         drawn = torch.randint(self.samples, (count,), device=indices.device)
-        own, others = (self.banks[:, rows].to(anchors.dtype) for rows in (indices, drawn))
+        entries, others = (self.banks[:, rows].to(anchors.dtype) for rows in (indices, drawn))
         scaled = anchors / self.temperature
-        positive = torch.linalg.vecdot(scaled, own.flip(0)).unsqueeze(2)
+        positive = torch.linalg.vecdot(scaled, entries.flip(0)).unsqueeze(2)
         negative = scaled @ others.flip(0).mT
         with torch.no_grad():
             log_partitions = self.log_partitions.to(anchors.dtype)
@@ -114,8 +113,8 @@ class CRD(LazyLoss):
             if self.training:
                 self.log_partitions.copy_(log_partitions)
                 self.started.fill_(True)
-                moved = unit(torch.lerp(anchors, own, self.momentum), 2)
+                moved = unit(torch.lerp(anchors, entries, self.momentum), 2)
                 self.banks[:, indices] = moved.to(self.banks.dtype)
         offset = (log_partitions + math.log(count / self.samples)).view(2, 1, 1)
-        found = functional.softplus(offset - positive).sum()
-        return found + functional.softplus(negative - offset).sum()
+        total = functional.softplus(offset - positive).sum()
+        return total + functional.softplus(negative - offset).sum()

@@ -23,6 +23,7 @@ def softened(logits: Tensor, temperature: float, axis: int) -> Tensor:
 
 
 def floored(logs: Tensor) -> Tensor:
+    """Log-probabilities with `_FLOOR` for each class that is ruled out."""
     return logs.masked_fill(logs < RULED_OUT / 2, _FLOOR)
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 from distill.errors import ShapeMismatch
 from distill.losses import masks
 from distill.losses.base import Loss, Tally, by_channel, full_precision
-from distill.losses.several import FeaturePair, levels
+from distill.losses.several import FeaturePair, feature_pairs
 
 _MAX_POOLS = {
     3: functional.adaptive_max_pool1d,
@@ -17,12 +17,12 @@ _MAX_POOLS = {
 }
 
 
-def _shrunk(level: FeaturePair, size: list[int]) -> FeaturePair:
-    if list(level.student.shape[2:]) == size:
-        return level
-    pool = _MAX_POOLS[level.student.ndim]
-    keep = None if level.keep is None else pool((~level.keep).float(), size) == 0
-    return FeaturePair(pool(level.student, size), pool(level.teacher, size), keep)
+def _shrunk(pair: FeaturePair, size: list[int]) -> FeaturePair:
+    if list(pair.student.shape[2:]) == size:
+        return pair
+    pool = _MAX_POOLS[pair.student.ndim]
+    keep = None if pair.keep is None else pool((~pair.keep).float(), size) == 0
+    return FeaturePair(pool(pair.student, size), pool(pair.teacher, size), keep)
 
 
 class FSP(Loss):
@@ -38,13 +38,13 @@ class FSP(Loss):
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: Any = None, **_: Any
     ) -> Tally:
-        pair = levels(self, student, teacher, mask, axis)
-        shapes = [list(level.student.shape) for level in pair]
+        pairs = feature_pairs(self, student, teacher, mask, axis)
+        shapes = [list(pair.student.shape) for pair in pairs]
         if len(shapes[0]) != len(shapes[1]) or shapes[0][0] != shapes[1][0]:
             raise ShapeMismatch(f"FSP cannot multiply {shapes[0]} by {shapes[1]}.")
         size = list(map(min, shapes[0][2:], shapes[1][2:]))
-        first, second = (_shrunk(level, size) for level in pair)
-        keeps = [level.keep for level in (first, second) if level.keep is not None]
+        first, second = (_shrunk(pair, size) for pair in pairs)
+        keeps = [pair.keep for pair in (first, second) if pair.keep is not None]
         keep = keeps[0] & keeps[-1] if keeps else None
 
         def flow(earlier: Tensor, later: Tensor) -> Tensor:

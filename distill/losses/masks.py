@@ -9,6 +9,7 @@ from distill.errors import InputError, ShapeMismatch
 
 
 def as_booleans(mask: Tensor, like: Tensor) -> Tensor:
+    """A mask of zeros and ones as booleans, on the device of `like`."""
     if not isinstance(mask, Tensor):
         raise InputError(f"A mask is a tensor, not a {type(mask).__name__}.")
     # An additive attention mask would be read inside out.
@@ -23,12 +24,12 @@ def covered_axes(mask: Tensor, shape: Sequence[int], axis: int | None = None) ->
     They are the leading ones, passing over `axis`, the features or classes. Where that is not
     known, it may be axis 1. A mask with as many axes as the tensor may have size 1 on any.
     """
-    every = list(range(len(shape)))
+    all_axes = list(range(len(shape)))
     same_rank = mask.ndim == len(shape) and mask.shape[:1] == tuple(shape[:1])
     if same_rank and all(m in (1, n) for m, n in zip(mask.shape, shape, strict=True)):
-        return every
+        return all_axes
     for skipped in (None, 1) if axis is None else (axis, None):
-        axes = [index for index in every if index != skipped][: mask.ndim]
+        axes = [index for index in all_axes if index != skipped][: mask.ndim]
         if mask.ndim and list(mask.shape) == [shape[index] for index in axes]:
             return axes
     raise ShapeMismatch(
@@ -62,9 +63,9 @@ def zeroed(tensor: Tensor, keep: Tensor | None) -> Tensor:
 
 def positions(tensor: Tensor, keep: Tensor | None, axis: int) -> Tensor | int:
     """How many positions count. A mask on single features counts each as its share of one."""
-    every = tensor.numel() // max(tensor.shape[axis], 1)
+    count = tensor.numel() // max(tensor.shape[axis], 1)
     if keep is None:
-        return every
+        return count
     kept = keep.sum() * (tensor.numel() // max(keep.numel(), 1))
     return kept // tensor.shape[axis] if keep.shape[axis] == 1 else kept / tensor.shape[axis]
 

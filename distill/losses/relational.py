@@ -74,6 +74,7 @@ class _Gram(torch.autograd.Function):
 
 
 def gram(rows: Tensor) -> Tensor:
+    """The products of all pairs of rows."""
     pays = rows.requires_grad and rows.is_cpu and rows.numel() * len(rows) > _LARGE_PRODUCT
     product: Tensor = _Gram.apply(rows) if pays else rows @ rows.T
     return product

@@ -11,7 +11,7 @@ from torch.nn import functional
 from distill.errors import ShapeMismatch
 from distill.losses.base import LazyLoss, Tally, full_precision, through
 from distill.losses.convolutions import convolution
-from distill.losses.several import FeaturePair, levels
+from distill.losses.several import FeaturePair, feature_pairs
 
 _POOLED_SIZES = (4, 2, 1)
 _WIDEST = 512
@@ -54,10 +54,11 @@ class _Normed(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         """The maps may differ in size, and are normalised together."""
-        made = [through(self.convolution, each) for each in maps]
-        rows = [
-            x.flatten(2) if len(made) == 1 else x.transpose(0, 1).flatten(1)[None] for x in made
-        ]
+        convolved = [through(self.convolution, batch) for batch in maps]
+        if len(convolved) == 1:
+            rows = [convolved[0].flatten(2)]
+        else:
+            rows = [batch.transpose(0, 1).flatten(1)[None] for batch in convolved]
         joined, norm = torch.cat(rows, 2) if len(rows) > 1 else rows[0], self.norm
         assert norm.running_mean is not None and norm.running_var is not None
         statistics = [x.to(joined.dtype) for x in (norm.running_mean, norm.running_var)]
@@ -67,10 +68,10 @@ class _Normed(nn.Module):
         if norm.running_mean.dtype is not joined.dtype:
             norm.running_mean.copy_(statistics[0])
             norm.running_var.copy_(statistics[1])
-        if len(made) == 1:
-            return [normed.view_as(made[0])]
+        if len(convolved) == 1:
+            return [normed.view_as(convolved[0])]
         parts = normed[0].split([row.shape[2] for row in rows], 1)
-        pairs = zip(parts, made, strict=True)
+        pairs = zip(parts, convolved, strict=True)
         return [part.unflatten(1, x[:, 0].shape).transpose(0, 1) for part, x in pairs]
 
 
@@ -85,21 +86,23 @@ class _Fusion(nn.Module):
         self.gate = None if deepest else convolution(positions, 2 * middle, 2, 1)
         self.exit = _Normed(positions, middle, width, 3)
 
-    def _mixed(self, own: Tensor, deeper: Tensor) -> Tensor:
+    def _mixed(self, stage: Tensor, deeper: Tensor) -> Tensor:
         assert self.gate is not None
-        weight, bias = (self.gate.get_parameter(name).to(own.dtype) for name in ("weight", "bias"))
-        # The gate is a 1x1 convolution of both, so the deeper half needs no upsampling first.
-        halves = zip(weight.flatten(1).chunk(2, 1), (own, deeper), strict=True)
-        ours, theirs = (
-            torch.bmm(half.expand(len(x), -1, -1), x.flatten(2)).unflatten(2, x.shape[2:])
-            for half, x in halves
+        weight, bias = (
+            self.gate.get_parameter(name).to(stage.dtype) for name in ("weight", "bias")
         )
-        size = own.shape[2:]
+        # The gate is a 1x1 convolution of both, so the deeper half needs no upsampling first.
+        halves = zip(weight.flatten(1).chunk(2, 1), (stage, deeper), strict=True)
+        ours, theirs = (
+            torch.bmm(half.expand(len(maps), -1, -1), maps.flatten(2)).unflatten(2, maps.shape[2:])
+            for half, maps in halves
+        )
+        size = stage.shape[2:]
         gates = (
             ours + functional.interpolate(theirs, size) + bias.view(2, *[1] * len(size))
         ).sigmoid()
         first, second = gates.chunk(2, 1)
-        return torch.addcmul(own * first, functional.interpolate(deeper, size), second)
+        return torch.addcmul(stage * first, functional.interpolate(deeper, size), second)
 
     def forward(
         self, maps: list[Tensor], deeper: list[Tensor]
@@ -115,8 +118,8 @@ def _unpadded(stages: Sequence[FeaturePair]) -> list[list[FeaturePair]]:
     if all(stage.keep is None for stage in stages):
         return [[stage] for stage in stages]
     keeps = [
-        torch.ones_like(x.student[:, :1], dtype=torch.bool) if x.keep is None else x.keep
-        for x in stages
+        torch.ones_like(student[:, :1], dtype=torch.bool) if keep is None else keep
+        for student, _, keep in stages
     ]
     groups: dict[tuple[tuple[bool, ...], ...], list[int]] = {}
     lines = [_kept_lines(keep[:, 0].cpu()) for keep in keeps]
@@ -125,9 +128,9 @@ def _unpadded(stages: Sequence[FeaturePair]) -> list[list[FeaturePair]]:
         if all(map(any, extent)):
             groups.setdefault(extent, []).append(sample)
 
-    def cropped(features: Tensor, own: list[Tensor], samples: list[int]) -> Tensor:
+    def cropped(features: Tensor, stage_lines: list[Tensor], samples: list[int]) -> Tensor:
         features = features[samples]
-        for axis, kept in enumerate(own, 2):
+        for axis, kept in enumerate(stage_lines, 2):
             features = features.index_select(
                 axis, kept[samples[0]].nonzero()[:, 0].to(features.device)
             )
@@ -135,10 +138,12 @@ def _unpadded(stages: Sequence[FeaturePair]) -> list[list[FeaturePair]]:
 
     return [
         [
-            FeaturePair(cropped(ours, own, samples), cropped(theirs, own, samples), None)
+            FeaturePair(
+                cropped(ours, stage_lines, samples), cropped(theirs, stage_lines, samples), None
+            )
             for samples in groups.values()
         ]
-        for (ours, theirs, _), own in zip(stages, lines, strict=True)
+        for (ours, theirs, _), stage_lines in zip(stages, lines, strict=True)
     ]
 
 
@@ -173,7 +178,7 @@ class ReviewKD(LazyLoss):
     def tally(
         self, student: Any, teacher: Any, mask: Any = None, *, axis: Any = None, **_: Any
     ) -> Tally:
-        stages = levels(self, student, teacher, mask, axis)
+        stages = feature_pairs(self, student, teacher, mask, axis)
         first = stages[0].student
         if any(stage.student.ndim != first.ndim for stage in stages):
             raise ShapeMismatch("ReviewKD needs all its stages to be maps, or all to be sequences.")

@@ -20,6 +20,7 @@ class FeaturePair(NamedTuple):
 
 
 def check_count(loss: Loss, student: Any, teacher: Any) -> None:
+    """Raise unless both sides are lists of as many variables as the loss takes."""
     assert loss.takes_list is not None
     least, most = loss.takes_list
     lists = isinstance(student, list | tuple) and isinstance(teacher, list | tuple)
@@ -31,20 +32,22 @@ def check_count(loss: Loss, student: Any, teacher: Any) -> None:
         )
 
 
-def levels(loss: Loss, student: Any, teacher: Any, mask: Any, axis: Any) -> list[FeaturePair]:
-    """`mask` and `axis` are each one for all the variables, or a list with one for each."""
+def feature_pairs(
+    loss: Loss, student: Any, teacher: Any, mask: Any, axis: Any
+) -> list[FeaturePair]:
+    """Two lists of variables as checked pairs. `mask` and `axis` are one for all, or lists too."""
     check_count(loss, student, teacher)
 
-    def for_each(given: Any) -> Sequence[Any]:
-        return given if isinstance(given, list | tuple) else [given] * len(student)
+    def as_list(value: Any) -> Sequence[Any]:
+        return value if isinstance(value, list | tuple) else [value] * len(student)
 
-    found = []
-    for ours, theirs, own_mask, told in zip(
-        student, teacher, for_each(mask), for_each(axis), strict=True
-    ):
-        own = loss.feature_axis(ours, told)
-        loss.check_shapes(ours.shape, theirs.shape, own)
-        keep = None if own_mask is None else masks.per_position(own_mask, ours, own)
-        ours, theirs = (channels_first(side, own) for side in cleaned(ours, theirs, keep))
-        found.append(FeaturePair(ours, theirs, None if keep is None else channels_first(keep, own)))
-    return found
+    pairs = []
+    columns = zip(student, teacher, as_list(mask), as_list(axis), strict=True)
+    for ours, theirs, pair_mask, told in columns:
+        channels = loss.feature_axis(ours, told)
+        loss.check_shapes(ours.shape, theirs.shape, channels)
+        keep = None if pair_mask is None else masks.per_position(pair_mask, ours, channels)
+        ours, theirs = (channels_first(side, channels) for side in cleaned(ours, theirs, keep))
+        keep = None if keep is None else channels_first(keep, channels)
+        pairs.append(FeaturePair(ours, theirs, keep))
+    return pairs

@@ -32,14 +32,16 @@ class BlockInfo:
     origin: str = ""
 
     def __repr__(self) -> str:
-        place = f" in {self.parent}" * bool(self.parent) + f", at {self.origin}" * bool(self.origin)
+        place = f" in {self.parent}" if self.parent else ""
+        if self.origin:
+            place += f", at {self.origin}"
         state = "live" if self.live else "copied"
         return f"{self.name}: {self.kind} block{place}, {state} ({self.why})"
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """The student, whose prefix is empty and who needs no feed, or a teacher."""
+    """One model of a merged program. The student has no prefix and needs no feed."""
 
     model: Model
     prefix: str = ""
@@ -73,7 +75,7 @@ class Member:
         return patterns.expand(name, self.model.names)
 
     def variable(self, name: str) -> Variable | None:
-        """Like `Names.variable`, also looking in the other mode, and then at a layer's siblings."""
+        """A variable of this model's, looked for in both modes and then at a layer's siblings."""
         try:
             variable = self.model.names.variable(name)
         except UnknownVariable:
@@ -86,11 +88,14 @@ class Member:
 
 
 class Members:
-    """Not a module, which keeps the teachers out of `parameters()` and `state_dict()`."""
+    """The student and its teachers, and the look-up of merged names in them.
+
+    It is not a module, which keeps the teachers out of `parameters()` and `state_dict()`.
+    """
 
     def __init__(self, student: Member, teachers: list[Member]) -> None:
         self.student, self.teachers = student, teachers
-        self._found: dict[str, tuple[Member, str]] = {}
+        self._owners: dict[str, tuple[Member, str]] = {}
         self._listing: tuple[int, dict[str, Variable]] = 0, {}
         self._give_examples()
 
@@ -103,7 +108,7 @@ class Members:
             member.model.names.inputs = distinct_tensors(member.model.example)
 
     def __iter__(self) -> Iterator[Member]:
-        """In the order that they run."""
+        """The models in the order that they run: the teachers, then the student."""
         return iter((*self.teachers, self.student))
 
     def variables(self) -> dict[str, Variable]:
@@ -120,12 +125,16 @@ class Members:
             member.model.may_stop = not to_the_end
 
     def plan_run(self) -> None:
-        """Then a resumed run's first steps round as they did in the unbroken one."""
+        """Have the teachers fold their weights from the first step, where they will at all.
+
+        A resumed run's first steps then round as they did in the unbroken one.
+        """
         for member in self.teachers:
             assert isinstance(member.model, Teacher)
             member.model.is_planned = True
 
     def check_names(self) -> None:
+        """Raise if two models would share a merged name."""
         owners: dict[str, Member] = {}
         for member in self:
             for name in (member.prefix + name for name in member.model.names.stems()):
@@ -139,42 +148,42 @@ class Members:
     def owner(self, name: str) -> tuple[Member, str] | None:
         """The model that a merged name is about, and the name as that model knows it."""
         for member in self:
-            own = name.removeprefix(member.prefix)
-            if name.startswith(member.prefix) and member.model.names.has(own):
-                return member, own
+            local_name = name.removeprefix(member.prefix)
+            if name.startswith(member.prefix) and member.model.names.has(local_name):
+                return member, local_name
         return None
 
     def find(self, name: str) -> tuple[Member, str]:
-        """Like `owner`, but the name must be right."""
+        """The model that a merged name is about, and its name there. An unknown name raises."""
         if not isinstance(name, str):
             raise InputError(f"A variable's name is a string such as 'layer2', not {name!r}.")
-        if name not in self._found:
-            found = self.owner(name)
-            if found is None and self.student.model.try_other_mode():
-                found = self.owner(name)
-            if found is None:
+        if name not in self._owners:
+            owner = self.owner(name)
+            if owner is None and self.student.model.try_other_mode():
+                owner = self.owner(name)
+            if owner is None:
                 raise self._unknown(name, self, "the merged program")
             try:
-                found[0].model.names.tap(found[1])
+                owner[0].model.names.tap(owner[1])
             except UnknownVariable:
-                found[0].model.try_other_mode()
-                found[0].model.names.tap(found[1])
-            self._found[name] = found
-        return self._found[name]
+                owner[0].model.try_other_mode()
+                owner[0].model.names.tap(owner[1])
+            self._owners[name] = owner
+        return self._owners[name]
 
     def find_teachers(self, name: str) -> dict[Member, str]:
         """The teachers meant by an own name, a merged name or `key.name`, with their own names."""
         if not isinstance(name, str):
             raise InputError(f"A variable's name is a string such as 'layer2', not {name!r}.")
-        having = {member: name for member in self.teachers if member.knows(name)}
-        if len(having) == 1:
-            return having
+        owners = {member: name for member in self.teachers if member.knows(name)}
+        if len(owners) == 1:
+            return owners
         for member in self.teachers:
             for prefix in (member.prefix, f"{member.key}."):
                 if name.startswith(prefix) and member.knows(name[len(prefix) :]):
                     return {member: name[len(prefix) :]}
-        if having:
-            return having
+        if owners:
+            return owners
         if len(self.teachers) == 1:
             return {self.teachers[0]: name}  # whose own error lists the nearest names
         raise self._unknown(name, self.teachers, "the teachers")
@@ -191,6 +200,6 @@ class Members:
         """For each model, its own name of each merged name that is its."""
         wanted: dict[Member, dict[str, str]] = {member: {} for member in self}
         for name in names:
-            member, own = self.find(name)
-            wanted[member][name] = own
+            member, local_name = self.find(name)
+            wanted[member][name] = local_name
         return wanted

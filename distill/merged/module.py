@@ -120,19 +120,20 @@ class Merged(nn.Module):
             int8: Keep features as bytes.
             always: False leaves out a teacher that is about as quick as the store.
         """
-        self._runner.keep(path, gigabytes, Form(top_k, int8), told=True, worth_it=always)
+        self._runner.open_stores(path, gigabytes, Form(top_k, int8), requested=True, always=always)
         return self
 
     def owning_teachers(self) -> AbstractContextManager[Callable[[], None]]:
-        """For a loop that leaves the teachers alone: inside, their weights are not read each step.
+        """A context in which the teachers' weights are not checked for changes at each step.
 
-        It gives a function that reads them, and raises if one was written through `.data`.
+        It is for a loop that leaves them alone. It gives a function that checks them, and raises if
+        one was written through `.data`.
         """
         return self._runner.owning_teachers()
 
     @property
     def stores(self) -> dict[str, Store]:
-        """By each teacher's prefix. A store has `hits` and `misses`, and prints its state."""
+        """Each teacher's store, by prefix. One has `hits` and `misses`, and prints its state."""
         return {member.prefix: store for member, store in self._runner.stores.items()}
 
     def allow_keywords(self, *names: str) -> None:
@@ -208,36 +209,44 @@ class Merged(nn.Module):
         by_sample = self._members.student.model.names.batch_axis if modifier == ANY else None
         for source in (target, mask):
             if source is not None and not (isinstance(source, str) and source.isidentifier()):
-                member, own = self._members.find(source)
-                member.variable(own)
-        spelled, listed = attach.spell_out(self._members, loss, student, teacher)
-        spread = isinstance(student, str) and is_pattern(student) and not listed
-        spread = spread or len(spelled) > 1
-        shapes = target, mask, modifier, weight, balance, axes, vocabulary
-        own_adapter = adapter if isinstance(adapter, str | None) else id(adapter)
-        call = repr((attach.likeness(loss), student, teacher, own_adapter, shapes))
+                member, local_name = self._members.find(source)
+                member.variable(local_name)
+        term_variables, listed = attach.expand_names(self._members, loss, student, teacher)
+        by_pattern = isinstance(student, str) and is_pattern(student) and not listed
+        per_layer = by_pattern or len(term_variables) > 1
+        settings = target, mask, modifier, weight, balance, axes, vocabulary
+        adapter_key = adapter if isinstance(adapter, str | None) else id(adapter)
+        call = repr((attach.loss_key(loss), student, teacher, adapter_key, settings))
         if name is None and (same := [x for x in self.terms.all() if x.call == call]):
-            return same if spread else same[0]
-        names = self.terms.free_names(
-            loss, name, [own[0] for own, _ in spelled] if spread else None
-        )
+            return same if per_layer else same[0]
+        layers = [student_names[0] for student_names, _ in term_variables] if per_layer else None
+        names = self.terms.free_names(loss, name, layers)
         terms = []
         with torch.inference_mode(False):
-            for title, (own_names, sources) in zip(names, spelled, strict=True):
-                options = AdapterOptions.for_each(len(own_names), adapter, axes, vocabulary)
-                ends = LinkNames(tuple(own_names), (), target, mask, listed, modifier, by_sample)
-                own_loss = attach.own_copy(loss) if spread else loss
-                links = attach.build_links(self._members, own_loss, ends, sources, options)
-                terms.append(Term(title, links, weight, balance))
+            for term_name, (student_names, teachers) in zip(names, term_variables, strict=True):
+                options = AdapterOptions.for_each(len(student_names), adapter, axes, vocabulary)
+                ends = LinkNames(
+                    student=tuple(student_names),
+                    teacher=(),
+                    target=target,
+                    mask=mask,
+                    listed=listed,
+                    modifier=modifier,
+                    by_sample=by_sample,
+                )
+                term_loss = attach.copy_if_sized(loss) if per_layer else loss
+                links = attach.build_links(self._members, term_loss, ends, teachers, options)
+                terms.append(Term(term_name, links, weight, balance))
         device = next((x.device for x in self.student.parameters()), None)
         for term in terms:
-            term.call = call * (name is None)
+            if name is None:
+                term.call = call
             if term.balance is not None:
                 term.balance.to(device)
             self.terms.add(term.train(self.training))
             optimizers.expect_training(term, self.student)
         self.allow_keywords(*filter(None, (target, mask)))
-        return terms if spread else terms[0]
+        return terms if per_layer else terms[0]
 
     def remove_loss(self, pattern: str = "*") -> None:
         """Take out the terms with this name or pattern of names; by default, all."""
@@ -311,21 +320,17 @@ class Merged(nn.Module):
 
     def _step(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Result:
         inputs, terms = self._router.inputs(args, keywords), self.terms.active()
-        names, given = self._router.needed(terms, inputs)
+        names, loss_inputs = self._router.needed(terms, inputs)
         links = [link for term in terms for link in term.all_links()]
-        fusable = {
-            x
-            for term in terms
-            if self._fuses
-            for x in term.all_links()
-            if term.is_fusable and x.takes_rows
-        }
-        own, draws = self._router.students(inputs), RandomState() if self.check_finite else None
-        output, found = self._runner.step(inputs, own, names, links, fusable)
-        result: Result = self.terms(found, given, output)
-        if draws is not None and result.non_finite():
-            draws.restore()
-            self._runner.blame(inputs, own, names, result)
+        fusable_terms = [term for term in terms if term.is_fusable] if self._fuses else []
+        fusable = {link for term in fusable_terms for link in term.all_links() if link.takes_rows}
+        student_args = self._router.student_arguments(inputs)
+        random_state = RandomState() if self.check_finite else None
+        output, variables = self._runner.step(inputs, student_args, names, links, fusable)
+        result: Result = self.terms(variables, loss_inputs, output)
+        if random_state is not None and result.non_finite():
+            random_state.restore()
+            raise self._runner.non_finite_error(inputs, student_args, names, result)
         self._calls.update(result.terms.keys())
         for name in result.skipped:
             self.skipped[name] += 1
@@ -340,14 +345,15 @@ class Merged(nn.Module):
             raise InputError("fetch takes the names first, then the inputs.")
         names = [names] if isinstance(names, str) else list(names)
         inputs = self._router.inputs(args, keywords)
-        found = outside_compiler(self._runner.plainly, inputs, self._router.students(inputs), names)
-        return {name: found[name] for name in names}
+        student_args = self._router.student_arguments(inputs)
+        variables = outside_compiler(self._runner.fetch, inputs, student_args, names)
+        return {name: variables[name] for name in names}
 
     def to_fx(self, /, *args: Any, **keywords: Any) -> fx.GraphModule:
         """The whole program as one graph, for inputs like these. It raises for any other."""
-        inputs, declared = self._router.inputs(args, keywords), self._router.declared
-        names, given = self._router.needed(self.terms.active(), inputs)
-        return build_graph(self._members, declared, self.terms, inputs, names, given)
+        inputs, signature = self._router.inputs(args, keywords), self._router.signature
+        names, loss_inputs = self._router.needed(self.terms.active(), inputs)
+        return build_graph(self._members, signature, self.terms, inputs, names, loss_inputs)
 
     def training_graph(
         self, /, *args: Any, optimizer: Any = "sgd", **keywords: Any
@@ -379,7 +385,7 @@ class Merged(nn.Module):
         """The maps that each loss compares, for the first samples of these inputs."""
         pairs = pictures.paired_maps(self.terms.all(), self.variables)
         with frozen(self.student), preserved_random_state():
-            values = self.fetch([x for own in pairs.values() for x in own], *args, **keywords)
+            values = self.fetch([x for pair in pairs.values() for x in pair], *args, **keywords)
         return pictures.feature_maps(pairs, values, self.variables)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -25,9 +25,9 @@ class _Output:
     def __get__(self, result: Any, owner: Any = None) -> Any:
         if result is None:
             raise AttributeError("it has no default")
-        if isinstance(own := vars(result)["output"], DeferredOutput):
-            own = vars(result)["output"] = computed(own.output)
-        return own
+        if isinstance(output := vars(result)["output"], DeferredOutput):
+            output = vars(result)["output"] = computed(output.output)
+        return output
 
     def __set__(self, result: Any, output: Any) -> None:
         vars(result)["output"] = output
@@ -35,6 +35,8 @@ class _Output:
 
 @dataclass
 class Result:
+    """What one call of a merged program gives: its loss, each term, and the student's output."""
+
     # The weighted sum of the terms.
     loss: Tensor
     # Each term's value before weighting.
@@ -76,5 +78,7 @@ class Result:
         return {name: value for name, value in values.items() if not math.isfinite(value)}
 
     def require_finite(self) -> None:
-        for name, value in self.non_finite().items():
+        """Raise `NonFiniteLoss`, with the term's name, if one is NaN or infinite."""
+        if non_finite := self.non_finite():
+            name, value = next(iter(non_finite.items()))
             raise NonFiniteLoss(f"The loss '{name}' is {value}.")

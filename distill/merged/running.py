@@ -14,15 +14,15 @@ from distill.arguments import Arguments
 from distill.batch import MASKS, padding_mask
 from distill.errors import NonFiniteLoss
 from distill.graph import Logits, Model, Teacher, first_non_finite, forked_stream, user_hook
-from distill.merged import sharing
 from distill.merged.members import Member, Members
 from distill.merged.result import Result
+from distill.merged.sharing import SharedOutput, shared_modules
 from distill.merged.terms.links import NEXT, Link
 from distill.routing import Inputs
 from distill.store import Form, SqliteStore, Store, Use
 
 
-def _brought(values: Any, student: nn.Module) -> Any:
+def _to_student_device(values: Any, student: nn.Module) -> Any:
     """A teacher's values on the student's device."""
     like = next(student.parameters(), None)
     if like is None:
@@ -33,17 +33,18 @@ def _brought(values: Any, student: nn.Module) -> Any:
 def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
     """An input outside which the link's loss reads nothing, if there is one."""
     ends, padding = link.ends, inputs.values.get(MASKS[0])
-    given = inputs.values.get(ends.mask or "")
-    if not link.declared.ignores_masked or not isinstance(given, Tensor):
+    mask = inputs.values.get(ends.mask or "")
+    if not link.declared.ignores_masked or not isinstance(mask, Tensor):
         return None
     if ends.modifier != NEXT:
-        return None if ends.modifier else given
-    if not isinstance(padding, Tensor) or padding.shape != given.shape or given.is_floating_point():
+        return None if ends.modifier else mask
+    if not isinstance(padding, Tensor) or padding.shape != mask.shape or mask.is_floating_point():
         return None
-    return None if (ends.mask_from(given) & (padding == 0)).any() else padding
+    return None if (ends.mask_from(mask) & (padding == 0)).any() else padding
 
 
 def _use(links: Sequence[Link], inputs: Inputs) -> Use:
+    """How the links read a teacher's variable, which tells the store what it may leave out."""
     first, *rest = [_mask_of(link, inputs) for link in links] or [None]
     on_logits = bool(links) and all(link.declared.on_logits for link in links)
     return Use(first if all(mask is first for mask in rest) else None, on_logits)
@@ -64,49 +65,59 @@ def _with_heads(model: Model, names: Mapping[str, str]) -> list[str]:
     if isinstance(model, Teacher) and model.why_not_replayable:
         return []  # it may keep its logits
     heads = model.heads(names.values())
-    return [name for name, own_name in names.items() if own_name in heads]
+    return [name for name, local_name in names.items() if local_name in heads]
 
 
 @dataclass
 class _StepPlan:
+    """What one step needs of each model, and which of its heads can wait for their losses."""
+
     # For each model, its own name of each merged one; and the links that read each of those.
     wanted: dict[Member, dict[str, str]]
     readers: dict[str, Any]
     fusable: set[Link]
     # The student's variables whose heads wait for their losses.
-    heads: Collection[str]
+    heads: Collection[str] = ()
 
     def fusable_of(self, member: Member) -> dict[str, str]:
-        own = self.wanted[member].items()
-        return {name: x for name, x in own if self.fusable.issuperset(self.readers[name])}
+        """Those of a model's wanted names that only fusable links read."""
+        names = self.wanted[member].items()
+        return {name: local for name, local in names if self.fusable.issuperset(self.readers[name])}
 
 
 class Runner:
+    """Runs the models of a merged program, and holds the state of their speed-ups."""
+
     def __init__(self, members: Members) -> None:
         self._members = members
         speedups = members.student.model.speedups
         self.stores: dict[Member, Store] = {}
         if speedups.store:
-            self.keep(None, None, Form(), told=False, worth_it=False)
+            self.open_stores(path=None, gigabytes=None, form=Form(), requested=False, always=False)
         self._shared = {
-            member: sharing.shared_modules(members.student, member) if speedups.share else []
+            member: shared_modules(members.student, member) if speedups.share else []
             for member in members.teachers
         }
         # The student's variables whose heads were last computed with their losses.
         self.fused: list[str] = []
         self._overlaps = speedups.overlap and not _shares_weights(members)
 
-    def keep(
+    def open_stores(
         self,
         path: str | Path | None,
         gigabytes: float | None,
         form: Form,
-        told: bool,
-        worth_it: bool,
+        *,
+        requested: bool,
+        always: bool,
     ) -> None:
-        shelf, teachers = SqliteStore(path, gigabytes), self._members.teachers
-        models = {member: member.model for member in teachers if isinstance(member.model, Teacher)}
-        self.stores = {x: Store(model, shelf, form, told, worth_it) for x, model in models.items()}
+        """Give each teacher a store. Unless `requested`, it waits for inputs to repeat."""
+        file = SqliteStore(path, gigabytes)
+        self.stores = {
+            member: Store(member.model, file, form, requested, always)
+            for member in self._members.teachers
+            if isinstance(member.model, Teacher)
+        }
 
     @contextmanager
     def owning_teachers(self) -> Iterator[Callable[[], None]]:
@@ -123,32 +134,41 @@ class Runner:
 
     def notes(self) -> list[str]:
         """The speed-ups that have come into play."""
-        stores = ((x, own) for x, own in self.stores.items() if own.hits + own.misses)
+        stores = ((x, store) for x, store in self.stores.items() if store.hits + store.misses)
         notes = [f"the store of {member.model.role} {store}" for member, store in stores]
         return notes + [f"'{name}' is computed in chunks, with its losses" for name in self.fused]
 
-    def blame(self, inputs: Inputs, own: Arguments, names: Sequence[str], result: Result) -> None:
-        """Raise for a term that is not finite, with the first variable that was not."""
-        members = (member for member, wanted in self._members.wanted(names).items() if wanted)
-        found = (
-            first_non_finite(x.model, x.feed(inputs) if x.feed else own, x.prefix) for x in members
+    def non_finite_error(
+        self, inputs: Inputs, student_args: Arguments, names: Sequence[str], result: Result
+    ) -> NonFiniteLoss:
+        """The error for a term that is not finite, naming the first variable that was not."""
+        causes = (
+            first_non_finite(
+                member.model, member.feed(inputs) if member.feed else student_args, member.prefix
+            )
+            for member, wanted in self._members.wanted(names).items()
+            if wanted
         )
-        cause = next(filter(None, found), "Every variable of the models is finite")
-        for name, value in result.non_finite().items():
-            raise NonFiniteLoss(f"The loss '{name}' is {value}. {cause}.")
+        cause = next(filter(None, causes), "Every variable of the models is finite")
+        name, value = next(iter(result.non_finite().items()))
+        return NonFiniteLoss(f"The loss '{name}' is {value}. {cause}.")
 
-    def plainly(self, inputs: Inputs, own: Arguments, names: Sequence[str]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def fetch(
+        self, inputs: Inputs, student_args: Arguments, names: Sequence[str]
+    ) -> dict[str, Any]:
+        """The named variables, from a run with no store, shared module or fused head."""
+        variables: dict[str, Any] = {}
         for member, wanted in self._members.wanted(names).items():
             if wanted:
-                arguments = own if member.feed is None else member.feed(inputs)
+                arguments = student_args if member.feed is None else member.feed(inputs)
                 values = self._placed(member, member.model.run(arguments, list(wanted.values()))[1])
-                found |= {name: values[own_name] for name, own_name in wanted.items()}
-        return found
+                variables |= {name: values[local_name] for name, local_name in wanted.items()}
+        return variables
 
     def _placed(self, member: Member, values: Any) -> Any:
-        is_apart = member.feed is not None and member.feed.placement is not None
-        return _brought(values, self._members.student.model.module) if is_apart else values
+        if member.feed is None or member.feed.placement is None:
+            return values
+        return _to_student_device(values, self._members.student.model.module)
 
     def _run_teacher(
         self,
@@ -158,12 +178,12 @@ class Runner:
         readers: Mapping[str, Sequence[Link]],
         heads: Collection[str],
     ) -> dict[str, Any]:
-        """By its own names. Those among the merged names `heads` may be `Logits`."""
+        """A teacher's variables by its own names. The merged names `heads` may give `Logits`."""
         assert member.feed is not None
         arguments, model, store = member.feed(inputs), member.model, self.stores.get(member)
         links = defaultdict[str, list[Link]](list)
-        for name, own in wanted.items():
-            links[own] += readers.get(name, ())
+        for name, local_name in wanted.items():
+            links[local_name] += readers.get(name, ())
         taps = [tap.name for tap in model.resolve(list(links))[0]]
         deferred = [wanted[name] for name in heads]
         if store is None or not taps:
@@ -171,36 +191,42 @@ class Runner:
         else:
             uses = {name: _use(links[name], inputs) for name in taps}
             # What no loss reads is for the student to use as its own, and so must be whole.
-            uses |= {x: Use(None, False) for n, x in wanted.items() if x in uses and not readers[n]}
+            for name, local_name in wanted.items():
+                if local_name in uses and not readers[name]:
+                    uses[local_name] = Use(mask=None, is_logits=False)
             values = store.run(arguments, uses, deferred, padding_mask(inputs.values))
             if rest := [name for name in links if name not in uses]:
                 values = values | model.run(arguments, rest)[1]
         return self._placed(member, values)  # type: ignore[no-any-return]
 
-    def _teach(
+    def _teacher_step(
         self, member: Member, inputs: Inputs, step: _StepPlan
-    ) -> tuple[dict[str, Any], list[sharing.SharedOutput]]:
-        """A teacher's variables, and its answers for the modules that the student shares."""
+    ) -> tuple[dict[str, Any], list[SharedOutput]]:
+        """A teacher's variables, and its outputs of the modules that the student shares."""
         teacher = member.model
         assert member.feed is not None and isinstance(teacher, Teacher)
         wanted, is_here = step.wanted[member], member.feed.placement is None
         fusable = {
-            name: own
-            for name, own in step.fusable_of(member).items()
+            name: local_name
+            for name, local_name in step.fusable_of(member).items()
             if is_here and all(link.ends.student[0] in step.heads for link in step.readers[name])
         }
         tapped = list(step.wanted[self._members.student].values())
         shared = [x for x in self._shared[member] if is_here and x.is_frozen(tapped)]
-        more = {member.prefix + name: name for x in shared for name in x.variables}
-        readers = step.readers | dict.fromkeys(more, ())
+        shared_names = {member.prefix + name: name for x in shared for name in x.variables}
+        readers = step.readers | dict.fromkeys(shared_names, ())
         teacher.followed = None
         heads = _with_heads(teacher, fusable)
-        values = self._run_teacher(member, inputs, wanted | more, readers, heads)
-        answers = (x.answer(teacher.followed, *map(values.get, x.variables)) for x in shared)
-        return {name: values[own] for name, own in wanted.items()}, list(filter(None, answers))
+        values = self._run_teacher(member, inputs, wanted | shared_names, readers, heads)
+        outputs = [
+            module.output_for_student(teacher.followed, *map(values.get, module.variables))
+            for module in shared
+        ]
+        variables = {name: values[local_name] for name, local_name in wanted.items()}
+        return variables, list(filter(None, outputs))
 
-    def _beside(
-        self, inputs: Inputs, until: ExitStack
+    def _overlapped(
+        self, inputs: Inputs, stack: ExitStack
     ) -> tuple[Inputs, AbstractContextManager[Any]]:
         """The teachers' inputs and stream. The student may write to its own while they run."""
         like = (
@@ -209,38 +235,35 @@ class Runner:
         if like is None or like.device.type not in ("cpu", "cuda"):
             return inputs, nullcontext()
         copies = trees.copy_tensors(inputs.values, lambda x: x.detach().clone())
-        return replace(inputs, values=copies), forked_stream(like.device, until)
+        return replace(inputs, values=copies), forked_stream(like.device, stack)
 
     def step(
         self,
         inputs: Inputs,
-        own: Arguments,
+        student_args: Arguments,
         names: Sequence[str],
         links: Sequence[Link],
         fusable: set[Link],
     ) -> tuple[Any, dict[str, Any]]:
         """The student's output, and the variables. Only links that are `fusable` get `Logits`."""
-        student, found, answers = (
-            self._members.student,
-            dict[str, Any](),
-            list[sharing.SharedOutput](),
-        )
-        step = _StepPlan(self._members.wanted(names), defaultdict(list), fusable, ())
+        student = self._members.student
+        variables, shared = dict[str, Any](), list[SharedOutput]()
+        step = _StepPlan(self._members.wanted(names), defaultdict(list), fusable)
         for link in links:
             for name in (*link.ends.variables, *link.ends.sources):
                 step.readers[name].append(link)
         step.heads = _with_heads(student.model, step.fusable_of(student))
         with ExitStack() as stack:
-            theirs, stream = self._beside(inputs, stack)
+            teacher_inputs, stream = self._overlapped(inputs, stack)
             with stream:
                 for member in (x for x in self._members.teachers if step.wanted[x]):
-                    values, more = self._teach(member, theirs, step)
-                    found, answers = found | values, answers + more
-            for answer in answers:
-                answer.offer(stack, student.model.module)
+                    values, outputs = self._teacher_step(member, teacher_inputs, step)
+                    variables, shared = variables | values, shared + outputs
+            for shared_output in shared:
+                shared_output.offer(stack, student.model.module)
             wanted = step.wanted[student]
             deferred = [wanted[name] for name in step.heads]
-            output, values = student.model.run(own, list(wanted.values()), deferred)
-        found |= {name: values[own_name] for name, own_name in wanted.items()}
-        self.fused = [name for name in step.heads if isinstance(found[name], Logits)]
-        return output, found
+            output, values = student.model.run(student_args, list(wanted.values()), deferred)
+        variables |= {name: values[local_name] for name, local_name in wanted.items()}
+        self.fused = [name for name in step.heads if isinstance(variables[name], Logits)]
+        return output, variables

@@ -33,7 +33,7 @@ from distill.merged.members import Member
 
 @dataclass(frozen=True)
 class _Proof:
-    """Shows that one call in the teacher's recording is what the module does when called alone."""
+    """Evidence that a call in the teacher's recording is what the module does when alone."""
 
     alone: Program
     signature: InputSpec
@@ -51,9 +51,9 @@ def _ops_of(program: Program, call: ModuleCall) -> list[Op]:
     return [step for step in steps[marks[0] : marks[-1]] if isinstance(step, Op)] if marks else []
 
 
-def _fingerprint(given: Any, ops: Sequence[Op], output: Any) -> tuple[bytes, list[int]]:
+def _fingerprint(first_input: Any, ops: Sequence[Op], output: Any) -> tuple[bytes, list[int]]:
     fingerprint = Fingerprint()
-    fingerprint.add(given)
+    fingerprint.add(first_input)
     fingerprint.add_ops(ops)
     fingerprint.add(output)
     return fingerprint.digest(), list(map(id, fingerprint.weights))
@@ -64,15 +64,15 @@ def _only_call(program: Program, module: nn.Module) -> ModuleCall | None:
     calls = [call for call in program.calls if call.module is module]
     if len(calls) != 1 or not isinstance(calls[0].input, Value):
         return None
-    given, ops = calls[0].input, _ops_of(program, calls[0])
-    made = {value for op in ops for value in op.results}
-    taken = {x for op in ops for x in op.reads if x.stored is None} - made
-    outside = {given.storage, *(value.storage for value in program.stored)}
+    first_input, ops = calls[0].input, _ops_of(program, calls[0])
+    results = {value for op in ops for value in op.results}
+    reads = {x for op in ops for x in op.reads if x.stored is None} - results
+    outside = {first_input.storage, *(value.storage for value in program.stored)}
     is_steady = not any(op.random or op.opaque or op.bodies or op.writes & outside for op in ops)
     aliases = any(
-        x.storage in outside for x in trees.leaves(calls[0].output) if isinstance(x, Value)
+        leaf.storage in outside for leaf in trees.leaves(calls[0].output) if isinstance(leaf, Value)
     )
-    return calls[0] if taken == {given} and is_steady and not aliases else None
+    return calls[0] if reads == {first_input} and is_steady and not aliases else None
 
 
 class SharedModule:
@@ -80,7 +80,7 @@ class SharedModule:
 
     def __init__(self, module: nn.Module, students_key: str, teachers_key: str) -> None:
         self.module, self._students_key = module, students_key
-        # The teacher's variables that make up its answer.
+        # The teacher's variables for the module's input and output.
         self.variables = f"{teachers_key}:input", teachers_key
         self._proved: tuple[Program, _Proof | None] | None = None
 
@@ -95,12 +95,12 @@ class SharedModule:
         is_eval = not any(part.training for part in all_modules(module))
         return is_eval and not (inside or trains or user_hook(module))
 
-    def _prove(self, program: Program, taken: Tensor) -> _Proof | None:
+    def _prove(self, program: Program, input_tensor: Tensor) -> _Proof | None:
         call = _only_call(program, self.module)
         if call is None:
             return None
         try:
-            alone = record(self.module, ((taken,), {}), RecordOptions(frozen=True))
+            alone = record(self.module, ((input_tensor,), {}), RecordOptions(frozen=True))
         except Exception:  # it needs more arguments
             return None
         ops = [step for step in alone.body.steps if isinstance(step, Op)]
@@ -113,53 +113,60 @@ class SharedModule:
             or ours != theirs
         ):
             return None
-        return _Proof(alone, input_spec(taken, strides=False))
+        return _Proof(alone, input_spec(input_tensor, strides=False))
 
-    def answer(self, program: Program | None, taken: Any, given: Any) -> "SharedOutput | None":
-        """`program` is the recording that the teacher has just followed, if that is known."""
-        if program is None or not isinstance(taken, Tensor):
+    def output_for_student(
+        self, program: Program | None, input_tensor: Any, output: Any
+    ) -> "SharedOutput | None":
+        """The teacher's output for the student to reuse, if that is proved safe.
+
+        `program` is the recording that the teacher has just followed, if that is known.
+        """
+        if program is None or not isinstance(input_tensor, Tensor):
             return None
         if self._proved is None or self._proved[0] is not program:
-            self._proved = program, self._prove(program, taken)
+            self._proved = program, self._prove(program, input_tensor)
         proof = self._proved[1]
         is_proved = proof is not None and proof.alone.holds()
-        return SharedOutput(self.module, proof, taken, given) if proof and is_proved else None
+        return (
+            SharedOutput(self.module, proof, input_tensor, output) if proof and is_proved else None
+        )
 
 
 class SharedOutput:
     """The teacher's result for a shared module, which the student gets if all is still the same."""
 
-    def __init__(self, module: nn.Module, proof: _Proof, taken: Tensor, given: Any) -> None:
-        self._module, self._proof, self._taken, self._given = module, proof, taken, given
-        self._weights = [x.stored for x in proof.alone.stored if x.stored is not None]
+    def __init__(self, module: nn.Module, proof: _Proof, input_tensor: Tensor, output: Any) -> None:
+        self._module, self._proof, self._input, self._output = module, proof, input_tensor, output
+        self._weights = [first.stored for first in proof.alone.stored if first.stored is not None]
         self._checksum = checksum(self._weights)
         self._is_unchanged: Callable[[], bool] = lambda: False
 
     def offer(self, stack: ExitStack, student: nn.Module) -> None:
-        """To the student's next run, until `stack` closes."""
+        """Give the output to the student's next run, until `stack` closes."""
         stack.enter_context(replaced_forwards({self._module: self._forward}))
         before_call(stack, student, self._watch_state)
 
     def _watch_state(self, _: Any) -> None:
-        """Only now, when the run's own hooks are all in place."""
+        """Start to guard the module's state, now that the run's own hooks are all in place."""
         self._is_unchanged = self._proof.alone.new_guard()
 
     def _forward(self, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        x, *rest = *args, *kwargs.values()
+        first, *rest = *args, *kwargs.values()
         is_same = (
             not rest
-            and isinstance(x, Tensor)
-            and not (x.requires_grad or why_unguardable(x))
-            and input_spec(x, strides=False) == self._proof.signature
+            and isinstance(first, Tensor)
+            and not (first.requires_grad or why_unguardable(first))
+            and input_spec(first, strides=False) == self._proof.signature
             and self._is_unchanged()
-            and torch.equal(x, self._taken)
+            and torch.equal(first, self._input)
             and checksum(self._weights) == self._checksum
         )
-        return trees.map_tensors(Tensor.clone, self._given) if is_same else plain(*args, **kwargs)
+        return trees.map_tensors(Tensor.clone, self._output) if is_same else plain(*args, **kwargs)
 
 
 def shared_modules(student: Member, teacher: Member) -> list[SharedModule]:
-    """Those that the teacher calls once, on one tensor."""
+    """The student's modules that the teacher also has, and calls once, on one tensor."""
     names, shared = teacher.model.names, []
     if teacher.model.program.obstacle or student.model.program.obstacle:
         return []

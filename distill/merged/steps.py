@@ -20,39 +20,48 @@ from distill.merged.input_router import InputRouter
 from distill.merged.members import Member, Members
 from distill.merged.terms.term import Terms
 
+# A model, its arguments, and its own name of each merged name that is wanted of it.
+_ModelRun = tuple[Member, Arguments, dict[str, str]]
+
 
 def _run(model: Model, arguments: Arguments, names: list[str]) -> tuple[Any, dict[str, Any]]:
-    """With no speed-up: a store's values, or a guess at a loop, hold for these inputs only."""
+    """A model's output and named variables, with no speed-up.
+
+    A store's values, or a guess at a loop, would hold for these inputs only.
+    """
     if isinstance(model, Teacher):
         return None, model.run_as_written(arguments, names)
     taps, stored = model.resolve(names)
-    output, found = model.run_plainly(arguments, taps)
-    return output, found | stored
+    output, tapped = model.run_plainly(arguments, taps)
+    return output, tapped | stored
 
 
 def of_merged(
     members: Members, router: InputRouter, terms: Terms, arguments: Arguments, optimizer: Any
 ) -> TrainingGraph:
-    def wanted(*args: Any, **keywords: Any) -> tuple[Any, list[tuple[Member, Arguments, Any]]]:
+    """The training graph of a merged program on these arguments."""
+
+    def runs_for(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, list[_ModelRun]]:
         inputs = router.inputs(args, keywords)
-        names, given = router.needed(terms.active(), inputs)
-        each = [(x, own) for x, own in members.wanted(names).items() if own]
-        return given, [
-            (x, x.feed(inputs) if x.feed else router.students(inputs), own) for x, own in each
+        names, loss_inputs = router.needed(terms.active(), inputs)
+        return loss_inputs, [
+            (member, member.feed(inputs) if member.feed else router.student_arguments(inputs), taps)
+            for member, taps in members.wanted(names).items()
+            if taps
         ]
 
     def loss_of(*args: Any, **keywords: Any) -> Tensor:
-        (given, models), found = wanted(*args, **keywords), dict[str, Any]()
-        for member, own_arguments, names in models:
-            values = _run(member.model, own_arguments, list(names.values()))[1]
-            found |= {name: values[own] for name, own in names.items()}
-        return terms.weighted(found, given, None).loss
+        (loss_inputs, runs), variables = runs_for(args, keywords), dict[str, Any]()
+        for member, model_args, names in runs:
+            values = _run(member.model, model_args, list(names.values()))[1]
+            variables |= {name: values[local_name] for name, local_name in names.items()}
+        return terms.weighted(variables, loss_inputs, None).loss
 
     if not terms.active():
         raise InputError("A training graph needs a loss. Call add_loss first.")
     with preserved_random_state():
-        for member, own_arguments, _ in wanted(*arguments[0], **arguments[1])[1]:
-            require_steady(member.model, own_arguments)
+        for member, model_args, _ in runs_for(*arguments)[1]:
+            require_steady(member.model, model_args)
     student = members.student.model.module
     models = {"student": ("", student), "losses": ("terms.", terms)}
     models |= {x.prefix.rstrip("_."): (x.prefix, x.model.module) for x in members.teachers}
@@ -76,12 +85,13 @@ def training_graph(
     """
     if not isinstance(model, nn.Module) or not callable(loss) or isinstance(loss, type):
         raise InputError("training_graph takes a model, its loss function, and then the inputs.")
-    own = Model(model, "the model", (inputs, keywords), False, Speedups.of(False, False))
-    require_steady(own, (inputs, keywords))
+    no_speedups = Speedups.of(optimize=False, compile=False)
+    recorded = Model(model, "the model", (inputs, keywords), debug=False, speedups=no_speedups)
+    require_steady(recorded, (inputs, keywords))
 
-    def loss_of(*args: Any, **given: Any) -> Tensor:
-        wanted = [given.pop("target")] if "target" in given else []
-        return loss(_run(own, (args, given), [])[0], *wanted)
+    def loss_of(*args: Any, **step_keywords: Any) -> Tensor:
+        targets = [step_keywords.pop("target")] if "target" in step_keywords else []
+        return loss(_run(recorded, (args, step_keywords), [])[0], *targets)
 
     arguments = inputs, keywords | ({} if target is None else {"target": target})
     models = {"model": ("", model)} | (

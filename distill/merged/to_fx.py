@@ -1,7 +1,7 @@
 """The whole merged program as one `torch.fx.GraphModule`."""
 
 import keyword
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,19 +25,19 @@ from distill.merged.terms.term import Terms
 from distill.routing import Inputs, Signature
 
 
-def _route(feed: Any, like: Inputs, values: dict[str, Any]) -> Arguments:
-    arguments: Arguments = feed(replace(like, values=dict(values)))
-    return arguments
+def _route(feed: Callable[[Inputs], Arguments], like: Inputs, values: dict[str, Any]) -> Arguments:
+    return feed(replace(like, values=dict(values)))
 
 
 def build_graph(
     members: Members,
-    declared: Signature,
+    signature: Signature,
     terms: Terms,
     inputs: Inputs,
     names: Sequence[str],
-    given: Collection[str],
+    loss_inputs: Collection[str],
 ) -> fx.GraphModule:
+    """The graph for calls like `inputs`. The losses read the variables `names`."""
     builder = GraphBuilder()
     order = [*inputs.positions, *inputs.values]
     nodes = {}
@@ -49,22 +49,24 @@ def build_graph(
     expected = builder.constant(input_spec(inputs.values, strides=False))
     builder.call(check_inputs, values, expected)
 
-    found: dict[str, Any] = {}
+    variables: dict[str, Any] = {}
     output = None
     for member, wanted in members.wanted([*names, OUTPUT]).items():
         if wanted:
-            feed = member.feed or partial(student_arguments, declared)
+            feed = member.feed or partial(student_arguments, signature)
             route = partial(_route, feed, replace(inputs, values={}))
             arguments = builder.call(invoke, builder.attribute("route", route), values)
             prefix = member.prefix or "student."
             with preserved_random_state():
                 example = feed(inputs)
-            own = export_model(builder, member.model, example, arguments, wanted.values(), prefix)
-            found |= {name: own[own_name] for name, own_name in wanted.items()}
-            output = own.get(OUTPUT)
+            exported = export_model(
+                builder, member.model, example, arguments, wanted.values(), prefix
+            )
+            variables |= {name: exported[local_name] for name, local_name in wanted.items()}
+            output = exported.get(OUTPUT)
 
     result = builder.call_module(
-        "terms", terms, found, {name: nodes.get(name) for name in given}, output
+        "terms", terms, variables, {name: nodes.get(name) for name in loss_inputs}, output
     )
     graph = builder.finish(result, "Merged")
     graph.training = terms.training

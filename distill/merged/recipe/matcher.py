@@ -64,7 +64,7 @@ class RecipeBuilder:
         task: str | BaseTask = "auto",
         teacher_weights: Any = None,
     ) -> Pairs:
-        """`fades` says that the run's length is known, so that weights can follow it."""
+        """The pairs with their losses. With `fades`, weights follow the run's known length."""
         return Pairs(
             default_entries(
                 self._members,

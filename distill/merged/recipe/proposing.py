@@ -61,13 +61,17 @@ def _by_origin(teacher: Member, variables: Iterable[Variable], role: pairs.Role)
     """Each variable of a pruned student with the one that it was cut from."""
     assert teacher.origins is not None
     named = ((x, teacher.origins.plan.origin(x.name)) for x in variables)
-    found = [(x, teacher.variable(name)) for x, name in named if teacher.knows(name)]
-    proposals = [Proposal(x, theirs, role, "pruned from it") for x, theirs in found if theirs]
+    origins = [(x, teacher.variable(name)) for x, name in named if teacher.knows(name)]
+    proposals = [Proposal(x, theirs, role, "pruned from it") for x, theirs in origins if theirs]
     return Run(proposals, [proposal.teacher for proposal in proposals])
 
 
+def _role(kind: str) -> pairs.Role:
+    return "memory" if kind == "memory" else "hint"
+
+
 def _samples(value: Any, variable: Variable, mask: Tensor | None) -> Tensor:
-    """Batch first, and zero where it is padding."""
+    """A variable's value with its batch first, and zero where it is padding."""
     features = unpacked(value)[0]
     if not isinstance(features, Tensor):
         raise InputError(f"A batch did not reach '{variable.name}'. Match on batches that do.")
@@ -80,33 +84,36 @@ def _samples(value: Any, variable: Variable, mask: Tensor | None) -> Tensor:
     ):
         keep = masks.spread(mask, features, features.ndim - 1)
         # Centred first. Else the samples' lengths would make every pair of layers look alike.
-        mean = masks.zeroed(features.float(), keep).flatten(0, -2).sum(0) / keep.expand_as(
-            features[..., :1]
-        ).sum().clamp(min=1)
+        count = keep.expand_as(features[..., :1]).sum().clamp(min=1)
+        mean = masks.zeroed(features.float(), keep).flatten(0, -2).sum(0) / count
         features = masks.zeroed(features - mean, keep)
     return features
 
 
-def _tallied(
-    named: list[list[tuple[str, Variable]]], ours: list[int], batches: list[Any], fetch: Fetch
+def _measure_cka(
+    groups: list[list[tuple[str, Variable]]],
+    student_counts: list[int],
+    batches: list[Any],
+    fetch: Fetch,
 ) -> list[cka.Similarity]:
-    """For each list of variables, whose first so many are the student's."""
-    tallies = [
-        cka.Similarity(count, len(own) - count) for count, own in zip(ours, named, strict=True)
+    """The CKA within each group, between its first `student_counts` variables and the rest."""
+    measures = [
+        cka.Similarity(count, len(group) - count)
+        for count, group in zip(student_counts, groups, strict=True)
     ]
     enough = False
     for batch in batches:
-        values, mask = fetch([name for own in named for name, _ in own], batch)
-        for tally, own in zip(tallies, named, strict=True):
-            samples = [_samples(values[name], variable, mask) for name, variable in own]
+        values, mask = fetch([name for group in groups for name, _ in group], batch)
+        for measure, group in zip(measures, groups, strict=True):
+            samples = [_samples(values[name], variable, mask) for name, variable in group]
             if len(samples[0]) >= cka.LEAST_SAMPLES:
-                tally.add(samples)
+                measure.add(samples)
                 enough = True
     if not enough:
         raise InputError(
             f"To measure similarity, a batch needs {cka.LEAST_SAMPLES} samples or more."
         )
-    return tallies
+    return measures
 
 
 def _by_similarity(
@@ -117,83 +124,82 @@ def _by_similarity(
         [*((x.name, x) for x in ours), *((teacher.prefix + x.name, x) for x in theirs)]
         for ours, theirs in sides
     ]
-    tallies = _tallied(named, [len(ours) for ours, _ in sides], batches, fetch) if runs else []
-    for run, (ours, theirs), tally in zip(runs, sides, tallies, strict=True):
-        scores = tally.matrix().tolist()
+    measures = _measure_cka(named, [len(ours) for ours, _ in sides], batches, fetch) if runs else []
+    for run, (ours, theirs), measure in zip(runs, sides, measures, strict=True):
+        scores = measure.matrix().tolist()
         allowed = [
-            [score if fit(x, y) else -torch.inf for score, y in zip(row, theirs, strict=True)]
-            for row, x in zip(scores, ours, strict=True)
+            [score if fit(student, x) else -torch.inf for score, x in zip(row, theirs, strict=True)]
+            for row, student in zip(scores, ours, strict=True)
         ]
         chosen = zip(run.proposals, cka.best_in_order(allowed), scores, strict=True)
-        yield replace(
-            run,
-            proposals=[
-                replace(
-                    x, teacher=theirs[column], reason=f"CKA {row[column]:.2f}, in order of depth"
-                )
-                for x, column, row in chosen
-            ],
-        )
+        proposals = []
+        for pair, column, row in chosen:
+            reason = f"CKA {row[column]:.2f}, in order of depth"
+            proposals.append(replace(pair, teacher=theirs[column], reason=reason))
+        yield replace(run, proposals=proposals)
 
 
-def similarity(own: Survey, matches: list[Match], batches: Any, fetch: Fetch) -> Similarity:
+def similarity(student: Survey, matches: list[Match], batches: Any, fetch: Fetch) -> Similarity:
+    """The CKA of each of the student's layers with each of the teachers'."""
+
     def layers(survey: Survey, prefix: str) -> list[tuple[str, Variable]]:
-        found = (x for group in survey.groups for x in survey.candidates(group))
-        return [(prefix + variable.name, variable) for variable in found]
+        variables = (x for group in survey.groups for x in survey.candidates(group))
+        return [(prefix + variable.name, variable) for variable in variables]
 
-    ours, theirs = (
-        layers(own, ""),
-        [x for m in matches for x in layers(m.surveys[1], m.teacher.prefix)],
-    )
+    ours = layers(student, "")
+    theirs = [x for match in matches for x in layers(match.surveys[1], match.teacher.prefix)]
     if not (ours and theirs):
         raise InputError("To measure similarity, each model needs a layer before its head.")
-    (tally,) = _tallied([ours + theirs], [len(ours)], _as_batches(batches), fetch)
-    return Similarity([name for name, _ in ours], [name for name, _ in theirs], tally.matrix())
+    (measure,) = _measure_cka([ours + theirs], [len(ours)], _as_batches(batches), fetch)
+    return Similarity([name for name, _ in ours], [name for name, _ in theirs], measure.matrix())
 
 
 def _as_batches(batches: Any) -> list[Any]:
     if isinstance(batches, Tensor | Mapping):
         return [batches]
-    found = list(islice(batches, MOST_BATCHES)) if isinstance(batches, Iterable) else []
-    if not found or isinstance(batches, str):
+    first_batches = list(islice(batches, MOST_BATCHES)) if isinstance(batches, Iterable) else []
+    if not first_batches or isinstance(batches, str):
         raise InputError("batches holds at least one batch, each like the example's inputs.")
-    return found
+    return first_batches
 
 
 def propose(
-    members: Members, own: Survey, fetch: Fetch, batches: Any, ours: str | None, theirs: str | None
+    members: Members,
+    survey: Survey,
+    fetch: Fetch,
+    batches: Any,
+    ours: str | None,
+    theirs: str | None,
 ) -> list[Match]:
+    """The pairs for each teacher: by the patterns `ours` and `theirs`, or else by structure."""
     student = members.student
     ours, theirs = ours or theirs, theirs or ours
     teachers = (
         dict.fromkeys(members.teachers, "") if theirs is None else members.find_teachers(theirs)
     )
-    given = None if batches is None else _as_batches(batches)
+    samples = None if batches is None else _as_batches(batches)
     matches = []
     for teacher, pattern in teachers.items():
-        surveys = own, Survey(teacher.model)
+        surveys = survey, Survey(teacher.model)
         fit = partial(fits, members, teacher, MSE())
         if ours is None:
-            runs, ends = list(pairs.hints(surveys, fit)), list(pairs.ends(surveys, fit))
+            runs, outputs = list(pairs.hints(surveys, fit)), list(pairs.ends(surveys, fit))
             if teacher.origins is not None:
                 runs = [
-                    _by_origin(teacher, x.variables, "memory" if x.kind == "memory" else "hint")
-                    for x in own.groups
+                    _by_origin(teacher, group.variables, _role(group.kind))
+                    for group in survey.groups
                 ]
         else:
-            runs, ends = [_by_patterns(student, teacher, ours, pattern)], []
+            runs, outputs = [_by_patterns(student, teacher, ours, pattern)], []
             for proposal in runs[0].proposals:  # raises what add_loss would
                 with torch.device("meta"):
                     models = student.model, teacher.model
                     choose(MSE(), models, proposal.student, proposal.teacher, AdapterOptions())
-        if given is not None and teacher.origins is None:
-            runs = list(_by_similarity(runs, teacher, fit, given, fetch))
-        found = [proposal for run in runs for proposal in run.proposals]
-        taken = {
-            x.student.value
-            for x in found
-            if x.student.value and x.student.shape == x.student.value.shape
-        }
-        ends = [x for x in ends if x.role == "output" or x.student.value not in taken]
-        matches.append(Match(teacher, surveys, found + ends))
+        if samples is not None and teacher.origins is None:
+            runs = list(_by_similarity(runs, teacher, fit, samples, fetch))
+        inner = [proposal for run in runs for proposal in run.proposals]
+        paired = [proposal.student for proposal in inner]
+        taken = {x.value for x in paired if x.value and x.shape == x.value.shape}
+        outputs = [x for x in outputs if x.role == "output" or x.student.value not in taken]
+        matches.append(Match(teacher, surveys, inner + outputs))
     return matches

@@ -1,6 +1,6 @@
 """Choose the adapter for two variables of a merged program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,16 +37,17 @@ class AdapterOptions:
     def for_each(
         cls, count: int, adapter: Any, axes: Any, vocabulary: Any
     ) -> list["AdapterOptions"]:
-        """A loss over several variables may have a list of adapters."""
-        own = list(adapter) if isinstance(adapter, list | tuple) else [adapter] * count
-        if len(own) != count:
+        """The options for each of a loss's variables. `adapter` may be a list with one for each."""
+        per_variable = list(adapter) if isinstance(adapter, list | tuple) else [adapter] * count
+        if len(per_variable) != count:
             raise InputError(
                 f"adapter is one module, or a list with one for each of {count} variables."
             )
-        return [cls.of(each, axes, vocabulary) for each in own]
+        return [cls.of(entry, axes, vocabulary) for entry in per_variable]
 
     @classmethod
     def of(cls, adapter: Any, axes: Any, vocabulary: Any) -> "AdapterOptions":
+        """The checked options from the arguments of `add_loss`."""
         linear = isinstance(adapter, str) and adapter == "linear"
         adapter = "auto" if linear else adapter
         if not isinstance(adapter, nn.Module | None) and adapter != "auto":
@@ -54,7 +55,7 @@ class AdapterOptions:
         pair = axes if isinstance(axes, tuple | list) else (axes, axes)
         if len(pair) != 2:
             raise InputError(f"axes is one layout, or the student's and the teacher's: {axes!r}.")
-        ours, theirs = (None if each is None else Layout.of(each) for each in pair)
+        ours, theirs = (None if side is None else Layout.of(side) for side in pair)
         if isinstance(vocabulary, tuple | list) and len(vocabulary) == 2:
             vocabulary = adapters.shared_vocabulary(*vocabulary)
         if vocabulary is not None and (type(vocabulary) is not int or vocabulary < 1):
@@ -65,6 +66,7 @@ class AdapterOptions:
 
 
 def _described(variable: Variable, told: Layout | None, loss: Loss) -> Described:
+    """A variable's shape and layout, after what the user and the loss say about its axes."""
     layout, rank = variable.layout, len(variable.shape)
     if told is not None:
         if len(told.axes) != rank:
@@ -90,13 +92,16 @@ def _are_like_outputs(variables: Sequence[Variable]) -> bool:
 
 
 def _as_returned(ours: Variable, theirs: Variable) -> tuple[Variable, Variable]:
-    """Two like outputs are in one order. A mask must still follow it if both run backwards."""
+    """The pair, taken to be in one order if they are like outputs.
+
+    A mask must still follow that order if both run backwards.
+    """
     if not _are_like_outputs((ours, theirs)):
         return ours, theirs
     backwards = ours.layout.backwards and theirs.layout.backwards
     first, second = (
-        replace(x, layout=replace(x.layout, backwards=backwards, shuffled=()))
-        for x in (ours, theirs)
+        replace(side, layout=replace(side.layout, backwards=backwards, shuffled=()))
+        for side in (ours, theirs)
     )
     return first, second
 
@@ -104,6 +109,7 @@ def _as_returned(ours: Variable, theirs: Variable) -> tuple[Variable, Variable]:
 def _with_strides(
     plan: adapters.AdapterPlan, variables: Sequence[Variable]
 ) -> adapters.AdapterPlan:
+    """The plan, with the stride and offset at which each side's positions see the input."""
     sides = []
     for side, variable in zip(plan.sides, variables, strict=True):
         axes = [] if side.becomes_map or side.becomes_vector else side.layout.positions
@@ -116,7 +122,7 @@ def _with_strides(
 
 
 def _agreeing(sides: list[Described], variables: tuple[Variable, Variable]) -> list[Described]:
-    """Equal shapes mean the same, unless moving the axes that the ops told keeps them equal.
+    """The sides with one layout if their shapes are equal, and moving axes would part them.
 
     A forecaster's last layer may run over time, and its output is still laid out as the other's.
     """
@@ -137,7 +143,7 @@ def _repadding(sides: list[Described]) -> Repadding | None:
     packed = [side.layout.padded is not None for side in sides]
     if packed[0] == packed[1] or any(len(side.shape) != 3 for side in sides):
         return None
-    side, axes = packed.index(True), [each.layout.positions[0] for each in sides]
+    side, axes = packed.index(True), [described.layout.positions[0] for described in sides]
     shape, layout = list(sides[side].shape), sides[side].layout
     shape[axes[side]] = span = layout.padded or 0
     sides[side] = Described(shape, layout)
@@ -181,10 +187,13 @@ def _broadcast(first: Sequence[int], second: Sequence[int]) -> bool:
     return all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
 
 
-def _width_alone(loss: Any, plan: adapters.AdapterPlan, like: Tensor | None) -> Pairing | None:
-    """For a user's function that takes unequal positions, as one that pools over them does.
+def _width_alone(
+    loss: Callable[..., Any], plan: adapters.AdapterPlan, like: Tensor | None
+) -> Pairing | None:
+    """An adapter of the width alone, if a user's function takes unequal positions.
 
-    One call on random tensors tells. Resampling would silently change what it computes.
+    One that pools over them does, and resampling would silently change what it computes. One call
+    on random tensors tells.
     """
     ours, theirs = (side.example for side in plan.sides)
     shape = list(ours.shape)
@@ -202,7 +211,7 @@ def _width_alone(loss: Any, plan: adapters.AdapterPlan, like: Tensor | None) -> 
 
 
 def _automatic(
-    loss: Any,
+    loss: Callable[..., Any],
     models: tuple[Model, Model],
     variables: tuple[Variable, Variable],
     options: AdapterOptions,
@@ -232,15 +241,18 @@ def _plain(
     loss: Loss, ours: Variable | None, theirs: Variable | None, options: AdapterOptions
 ) -> Pairing:
     """A pairing with the user's adapter, or none."""
-    own = options.adapter if isinstance(options.adapter, nn.Module) else None
+    adapter = options.adapter if isinstance(options.adapter, nn.Module) else None
     pairs = list(zip((ours, theirs), options.axes, strict=True))
-    sides = [_described(x, told, loss) for x, told in (pairs[::-1] if own else pairs) if x]
+    sides = [_described(x, told, loss) for x, told in (pairs[::-1] if adapter else pairs) if x]
     axis = next((x.layout.features for x in sides if x.layout.features is not None), None)
-    return Pairing(own, axis)
+    return Pairing(adapter, axis)
 
 
 def _needs_nothing(ours: Variable, theirs: Variable, options: AdapterOptions) -> bool:
-    """Equal shapes, and no word on what their axes mean. A mask may then cover any leading ones."""
+    """Whether the shapes are equal, with nothing known of their axes.
+
+    A mask may then cover any leading ones.
+    """
     unsaid = not (options.linear or options.vocabulary or any(options.axes))
     unknown = all(set(x.layout.axes) <= {"b", UNKNOWN} for x in (ours, theirs))
     in_order = not any(x.layout.backwards or x.layout.shuffled for x in (ours, theirs))
@@ -248,13 +260,16 @@ def _needs_nothing(ours: Variable, theirs: Variable, options: AdapterOptions) ->
 
 
 def choose(
-    loss: Any,
+    loss: Callable[..., Any],
     models: tuple[Model, Model | None],
     ours: Variable | None,
     theirs: Variable | None,
     options: AdapterOptions,
 ) -> Pairing:
-    """A variable that is None is a target, or one that the example did not reach."""
+    """The pairing of two variables for a loss, with the adapter that it needs.
+
+    A variable that is None is a target, or one that the example did not reach.
+    """
     declared = declarations(loss)
     plain, (student, teacher) = _plain(declared, ours, theirs, options), models
     if teacher is None or isinstance(options.adapter, nn.Module):

@@ -27,7 +27,8 @@ from distill.merged.terms.pairing import Pairing
 from distill.routing import Signature
 from distill.schedules import is_number
 
-Names = str | Sequence[str]
+# A pairing, with the student's variable and the teacher's as it gets them.
+_Paired = tuple[Pairing, Variable | None, Variable | None]
 # What a function may hold beside its code.
 _CARRIED = "__closure__", "__defaults__", "__kwdefaults__"
 
@@ -41,7 +42,8 @@ class TeacherVariables:
     share: float = 1.0
 
 
-def check_loss(loss: Any, teacher: Any, target: str | None) -> None:
+def check_loss(loss: Callable[..., Any], teacher: Any, target: str | None) -> None:
+    """Raise unless the loss can be called with this teacher and target."""
     if isinstance(loss, type) or not callable(loss):
         raise InputError(
             f"A loss is a function or an instance, such as losses.MSE(), not {loss!r}."
@@ -51,20 +53,20 @@ def check_loss(loss: Any, teacher: Any, target: str | None) -> None:
             kind = type(loss).__name__
             raise InputError(f"{kind} is the student's own loss, and takes no teacher=.")
         return
-    declared = Signature.of(loss)
-    if teacher is None and target is None and len(declared.required - {"mask"}) != 1:
+    signature = Signature.of(loss)
+    if teacher is None and target is None and len(signature.required - {"mask"}) != 1:
         raise InputError("add_loss needs teacher= or target=, to compare the student with.")
-    takes_both = "target" in declared.names[2:]
+    takes_both = "target" in signature.names[2:]
     if teacher is not None and target is not None and not takes_both:
         raise InputError("Give teacher= or target=. Both need a loss(student, teacher, target).")
-    if takes_both and (teacher is None or (target is None and "target" in declared.required)):
+    if takes_both and (teacher is None or (target is None and "target" in signature.required)):
         raise InputError(f"{getattr(loss, '__name__', loss)} needs both teacher= and target=.")
 
 
-def likeness(loss: Any) -> Any:
-    """Equal for two losses that a notebook's cell makes when it is run twice."""
+def loss_key(loss: Callable[..., Any]) -> object:
+    """A key that is equal for the two losses that a notebook's cell makes when run twice."""
     if type(loss).__module__.startswith("distill.losses."):  # whose settings are all that it holds
-        return type(loss), loss.settings()
+        return type(loss), declarations(loss).settings()
     if not isinstance(loss, FunctionType) or any(getattr(loss, x) for x in _CARRIED):
         return id(loss)
     code = loss.__code__
@@ -82,11 +84,12 @@ def _sources(members: Members, teacher: Any, as_list: bool) -> list[TeacherVaria
     if teacher is None:
         return []
     if as_list and not isinstance(teacher, Mapping):
-        found = [members.find_teachers(name) for name in _listed(teacher)]
-        having = [member for member in found[0] if all(member in each for each in found)]
-        if not having:
+        by_name = [members.find_teachers(name) for name in _listed(teacher)]
+        common = [member for member in by_name[0] if all(member in x for x in by_name)]
+        if not common:
             raise InputError(f"No one teacher has all of {teacher}.")
-        return [TeacherVariables(x, [each[x] for each in found], 1 / len(having)) for x in having]
+        part = 1 / len(common)
+        return [TeacherVariables(member, [x[member] for x in by_name], part) for member in common]
     shares = teacher if isinstance(teacher, Mapping) else dict.fromkeys(_listed(teacher), 1)
     if not all(is_number(x) and x >= 0 for x in shares.values()) or not sum(shares.values()):
         raise InputError(f"Teachers' weights are numbers from 0, not all zero: {dict(shares)}.")
@@ -94,18 +97,18 @@ def _sources(members: Members, teacher: Any, as_list: bool) -> list[TeacherVaria
     for name, share in shares.items():
         owners = members.find_teachers(name)
         part = share / sum(shares.values()) / len(owners)
-        sources += [TeacherVariables(member, [own], part) for member, own in owners.items()]
+        sources += [TeacherVariables(member, [owners[member]], part) for member in owners]
     return sources
 
 
 def _logits_of(member: Member, name: str) -> str:
-    """For a loss on logits, an output that has a part of that name means that part."""
+    """The name that a loss on logits reads: `output` means its `logits`, if it has them."""
     parts = trees.parts_of(member.model.names.program.calls[-1].output) or {}
     return "output[logits]" if name == "output" and "logits" in parts else name
 
 
-def spell_out(
-    members: Members, loss: Any, student: Names, teacher: Any
+def expand_names(
+    members: Members, loss: Callable[..., Any], student: str | Sequence[str], teacher: Any
 ) -> tuple[list[tuple[list[str], list[TeacherVariables]]], bool]:
     """The student's names and the teachers' for each term, and whether the loss takes lists.
 
@@ -119,27 +122,29 @@ def spell_out(
             f"{type(loss).__name__} takes one variable a side. Call add_loss for each pair, or "
             "name them by a pattern such as 'encoder.layer.*'."
         )
-    given, sources = _listed(student), _sources(members, teacher, listed)
+    student_names, sources = _listed(student), _sources(members, teacher, listed)
     if declared.on_logits:
-        given = [_logits_of(members.student, name) for name in given]
+        student_names = [_logits_of(members.student, name) for name in student_names]
         sources = [replace(x, names=[_logits_of(x.member, n) for n in x.names]) for x in sources]
-    ours = [members.student.expand(name) for name in given]
+    ours = [members.student.expand(name) for name in student_names]
     theirs = [[x.member.expand(name) for name in x.names] for x in sources]
     sides = [ours, *theirs]
     if listed and any(len(side) != len(ours) for side in sides):
-        raise InputError(f"add_loss needs as many teacher's variables as student's: {given}.")
+        raise InputError(
+            f"add_loss needs as many teacher's variables as student's: {student_names}."
+        )
     count = min(len(names) for side in sides for names in side)
     # One name against a pattern would silently drop all of the pattern but its last layer.
-    named = [*given, *(name for source in sources for name in source.names)]
+    named = [*student_names, *(name for source in sources for name in source.names)]
     if len(set(map(patterns.is_pattern, named))) > 1:
         raise InputError(f"Use patterns on both sides or on neither, not {named}.")
     chosen = [[patterns.by_depth(names, count) for names in side] for side in sides]
     layers = [[[names[layer] for names in side] for side in chosen] for layer in range(count)]
-    if takes_list is not None and len(given) == 1 and declared.lists_layers:
+    if takes_list is not None and len(student_names) == 1 and declared.lists_layers:
         layers = [[side[0] for side in chosen]]
     terms = [
-        (own, [replace(x, names=names) for x, names in zip(sources, rest, strict=True)])
-        for own, *rest in layers
+        (layer_names, [replace(x, names=names) for x, names in zip(sources, rest, strict=True)])
+        for layer_names, *rest in layers
     ]
     if takes_list is not None:
         check_count(declared, terms[0][0], terms[0][1][0].names if sources else None)
@@ -159,7 +164,7 @@ def _teacher_parameters(loss: Loss, source: TeacherVariables | None) -> dict[str
     return {keyword: f"{stem}.{name}" for keyword, name in wanted.items()}
 
 
-def _size(loss: Any, pairs: Sequence[tuple[Pairing, Any, Any]], like: Tensor | None) -> None:
+def _size(loss: Loss, pairs: Sequence[_Paired], like: Tensor | None) -> None:
     """Make a loss's own weights now, so that the optimiser can be built."""
     widths: tuple[list[int], list[int]] = [], []
     for pairing, ours, theirs in pairs:
@@ -167,16 +172,16 @@ def _size(loss: Any, pairs: Sequence[tuple[Pairing, Any, Any]], like: Tensor | N
             raise InputError(f"{loss} needs variables that the example reaches, to size itself.")
         if isinstance(pairing.adapter, Adapter):
             plan = pairing.adapter.plan
-            own = [side.example.width for side in plan.sides]
+            pair_widths = [side.example.width for side in plan.sides]
             positions = len(plan.teacher.sizes)
         else:
             shells = [torch.empty([abs(n) for n in x.shape], device="meta") for x in (ours, theirs)]
             if pairing.adapter is not None and not loss.same_width:
                 shells[0] = _adapted(pairing.adapter, ours, like)
-            own = [x.shape[loss.feature_axis(x, pairing.axis)] for x in shells]
+            pair_widths = [x.shape[loss.feature_axis(x, pairing.axis)] for x in shells]
             positions = len(theirs.shape) - 2
-        widths[0].append(own[1] if loss.same_width else own[0])
-        widths[1].append(own[1])
+        widths[0].append(pair_widths[1] if loss.same_width else pair_widths[0])
+        widths[1].append(pair_widths[1])
     loss.size_for(*widths, positions if loss.least_positions else 0, like)
 
 
@@ -187,13 +192,13 @@ def _adapted(adapter: nn.Module, variable: Variable, like: Tensor | None) -> Ten
     return result
 
 
-def own_copy(loss: Callable[..., Any]) -> Callable[..., Any]:
-    """For one more pair of variables: weights made for one pair suit no other."""
+def copy_if_sized(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """The loss for one more pair of variables: a copy, if it is sized for one pair."""
     return copy.deepcopy(loss) if declarations(loss).needs_widths else loss
 
 
 def _flat_rows(student: Member, ours: Variable | None, theirs: Variable | None) -> FlatRows | None:
-    """If the student's variable is `[batch * tokens, ...]`, as a router's logits are."""
+    """How masks fit a student's variable of `[batch * tokens, ...]`, as a router's logits are."""
     sources = [unflattened(x) if x else None for x in (ours, theirs)]
     if ours is None or sources[0] is None:
         return None
@@ -224,20 +229,20 @@ def _variable(
 
 
 def _paired(
-    loss: Any,
+    loss: Callable[..., Any],
     student: Member,
     teacher: Member | None,
     ours: Variable | None,
     theirs: Variable | None,
     options: AdapterOptions,
-) -> tuple[Pairing, Variable | None, Variable | None]:
-    """For a pruned student, the kept channels take the place of a learned map."""
+) -> _Paired:
+    """Pair two variables. For a pruned student, the kept channels replace a learned map."""
     selection = None
     by_channel = declarations(loss).takes_kept_channels
     automatic = options.adapter == "auto" and not options.linear
     if teacher and teacher.origins and ours and theirs and by_channel and automatic:
-        own = replace(theirs, name=theirs.name.removeprefix(teacher.prefix))
-        if kept := teacher.origins.between(ours, own):
+        original = replace(theirs, name=theirs.name.removeprefix(teacher.prefix))
+        if kept := teacher.origins.between(ours, original):
             selection, theirs = Selection(kept, theirs.shape), replace(theirs, shape=ours.shape)
     pairing = choose(
         loss, (student.model, teacher.model if teacher else None), ours, theirs, options
@@ -253,24 +258,27 @@ def build_links(
     sources: Sequence[TeacherVariables],
     options: Sequence[AdapterOptions],
 ) -> list[Link]:
-    """`ends` holds all but the teachers' names. `options` has an entry for each variable."""
+    """A link for each teacher, or one to the target.
+
+    `ends` holds all but the teachers' names. `options` has an entry for each variable.
+    """
     student = members.student
     like = next((x for x in student.model.module.parameters() if x.is_floating_point()), None)
     if declarations(loss).on_whole_output:
         # An example without labels has no such part, and the loss finds it in the whole output.
         ends = replace(ends, student=(ends.student[0].removesuffix("[loss]"),))
         members.find(ends.student[0])
-        return [Link(loss, ends, [], 1.0)]
+        return [Link(loss, ends, pairings=[], share=1.0)]
     ours = [
-        _variable(student, name, option, bool(sources))
+        _variable(student, name, option, is_paired=bool(sources))
         for name, option in zip(ends.student, options, strict=True)
     ]
     plain_call = not (ends.listed or ends.sources)
-    options = [replace(each, plain_call=plain_call) for each in options]
-    copies = [own_copy(loss) for _ in sources[1:]]
+    options = [replace(option, plain_call=plain_call) for option in options]
+    copies = [copy_if_sized(loss) for _ in sources[1:]]
     links = []
     others: Sequence[TeacherVariables | None] = sources or (None,)
-    for source, own_loss in zip(others, (loss, *copies), strict=True):
+    for source, link_loss in zip(others, (loss, *copies), strict=True):
         theirs: list[Variable | None] = [None] * len(ours)
         names: tuple[str, ...] = ()
         if source is not None:
@@ -280,19 +288,19 @@ def build_links(
                 theirs[index] = variable and replace(variable, name=names[index])
         teacher = source.member if source else None
         pairs = [
-            _paired(own_loss, student, teacher, *each)
-            for each in zip(ours, theirs, options, strict=True)
+            _paired(link_loss, student, teacher, *arguments)
+            for arguments in zip(ours, theirs, options, strict=True)
         ]
         for pairing, *_ in pairs:
             for part in (pairing.adapter, pairing.selection):
                 if isinstance(part, Adapter | Selection) and like is not None:
                     part.to(like.device, like.dtype)
-        declared = declarations(own_loss)
+        declared = declarations(link_loss)
         if declared.needs_widths:
             _size(declared, pairs, like)
-        own_ends = replace(ends, teacher=names, weights=_teacher_parameters(declared, source))
+        link_ends = replace(ends, teacher=names, weights=_teacher_parameters(declared, source))
         links.append(
-            Link(own_loss, own_ends, [x for x, *_ in pairs], source.share if source else 1.0)
+            Link(link_loss, link_ends, [x for x, *_ in pairs], source.share if source else 1.0)
         )
         _note_example_mask(student, links[-1], ours[0])
     return links

@@ -18,7 +18,10 @@ _LEAST_SIZE = 0.25
 
 
 def squares(gradient: Tensor, variable: Tensor) -> Tensor:
-    """Of the gradient and of the variable, and their number. These add up over parts of both."""
+    """The squared lengths of a gradient and of its variable, and how many elements count.
+
+    These add up over parts of both.
+    """
     counts = gradient != 0  # which leaves out what is masked
     sides = gradient, torch.where(counts, variable.detach(), 0)
     lengths = [torch.linalg.vector_norm(widened(side)) ** 2 for side in sides]
@@ -54,13 +57,13 @@ def _change(squared: Tensor) -> Tensor:
 
 
 def _influence(measurement: Tensor) -> Tensor:
-    """Neither the loss's scale nor the variable's matters once it is divided by this."""
+    """The term's influence. Divided by it, neither its scale nor its variable's matters."""
     total = _change(measurement[:-2].view(-1, 3)).sum() + measurement[-2]
     return Tally(total, measurement[-1]).mean
 
 
 class Balance(nn.Module):
-    """Gives one over a running mean of a term's influence on the student's variables.
+    """A term's balancing factor: one over a running mean of its influence on the student.
 
     Each call is a batch, unless it is held: the calls are then the parts of one, share a factor,
     and count once.
@@ -69,12 +72,11 @@ class Balance(nn.Module):
     # Zero until there has been something to measure.
     influence: Tensor
 
-    def __init__(self, variables: int) -> None:
-        """`variables` is how many of the student's the term reads."""
+    def __init__(self, variable_count: int) -> None:
         super().__init__()
         self.register_buffer("influence", torch.zeros((), dtype=torch.float32))
         self.calls = 0
-        self._length = 3 * variables + 2
+        self._length = 3 * variable_count + 2
         # While it is held: the parts' measurements, whether to add to them, and if any part ran.
         self._parts: list[Tensor] | None = None
         self.collects = self.has_run = False
@@ -96,7 +98,10 @@ class Balance(nn.Module):
     def forward(
         self, tally: Tally, variables: Sequence[Sequence[Tensor]], fused: Any = None
     ) -> Tensor:
-        """`variables` has each one's tensors; `fused`, the `squares` of one that is not whole."""
+        """The factor, after any measurement that is due.
+
+        `variables` has each one's tensors; `fused`, the `squares` of one that is not whole.
+        """
         if not (self.training and tally.unscaled.requires_grad and any(variables)):
             return self.factor
         if self._parts is None:
@@ -117,6 +122,7 @@ class Balance(nn.Module):
         old.copy_(torch.where(new.isfinite() & (new > 0), mixed, old))
 
     def hold(self) -> None:
+        """Treat the calls from now on as parts of one batch."""
         self._parts, self.collects, self.has_run = [], False, False
 
     def collected(self) -> Tensor:
@@ -124,6 +130,7 @@ class Balance(nn.Module):
         return sum(self._parts or (), self.influence.new_zeros(self._length))
 
     def release(self, counts: bool) -> None:
+        """End `hold`. With `counts`, the parts count as one batch."""
         self._parts = None
         if counts:
             self.calls += 1

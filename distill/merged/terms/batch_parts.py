@@ -23,7 +23,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _with_full_mask(loss: Loss, part: Aligned) -> Aligned:
-    """With an entry for each position, so that those which `_joined` adds do not count."""
+    """The part with a mask entry for each position, so that `_joined`'s padding is masked."""
     if not loss.same_positions:
         return part
     student = part.student
@@ -48,13 +48,13 @@ class BatchParts:
         if self.collects:
             self._parts[self.current] = trees.map_tensors(Tensor.detach, part)
             return alone
-        parts = [mate for _, mate in sorted((self._parts | {self.current: part}).items())]
-        if len({mate.student.shape[1:] for mate in parts}) > 1 or part.keep is not None:
-            parts = [_with_full_mask(loss, mate) for mate in parts]
-        keeps = [mate.keep for mate in parts if mate.keep is not None]
+        parts = [other for _, other in sorted((self._parts | {self.current: part}).items())]
+        if len({other.student.shape[1:] for other in parts}) > 1 or part.keep is not None:
+            parts = [_with_full_mask(loss, other) for other in parts]
+        keeps = [other.keep for other in parts if other.keep is not None]
         whole = loss.tally(
-            _joined([mate.student for mate in parts]),
-            _joined([mate.teacher for mate in parts]),
+            _joined([other.student for other in parts]),
+            _joined([other.teacher for other in parts]),
             _joined(keeps) if keeps else None,
             axis=part.axis,
             **keywords,

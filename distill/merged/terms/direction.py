@@ -66,7 +66,9 @@ def _depends_backwards(model: Model, variable: Variable) -> bool:
     length = variable.shape[variable.layout.positions[0]]
     for source in distinct_tensors(model.example):
         has_frames = source.is_floating_point() and source.ndim > 1
-        for axis in (x for x, size in enumerate(source.shape) if has_frames and size == length):
+        for axis in (
+            index for index, size in enumerate(source.shape) if has_frames and size == length
+        ):
             first = _changed_positions(model, variable, source, axis, 0)
             last = _changed_positions(model, variable, source, axis, length - 1)
             if (first[-1] and not first[0] and last[0]) or (last[0] and not last[-1] and first[-1]):

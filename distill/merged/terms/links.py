@@ -49,16 +49,18 @@ class LinkNames:
     def variables(self) -> tuple[str, ...]:
         return *self.student, *self.teacher, *self.weights.values()
 
-    def mask_from(self, given: Any) -> Any:
-        if self.modifier not in (NEXT, KNOWN) or given is None:
-            return given
-        if not isinstance(given, Tensor) or given.ndim != 2 or given.is_floating_point():
+    def mask_from(self, value: Any) -> Any:
+        """The mask that the value of `mask=` stands for, after `:next` or `:known`."""
+        if self.modifier not in (NEXT, KNOWN) or value is None:
+            return value
+        if not isinstance(value, Tensor) or value.ndim != 2 or value.is_floating_point():
             raise InputError(f"'{self.mask}{self.modifier}' needs labels of shape [batch, tokens].")
-        counts = given if given.dtype is torch.bool else given != IGNORED
+        counts = value if value.dtype is torch.bool else value != IGNORED
         return functional.pad(counts[:, 1:], (0, 1)) if self.modifier == NEXT else counts
 
     @property
     def sources(self) -> list[str]:
+        """The names of its target and its mask."""
         return [name for name in (self.target, self.mask) if name is not None]
 
 
@@ -85,10 +87,14 @@ def _as_tally(value: Any, size: Tensor | int) -> Tally:
 
 
 class Link(nn.Module):
+    """One loss between the student's variables and one teacher's, or a target.
+
+    `share` is its part of a term that has several teachers.
+    """
+
     def __init__(
         self, loss: Callable[..., Any], ends: LinkNames, pairings: Sequence[Pairing], share: float
     ) -> None:
-        """`share` is its part of a term that has several teachers."""
         super().__init__()
         self.loss, self.ends, self.share = loss, ends, share
         self.pairings = nn.ModuleList(pairings)
@@ -131,12 +137,13 @@ class Link(nn.Module):
 
     @property
     def adapters(self) -> list[nn.Module | None]:
-        """None where a variable goes to the loss as it is."""
-        found = [(pairing.adapter, pairing.selection) for pairing in self._pairings]
-        return [
-            selection if x is None or (isinstance(x, Adapter | Heads) and not x.notes()) else x
-            for x, selection in found
-        ]
+        """Each variable's adapter; None where it goes to the loss as it is."""
+        adapters = []
+        for pairing in self._pairings:
+            adapter = pairing.adapter
+            is_idle = isinstance(adapter, Adapter | Heads) and not adapter.notes()
+            adapters.append(pairing.selection if adapter is None or is_idle else adapter)
+        return adapters
 
     @property
     def has_flat_rows(self) -> bool:
@@ -144,7 +151,7 @@ class Link(nn.Module):
         return self._pairings[0].flat_rows is not None
 
     def note_example_mask(self, shape: Sequence[int], batch: int) -> None:
-        """Later masks that are square are laid out like this one."""
+        """Remember where the example's mask has its batch, for later masks that are square."""
         if len(shape) < 2 or shape[0] == shape[1]:
             return
         self._mask_orientation.note(shape, batch)
@@ -176,43 +183,49 @@ class Link(nn.Module):
         if ends.by_sample is not None and mask is not None:
             mask = self._by_sample(mask, variables[ends.student[0]])
         others = [variables[name] for name in ends.teacher] or [target] * len(ends.student)
-        found = [
+        paired = [
             pairing(variables[name], other, mask)
             for pairing, name, other in zip(self._pairings, ends.student, others, strict=True)
         ]
-        more = {"target": target} if ends.teacher and ends.target is not None else {}
+        keywords = {"target": target} if ends.teacher and ends.target is not None else {}
         if not loss.forward_is_tally:
-            return self._users_loss(found, more)
-        more |= {keyword: variables[name] for keyword, name in ends.weights.items()}
+            return self._call_loss(paired, keywords)
+        keywords |= {keyword: variables[name] for keyword, name in ends.weights.items()}
         if self.batch_parts is not None:
-            return self.batch_parts.tally(loss, found[0][0], **more)
-        columns: Any = zip(*(each for each, _ in found), strict=True)
-        aligned: Any = map(list, columns) if ends.listed else found[0][0]
+            return self.batch_parts.tally(loss, paired[0][0], **keywords)
+        columns: Any = zip(*(pair for pair, _ in paired), strict=True)
+        aligned: Any = map(list, columns) if ends.listed else paired[0][0]
         student, other, keep, axis = aligned
-        return loss.tally(student, other, keep, axis=axis, **more)
+        return loss.tally(student, other, keep, axis=axis, **keywords)
 
-    def _users_loss(self, found: list[tuple[Aligned, Any]], more: dict[str, Any]) -> Tally:
-        pairs = [aligned for aligned, _ in found]
+    def _call_loss(self, paired: list[tuple[Aligned, Any]], keywords: dict[str, Any]) -> Tally:
+        """Call a loss whose `tally` cannot be used, with the mask or on just what that keeps."""
+        pairs = [aligned for aligned, _ in paired]
         student, axis = pairs[0].student, pairs[0].axis
         ours, theirs = [x.student for x in pairs], [x.teacher for x in pairs]
-        if found[0][1] is None:
+        if paired[0][1] is None:
             axis = (1 if student.ndim >= 4 else -1) if axis is None else axis
             size = masks.positions(student, None, axis) if student.ndim > 1 else student.numel()
         else:
-            own = [x.plain_mask(*each) for x, each in zip(self._pairings, found, strict=True)]
-            size = own[0].count_nonzero().to(student.device)
+            by_pairing = zip(self._pairings, paired, strict=True)
+            plain_masks = [pairing.plain_mask(*pair) for pairing, pair in by_pairing]
+            size = plain_masks[0].count_nonzero().to(student.device)
             if self._takes_mask:
-                more["mask"] = own if self.ends.listed else own[0]
+                keywords["mask"] = plain_masks if self.ends.listed else plain_masks[0]
             else:
                 axes = [pair.axis for pair in pairs]
-                ours, theirs = (list(map(_kept, side, own, axes)) for side in (ours, theirs))
-                more = {name: _kept(value, own[0], axis) for name, value in more.items()}
+                ours, theirs = (
+                    list(map(_kept, side, plain_masks, axes)) for side in (ours, theirs)
+                )
+                keywords = {
+                    name: _kept(value, plain_masks[0], axis) for name, value in keywords.items()
+                }
                 if not len(ours[0]):
                     return Tally(ours[0].sum(), 0)
         sides = [ours, theirs] if self.ends.teacher or self.ends.target else [ours]
-        given: Sequence[Any]
+        arguments: Sequence[Any]
         if self.ends.listed:
-            given = sides if self.ends.teacher else [ours, *theirs[: len(sides) - 1]]
+            arguments = sides if self.ends.teacher else [ours, *theirs[: len(sides) - 1]]
         else:
-            given = [side[0] for side in sides]
-        return _as_tally(self.loss(*given, **more), size)
+            arguments = [side[0] for side in sides]
+        return _as_tally(self.loss(*arguments, **keywords), size)

@@ -35,9 +35,11 @@ class StepCounter:
         self.step += 1
 
     def note_call(self, scheduled: bool) -> None:
+        """Note a training call, so that the student's next optimiser step is counted."""
         _install()
         _waiting.add(self)
-        self._calls_at_zero += scheduled and not self.step
+        if scheduled and not self.step:
+            self._calls_at_zero += 1
         if self._calls_at_zero == _WARN_AFTER_CALLS:
             message = "No optimiser has stepped, so the schedules stand still. Set merged.step."
             warnings.warn(message, stacklevel=7)

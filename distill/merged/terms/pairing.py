@@ -37,6 +37,8 @@ def _lengthened(tensor: Tensor, axis: int, length: int) -> Tensor:
 
 
 class Pairing(nn.Module):
+    """Lines one of the student's variables up with a teacher's or a target, and with the mask."""
+
     def __init__(
         self,
         adapter: nn.Module | None = None,
@@ -47,10 +49,12 @@ class Pairing(nn.Module):
         packed: bool = False,
         two_sided: bool = True,
     ) -> None:
-        """
+        """Pair through `adapter`, if there is one.
+
         Args:
             axis: That of the features, where it is known and no adapter of ours gives it.
             equal: The shapes must be equal after the adapter.
+            repadding: How to lengthen the one side that was packed.
             packed: Both sides were packed, so a mask may be longer than they are.
             two_sided: An adapter of ours lines both sides up, and does not only map the student's.
         """
@@ -68,8 +72,9 @@ class Pairing(nn.Module):
         return self._packed or self._repadding is not None
 
     def _padded(self, student: Any, other: Any, mask: Any) -> tuple[Any, Any, Any]:
+        """Both sides as padded tensors, and the mask with the lengths of a packed side in it."""
         both = unpacked(student), unpacked(other)
-        sides, lengths = [side for side, _ in both], [own for _, own in both]
+        sides = [side for side, _ in both]
         if self._repadding is not None:
             side, axes, ratio = self._repadding
             span = round(sides[1 - side].shape[axes[1 - side]] * ratio)
@@ -77,11 +82,13 @@ class Pairing(nn.Module):
         elif self._packed and mask is not None and mask.ndim == 2 and len(mask) == len(sides[0]):
             mask = mask[:, : sides[0].shape[1]]
         known = [
-            (x.shape[1], own) for x, own in zip(sides, lengths, strict=True) if own is not None
+            (side.shape[1], lengths)
+            for side, (_, lengths) in zip(sides, both, strict=True)
+            if lengths is not None
         ]
         if known:
-            steps, own = max(known, key=lambda pair: pair[0])
-            keep = torch.arange(steps, device=own.device) < own.unsqueeze(1)
+            steps, lengths = max(known, key=lambda pair: pair[0])
+            keep = torch.arange(steps, device=lengths.device) < lengths.unsqueeze(1)
             if mask is not None and self._repadding is None and mask.ndim == 2:
                 mask = mask[:, :steps]
             # A mask at another rate says no more than the lengths do.
@@ -91,7 +98,7 @@ class Pairing(nn.Module):
         return sides[0], sides[1], mask
 
     def forward(self, student: Any, other: Any, mask: Any) -> tuple[Aligned, Any]:
-        """Also returns the mask before any adapter, with the lengths of a packed side in it."""
+        """The aligned pair; and the mask before any adapter, with any packed lengths in it."""
         ragged = isinstance(student, PackedSequence) or isinstance(other, PackedSequence)
         if ragged or self.pads:
             student, other, mask = self._padded(student, other, mask)
@@ -126,7 +133,7 @@ class Pairing(nn.Module):
         return keep.expand(sizes).squeeze(aligned.axis)
 
     def _zeroed(self, student: Tensor, mask: Any) -> Tensor:
-        """A NaN under the mask would reach the gradient of a user's adapter."""
+        """The variable, zero under the mask. A NaN there would reach an adapter's gradient."""
         if mask is None:
             return student
         try:

@@ -83,7 +83,7 @@ class SplitBatch:
             balance.release(counts=has_run)
 
     def _on_any_rank(self, flags: list[bool]) -> list[bool]:
-        """The ranks must agree on which steps measure, even where one skips a term."""
+        """Whether each flag is set on any rank. They must all agree on which steps measure."""
         if self._all_reduce is None:
             return flags
         if self._votes is None:
@@ -105,7 +105,7 @@ class SplitBatch:
         return message[: len(counts)]
 
     def next_part(self) -> None:
-        """Called at the start of each call's terms."""
+        """Move on to the next part. The terms call this at the start of each call."""
         for link in self._coupled:
             if link.batch_parts is not None:
                 link.batch_parts.current = self._calls
@@ -123,13 +123,13 @@ class SplitBatch:
         counts: list[dict[str, Tensor]] = []
         if self._coupled and len(parts) > 1:
             check_splittable(self._terms.active())
-            every = [BatchParts() for _ in self._coupled]
-            for link, mates in zip(self._coupled, every, strict=True):
-                link.batch_parts = mates
+            collectors = [BatchParts() for _ in self._coupled]
+            for link, collector in zip(self._coupled, collectors, strict=True):
+                link.batch_parts = collector
 
             def collect(is_real: bool) -> None:
-                for mates in every:
-                    mates.collects = is_real
+                for collector in collectors:
+                    collector.collects = is_real
 
             counts = self._rehearse(parts, fillers, collect, gradients=False)
         if any(balance.is_scheduled for balance in self._balances.values()):

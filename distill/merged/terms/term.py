@@ -73,8 +73,8 @@ class Term(nn.Module):
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             ends = self._links[0].ends
-            given = [variables.get(x, inputs.get(x)) for x in (*ends.variables, *ends.sources)]
-            shapes = [list(x.shape) for x in given if isinstance(x, Tensor)]
+            tensors = [variables.get(x, inputs.get(x)) for x in (*ends.variables, *ends.sources)]
+            shapes = [list(x.shape) for x in tensors if isinstance(x, Tensor)]
             raise InputError(f"The loss '{self.name}' fails on shapes {shapes}: {error}") from error
 
     def _weight(self, counter: StepCounter) -> float:
@@ -95,9 +95,9 @@ class Term(nn.Module):
         if ends.target is not None and target is None:
             raise InputError(f"it needs '{ends.target}', but it is None.")
         links = [
-            x
-            for x in self._links
-            if x.share and all(variables[n] is not None for n in x.ends.variables)
+            link
+            for link in self._links
+            if link.share and all(variables[name] is not None for name in link.ends.variables)
         ]
         for link in links:
             link.declared.follow_schedules(counter.step, counter.total)
@@ -105,12 +105,13 @@ class Term(nn.Module):
 
     @property
     def is_fusable(self) -> bool:
-        """Several teachers' influences on one variable do not add up."""
+        """Whether it can be computed with its head. Several teachers' influences do not add up."""
         return self.balance is None or len(self._links) == 1
 
-    def requests(
+    def fusion_candidates(
         self, variables: Mapping[str, Any], inputs: Mapping[str, Any], counter: StepCounter
     ) -> list[FusionCandidate]:
+        """Its links that run on this call, each with the factor that its mean will get."""
         try:
             links, target, mask = self._ready(variables, inputs, counter)
             weight = self._weight(counter)
@@ -134,7 +135,7 @@ class Term(nn.Module):
         tallies = [fused[x][0] if x in fused else x(variables, target, mask) for x in links]
         tally = tallies[0]
         if len(links) > 1:
-            mean: Any = sum(x.share * each.mean for x, each in zip(links, tallies, strict=True))
+            mean: Any = sum(link.share * x.mean for link, x in zip(links, tallies, strict=True))
             tally = Tally(mean * tally.size / sum(link.share for link in links), tally.size)
         if self.balance is None:
             return tally, self._weight(counter)
@@ -150,7 +151,7 @@ class Term(nn.Module):
 
 
 def _key(term: Term) -> str:
-    """By name, so that a state dict does not depend on the order of `add_loss` calls."""
+    """A term's key in the state dict. It is by name, so the order of `add_loss` does not matter."""
     return "term_" + term.name.replace("%", "%25").replace(".", "%2E")
 
 
@@ -174,8 +175,10 @@ class Terms(nn.Module):
         del self._modules[_key(term)]
         self._unshareable -= {term.name}
 
-    def free_names(self, loss: Any, name: str | None, parts: list[str] | None) -> list[str]:
-        """For a new term, or for one on each of the `parts`."""
+    def free_names(
+        self, loss: Callable[..., Any], name: str | None, parts: list[str] | None
+    ) -> list[str]:
+        """Unused names for a new term, or for one on each of the `parts`."""
         taken = {term.name for term in self.all()}
 
         def spelled(stem: str) -> list[str]:
@@ -241,16 +244,21 @@ class Terms(nn.Module):
     def weighted(
         self, variables: Mapping[str, Any], inputs: Mapping[str, Any], output: Any
     ) -> Result:
-        """`variables` holds None for one that did not run; `inputs`, for one that is absent."""
+        """Compute the active terms and their weighted sum.
+
+        `variables` holds None for one that did not run; `inputs`, for one that is absent.
+        """
         values, sums, counts, weights, skipped = {}, {}, {}, {}, []
         total: Tensor | None = None
         fused: Fused = {}
-        if waiting := any(isinstance(value, Logits) for value in variables.values()):
-            own = (x for x in self.active() if x.is_fusable)
-            fused = fuse(
-                [x for term in own for x in term.requests(variables, inputs, self.counter)],
-                variables,
-            )
+        if is_deferred := any(isinstance(value, Logits) for value in variables.values()):
+            candidates = [
+                candidate
+                for term in self.active()
+                if term.is_fusable
+                for candidate in term.fusion_candidates(variables, inputs, self.counter)
+            ]
+            fused = fuse(candidates, variables)
         for term in self.active():
             name, outcome = term.name, term(variables, inputs, self.counter, fused)
             if outcome is None:
@@ -265,10 +273,11 @@ class Terms(nn.Module):
             total = value if total is None else total + value
         if total is None:
             total = torch.zeros((), requires_grad=bool(skipped) and torch.is_grad_enabled())
-        output = DeferredOutput(output) if waiting else output
+        output = DeferredOutput(output) if is_deferred else output
         return Result(total, values, output, tuple(skipped), sums, counts, weights)
 
     def _watch(self, result: Result) -> None:
+        """Tell the step counter of a training call, and warn once of a term that is not finite."""
         if self.training and result.loss.requires_grad:
             self.counter.note_call(not self.counter.step and self._scheduled())
         # Elsewhere, looking would make every step wait for the device.
