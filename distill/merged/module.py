@@ -300,7 +300,7 @@ class Merged(nn.Module):
         """
         recipe = RecipeBuilder(self._members, self.fetch, mask, batches)
         pairs = recipe.pairs(self.total_steps is not None, target, task, teacher_weights)
-        if not pairs:
+        if not pairs and (self._members.teachers or target is None):
             raise InputError(
                 "No variable of the student's can be lined up with a teacher's. print(merged) "
                 "lists them; add_loss says what is wrong with any one pair."

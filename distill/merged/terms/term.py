@@ -100,7 +100,8 @@ class Term(nn.Module):
             if link.share and all(variables[name] is not None for name in link.ends.variables)
         ]
         for link in links:
-            link.declared.follow_schedules(counter.step, counter.total)
+            if link.declared.schedules:
+                link.declared.follow_schedules(counter.step, counter.total)
         return links, target, ends.mask_from(mask)
 
     @property
