@@ -1,4 +1,4 @@
-"""`distill [overrides]`."""
+"""The `distill` command: from its arguments to a checked config, and from errors to messages."""
 
 import os
 import sys
@@ -53,6 +53,7 @@ def _app(composed: DictConfig) -> float:
 
 
 def _new_run(composed: DictConfig, typed: list[Override]) -> tuple[DictConfig, DictConfig]:
+    """A new run's config; and the same without the overrides of keys inside its sections."""
     job, from_files = HydraConfig.get(), composed
     open_sections = (*schema.BUILT_SECTIONS, *schema.NAMED_SECTIONS)
     kept = [
@@ -116,15 +117,18 @@ def _message(error: BaseException) -> str:
     if "full_key: experiment" in text and "Key 'experiment' not in" in text:
         text = "An experiment's file must have '# @package _global_' as its first line."
     noise = ("reference_type=", "object_type=", "See https://")
-    return "\n".join(x for x in text.splitlines() if x.strip() and not x.strip().startswith(noise))
+    lines = (line for line in text.splitlines() if line.strip())
+    return "\n".join(line for line in lines if not line.strip().startswith(noise))
 
 
 def main() -> None:
+    """Run the command, and exit with a short message after a user's mistake."""
     schema.register()
     show_traceback = os.environ.get(_FULL_ERROR) == "1"
     os.environ[_FULL_ERROR] = "1"  # Hydra then raises, and does not print a traceback itself
     sys.argv[1:] = [overrides.lenient(secrets.hidden_in_argument(x)) for x in sys.argv[1:]]
     try:
+        typos.check_group_choices(sys.argv[1:])
         _app()
     except Interrupted as error:
         print(error, file=sys.stderr)

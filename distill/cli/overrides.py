@@ -21,9 +21,11 @@ def parse(texts: Iterable[str]) -> list[Override]:
 def lenient(argument: str) -> str:
     """An argument of the command, respelt where Hydra would refuse what is clearly meant.
 
-    That is one `+` before a key that has a value; and `data.decimal=','`, whose quotes the shell
-    takes away.
+    That is one `+` before a key that has a value; `scheduler=null`; and `data.decimal=','`, whose
+    quotes the shell takes away.
     """
+    if argument == "scheduler=null":
+        return "~scheduler"
     if re.fullmatch(r"[\w.+]+=[,;|]", argument):
         argument = f"{argument[:-1]}'{argument[-1]}'"
     return "+" + argument if _ONE_PLUS.match(argument) else argument

@@ -1,5 +1,6 @@
 """Refuse a mistyped key before any work, and name the key that was likely meant."""
 
+import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from string import digits
@@ -7,7 +8,7 @@ from string import digits
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
 from distill.cli.instantiate import section_keys
 from distill.cli.schema import (
@@ -32,7 +33,9 @@ _KEY_LIKENESS, _NAME_LIKENESS = 0.85, 0.8
 
 
 def explained(error: Exception) -> Exception:
-    """Our error in place of Hydra's for an unknown key, whose advice is to add a `+`."""
+    """Our error in place of Hydra's for a key that is unknown, or that has no value."""
+    if isinstance(error, MissingMandatoryValue):
+        return ConfigError(f"Give {error.full_key}=..., which has no default.")
     cause = error.__cause__
     if isinstance(error, ConfigCompositionException) and isinstance(
         cause, ConfigAttributeError | ConfigKeyError
@@ -41,6 +44,14 @@ def explained(error: Exception) -> Exception:
         if known := _CLOSED_SECTIONS.get(key.rpartition(".")[0]):
             return unknown_setting(key, known)
     return error
+
+
+def check_group_choices(arguments: Iterable[str]) -> None:
+    """Refuse a number or the like as a group's choice, at which Hydra would crash."""
+    groups = "experiment|trainer|losses|optimizer|scheduler|data|teacher|student"
+    for argument in arguments:
+        if match := re.fullmatch(rf"({groups})=(?i:null|true|false|[-+]?\d*\.?\d+)", argument):
+            raise ConfigError(f"{argument}: {match[1]}= takes a name. distill --help lists them.")
 
 
 def _check_keys(section: DictConfig, prefix: str, known: Sequence[str]) -> None:
@@ -100,6 +111,8 @@ def check_open_sections(
             _check_new_entry(config, base, section, name)
         elif name not in (known := section_keys(config[section].get("_target_"), section)):
             _refuse_lookalike(f"{section}.{name}", known, _KEY_LIKENESS)
+    if not isinstance(config.data.get("augment"), DictConfig | None):
+        raise ConfigError("data.augment is null, or has keys, as in data.augment.flip=true.")
     # Building skips these where it has no use for them.
     if isinstance(config.teacher.get("pretrain"), DictConfig):
         _check_keys(config.teacher.pretrain, "teacher.pretrain.", field_names(Stage))

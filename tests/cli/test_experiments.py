@@ -51,9 +51,9 @@ def test_a_claim_reads_finished_runs_and_gives_the_gap_closed(tmp_path):
         sizes = {"parameters": 1000, "flops": 2e6, "latency_ms": 1}
         return {"accuracy": accuracy, "validation_accuracy": 0.5, **sizes}
 
-    for name, own in {"auto-0": 0.8, "auto-1": 0.96, "kd-0": 0.7, "kd-1": 0.7}.items():
+    for name, accuracy in {"auto-0": 0.8, "auto-1": 0.96, "kd-0": 0.7, "kd-1": 0.7}.items():
         (folder := tmp_path / "claim" / name).mkdir(parents=True)
-        metrics = {"teacher": scores(1.0), "student": scores(own), "baseline": scores(0.6)}
+        metrics = {"teacher": scores(1.0), "student": scores(accuracy), "baseline": scores(0.6)}
         (folder / "metrics.json").write_text(json.dumps(metrics))
         (folder / "report.html").touch()
     options = comparing.parser("claim", "", 2).parse_args(["--folder", str(tmp_path)])

@@ -22,12 +22,12 @@ TEMPLATE = (
 
 
 def tokenizer(words=WORDS, template=TEMPLATE):
-    own = tokenizers.Tokenizer(
+    backend = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({x: i for i, x in enumerate(words)}, "<unk>")
     )
-    own.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=own, eos_token="<end>", chat_template=template
+        tokenizer_object=backend, eos_token="<end>", chat_template=template
     )
 
 
@@ -96,18 +96,18 @@ def test_samples_follow_each_prompt_and_are_the_students_own():
     labels = ids.masked_fill(~mask | (torch.arange(9) < torch.tensor([[2], [4], [0]])), -100)
     batch = sampled(student, {"input_ids": ids, "attention_mask": mask.long(), "labels": labels})
     for row, (start, end) in enumerate([(2, 9), (4, 6), (2, 8)]):
-        own = ids[row, :start]
-        while len(own) < end and own[-1]:
-            own = torch.cat([own, student(own[None]).logits[0, -1:].argmax(1)])
-        assert torch.equal(batch["input_ids"][row][batch["attention_mask"][row] > 0], own)
-        assert torch.equal(batch["labels"][row][batch["labels"][row] >= 0], own[start:])
+        greedy = ids[row, :start]
+        while len(greedy) < end and greedy[-1]:
+            greedy = torch.cat([greedy, student(greedy[None]).logits[0, -1:].argmax(1)])
+        assert torch.equal(batch["input_ids"][row][batch["attention_mask"][row] > 0], greedy)
+        assert torch.equal(batch["labels"][row][batch["labels"][row] >= 0], greedy[start:])
 
 
 @pytest.fixture
 def shared(tmp_path):
-    for name, own in (("teacher", WORDS), ("foreign", WORDS[:5] + WORDS[:4:-1])):
+    for name, vocabulary in (("teacher", WORDS), ("foreign", WORDS[:5] + WORDS[:4:-1])):
         model(2).save_pretrained(tmp_path / name)
-        tokenizer(own).save_pretrained(tmp_path / name)
+        tokenizer(vocabulary).save_pretrained(tmp_path / name)
     (tmp_path / "text.txt").write_text("a b c d e f g\n" * 40)
     (tmp_path / "chats.jsonl").write_text(
         "\n".join(json.dumps(said("a " * n, "b c d")) for n in [1, 2, 3] * 8)

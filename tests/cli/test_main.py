@@ -22,8 +22,8 @@ QUICK = ("trainer.max_steps=3", "trainer.device=cpu")
 
 
 def metrics(folder):
-    found = json.loads((folder / "metrics.json").read_text())
-    return {name: scores | {"latency_ms": None} for name, scores in found.items()}
+    by_model = json.loads((folder / "metrics.json").read_text())
+    return {name: scores | {"latency_ms": None} for name, scores in by_model.items()}
 
 
 def student():
@@ -85,7 +85,7 @@ def test_a_trained_teacher_is_reused(distill, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["trainer.precision=bf16"],
+        ["trainer.precision=bf16", "scheduler=null"],
         ["trainer.precision=fp16", "optimizer=sgd"],
         ["~losses.labels", "student.hidden=[8,8]"],
         ["trainer=quick", "losses.state=null"],
@@ -200,6 +200,9 @@ MISTAKES = {
     "+sead=3": "no setting 'sead'. Nearest: seed",
     "seed=-1": "seed is from 0",
     "seed=1,2": "--multirun",
+    "losses=null": "losses= takes a name",
+    "data=table": "Give data.train=",
+    "data.augment=true": "data.augment is null, or has keys",
     "command=fly": "command is one of",
     "experiment=nothing": "digits",
     "losses.state.student=cell": "In losses.state: the student has no variable 'cell'.\nNearest",
