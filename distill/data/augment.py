@@ -1,7 +1,8 @@
-"""Views of images. Teacher and student get the same one."""
+"""Random changes to training images. Teacher and student get the same view."""
 
 import math
 from dataclasses import dataclass, fields
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,11 +22,14 @@ def _are_maps(labels: Tensor, images: Tensor) -> bool:
         return False
     smaller, larger = sorted([labels.shape[-2:], images.shape[2:]])
     stride = max(round(larger[0] / max(smaller[0], 1)), 1)
-    return all(x in (y // stride, -(-y // stride)) for x, y in zip(smaller, larger, strict=True))
+    sides = zip(smaller, larger, strict=True)
+    return all(small in (large // stride, math.ceil(large / stride)) for small, large in sides)
 
 
 @dataclass(frozen=True)
 class Augment:
+    """How training images are cropped, moved, flipped and mixed at random."""
+
     # The least share of the area that a random crop keeps. 1 is no crop.
     crop: float = 1.0
     # The most pixels that an image moves each way.
@@ -40,7 +44,7 @@ class Augment:
     fill: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in (each.name for each in fields(self) if each.name not in ("flip", "fill")):
+        for name in (field.name for field in fields(self) if field.name not in ("flip", "fill")):
             value = getattr(self, name)
             limit = 1 if name in ("crop", "warp") else math.inf
             if not is_number(value) or not 0 <= value <= limit or (name == "crop" and not value):
@@ -52,6 +56,7 @@ class Augment:
         return bool(self.mixup or self.cutmix)
 
     def _matrices(self, draw: Draws, height: int, width: int) -> Tensor:
+        """A random affine matrix for every sample."""
         noise = draw(13)
         matrices = torch.eye(2, 3) + self.warp * (2 * noise[:, :6].view(-1, 2, 3) - 1)
         if self.crop < 1:
@@ -79,39 +84,38 @@ class Augment:
         matrices = self._matrices(draw, *images.shape[2:]).to(images.dtype)
         grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
         edge = "zeros" if self.shift or self.warp else "border"
-        views = (
-            functional.grid_sample(images - self.fill, grid, "bilinear", edge, False) + self.fill
-        )
+        sample = partial(functional.grid_sample, padding_mode=edge, align_corners=False)
+        views = sample(images - self.fill, grid, mode="bilinear") + self.fill
         if labels is not None and _are_maps(labels, images):
             outside = 0 if labels.is_floating_point() else IGNORED
             planes = (labels.long() if outside else labels).sub(outside).to(grid.dtype)
             planes = planes.reshape(len(labels), -1, *labels.shape[-2:])
             grid = functional.affine_grid(matrices, list(planes.shape), align_corners=False)
-            planes = functional.grid_sample(planes, grid, "nearest", edge, False)
+            planes = sample(planes, grid, mode="nearest")
             labels = (
                 (planes + outside).reshape(labels.shape).to(torch.long if outside else labels.dtype)
             )
         return views, labels
 
-    def mixed(self, ours: Tensor, others: Tensor, draw: Draws) -> tuple[Tensor, Tensor]:
+    def mixed(self, images: Tensor, partners: Tensor, draw: Draws) -> tuple[Tensor, Tensor]:
         """Each sample mixed with its partner, and the share of it that is left."""
         from scipy.special import betaincinv
 
         noise = draw(4)
         cuts = noise[:, 0] < (0.5 if self.mixup and self.cutmix else float(not self.mixup))
         alphas = torch.where(cuts, self.cutmix, self.mixup).double().numpy()
-        shares = torch.from_numpy(betaincinv(alphas, alphas, noise[:, 1].numpy())).to(ours.dtype)
-        weights = shares.view(-1, *[1] * (ours.ndim - 1))
+        shares = torch.from_numpy(betaincinv(alphas, alphas, noise[:, 1].numpy())).to(images.dtype)
+        weights = shares.view(-1, *[1] * (images.ndim - 1))
         if self.cutmix:
-            if ours.ndim != 4:
+            if images.ndim != 4:
                 raise InputError(
-                    f"cutmix needs images, not samples of shape {list(ours.shape[1:])}."
+                    f"cutmix needs images, not samples of shape {list(images.shape[1:])}."
                 )
             rows, columns = (
                 ((torch.arange(size) + 0.5) / size - centre[:, None]).abs()
                 < (1 - shares[:, None]).sqrt() / 2
-                for size, centre in zip(ours.shape[2:], noise[:, 2:].T, strict=True)
+                for size, centre in zip(images.shape[2:], noise[:, 2:].T, strict=True)
             )
             outside = ~(rows[:, None, :, None] & columns[:, None, None])
             weights = torch.where(cuts.view(-1, 1, 1, 1), outside, weights)
-        return torch.lerp(others, ours, weights), weights.flatten(1).mean(1)
+        return torch.lerp(partners, images, weights), weights.flatten(1).mean(1)

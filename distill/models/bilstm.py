@@ -8,7 +8,7 @@ from distill.models.sizes import require_sizes
 
 
 class BiLSTM(nn.Module):
-    """Embeddings, an LSTM each way, and a head on each feature's maximum over the tokens.
+    """A text classifier: embeddings, an LSTM each way, and a head on the maximum over tokens.
 
     Padding changes nothing: wherever it is, each LSTM reads it last. It packs no sequences,
     so it needs no lengths on the host and exports to ONNX.
@@ -36,7 +36,7 @@ class BiLSTM(nn.Module):
         tokens = self.drop(self.embed(input_ids))
 
         def read(lstm: nn.LSTM, rank: Tensor) -> Tensor:
-            """Tokens by their rank, then the padding. The states go back to their places."""
+            """The LSTM's state at each token, having read them by `rank` and the padding last."""
             order = torch.where(is_padding, steps + length, rank).argsort(1)
             states = lstm(tokens.gather(1, order.unsqueeze(2).expand_as(tokens)))[0]
             return states.gather(1, order.argsort(1).unsqueeze(2).expand_as(states))  # type: ignore[no-any-return]

@@ -11,16 +11,19 @@ from distill.models.resnet import ResNet
 _VGG_WIDTHS = (3, 64, 128, 256, 512, 512)
 
 
+def _normalised(width: int) -> list[nn.Module]:
+    return [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+
+
 class _Preactivated(nn.Module):
     """The block of Zagoruyko and Komodakis, "Wide Residual Networks" (2016)."""
 
     def __init__(self, width_in: int, width: int, stride: int) -> None:
         super().__init__()
-        self.before = nn.Sequential(nn.BatchNorm2d(width_in), nn.ReLU(True))
+        self.before = nn.Sequential(*_normalised(width_in))
         self.body = nn.Sequential(
             nn.Conv2d(width_in, width, 3, stride, 1, bias=False),
-            nn.BatchNorm2d(width),
-            nn.ReLU(True),
+            *_normalised(width),
             nn.Conv2d(width, width, 3, 1, 1, bias=False),
         )
         self.skip = nn.Conv2d(width_in, width, 1, stride, bias=False) if width_in != width else None
@@ -46,7 +49,7 @@ def _wide(blocks: int, factor: int, classes: int) -> nn.Module:
     for index, (before, width) in enumerate(pairwise([16, *(x * factor for x in (16, 32, 64))])):
         rest = (_Preactivated(width, width, 1) for _ in range(blocks - 1))
         stages.append([_Preactivated(before, width, 2 if index else 1), *rest])
-    stages[-1] += [nn.BatchNorm2d(64 * factor), nn.ReLU(True)]
+    stages[-1] += _normalised(64 * factor)
     head = nn.Linear(64 * factor, classes)
     nn.init.zeros_(head.bias)
     return _Staged(stages, head)
@@ -56,8 +59,8 @@ def _vgg(convolutions: int, classes: int) -> nn.Module:
     stages: list[list[nn.Module]] = []
     for index, (before, width) in enumerate(pairwise(_VGG_WIDTHS)):
         stages.append([nn.MaxPool2d(2)] if 0 < index < 4 else [])
-        for own in (before, width)[:convolutions]:
-            stages[-1] += [nn.Conv2d(own, width, 3, 1, 1), nn.BatchNorm2d(width), nn.ReLU(True)]
+        for width_in in (before, width)[:convolutions]:
+            stages[-1] += [nn.Conv2d(width_in, width, 3, padding=1), *_normalised(width)]
     head = nn.Linear(_VGG_WIDTHS[-1], classes)
     nn.init.normal_(head.weight, std=0.01)
     nn.init.zeros_(head.bias)
@@ -65,13 +68,13 @@ def _vgg(convolutions: int, classes: int) -> nn.Module:
 
 
 def cifar(name: str, classes: int = 100) -> nn.Module:
-    """By the benchmark's names, such as `resnet20`, `resnet32x4`, `wrn_40_2` and `vgg13`."""
+    """One of the benchmark's networks by name: `resnet20`, `resnet32x4`, `wrn_40_2`, `vgg13`..."""
     model: nn.Module
-    if found := re.fullmatch(r"resnet(\d+)(x4)?", name):
-        widths, stem = ((64, 128, 256), 32) if found[2] else ((16, 32, 64), 16)
-        model = ResNet(int(found[1]), widths, classes=classes, stem=stem)
-    elif found := re.fullmatch(r"wrn_(16|22|28|40)_([1-9]\d?)", name):
-        model = _wide((int(found[1]) - 4) // 6, int(found[2]), classes)
+    if match := re.fullmatch(r"resnet(\d+)(x4)?", name):
+        widths, stem = ((64, 128, 256), 32) if match[2] else ((16, 32, 64), 16)
+        model = ResNet(int(match[1]), widths, classes=classes, stem=stem)
+    elif match := re.fullmatch(r"wrn_(16|22|28|40)_([1-9]\d?)", name):
+        model = _wide((int(match[1]) - 4) // 6, int(match[2]), classes)
     elif name in ("vgg8", "vgg13"):
         model = _vgg(1 if name == "vgg8" else 2, classes)
     else:

@@ -23,7 +23,7 @@ def parameter_count(model: nn.Module) -> int:
 
 @contextmanager
 def _unfused() -> Iterator[None]:
-    """Attention and RNNs as matrix products. The counter sees nothing of their fused kernels."""
+    """Runs attention and RNNs as matrix products, since the counter cannot see fused kernels."""
     backends = torch.backends
     before = backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()
 
@@ -31,7 +31,7 @@ def _unfused() -> Iterator[None]:
         backends.mkldnn.enabled, backends.cudnn.enabled = mkldnn, cudnn
         backends.mha.set_fastpath_enabled(fast_path)
 
-    switch(False, False, False)
+    switch(mkldnn=False, cudnn=False, fast_path=False)
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
@@ -40,6 +40,7 @@ def _unfused() -> Iterator[None]:
 
 
 def count_flops(model: nn.Module, arguments: Arguments) -> int:
+    """The floating-point operations of one call."""
     counter = new_flop_counter()
     with frozen(model), preserved_random_state(), _unfused(), counter:
         model(*arguments[0], **arguments[1])
@@ -47,7 +48,7 @@ def count_flops(model: nn.Module, arguments: Arguments) -> int:
 
 
 def measure(model: nn.Module, arguments: Arguments) -> dict[str, float]:
-    """Parameters; and FLOPs and median latency on these arguments."""
+    """A model's count of parameters, and its FLOPs and median latency on these arguments."""
     on_cuda = any(tensor.is_cuda for tensor in trees.tensors_in(arguments))
     times: list[float] = []
     with frozen(model), preserved_random_state():

@@ -18,7 +18,7 @@ def _bridge(widths: Sequence[int], start: int, end: int) -> nn.Module:
         )
     layers = []
     for _ in range(end - start - 1):
-        layers += [*convolution(widths[start], widths[start], 3, 2), nn.ReLU(True)]
+        layers += [*convolution(widths[start], widths[start], 3, 2), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, *convolution(widths[start], widths[end], 3, 2))
 
 
@@ -30,12 +30,12 @@ def _resized(features: Tensor, like: Tensor) -> Tensor:
 
 
 class _Stage(nn.Module):
-    """Adds a branch, runs a block on each, and then gives each the sum of all."""
+    """A stage that adds a branch, runs a block on every branch, and gives each the sum of all."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         count = len(widths)
-        self.branch = nn.Sequential(_bridge(widths, count - 2, count - 1), nn.ReLU(True))
+        self.branch = nn.Sequential(_bridge(widths, count - 2, count - 1), nn.ReLU(inplace=True))
         self.blocks = nn.ModuleList(Residual(width, width, 1) for width in widths)
         self.bridges = nn.ModuleList(
             _bridge(widths, start, end) for end in range(count) for start in range(count)
@@ -50,7 +50,10 @@ class _Stage(nn.Module):
 
 
 class HRNet(nn.Module):
-    """A branch for each width, each at half the last one's size. The head concatenates them all."""
+    """An image classifier with a branch for each width, at half the last branch's size.
+
+    The head concatenates them all.
+    """
 
     def __init__(
         self,
@@ -62,9 +65,13 @@ class HRNet(nn.Module):
         super().__init__()
         require_widths(widths=widths)
         require_sizes(branches=len(widths), in_channels=in_channels, classes=classes, stride=stride)
-        self.stem = nn.Sequential(*convolution(in_channels, widths[0], 3, stride), nn.ReLU(True))
+        self.stem = nn.Sequential(
+            *convolution(in_channels, widths[0], 3, stride), nn.ReLU(inplace=True)
+        )
         self.stages = nn.Sequential(*(_Stage(widths[:n]) for n in range(2, len(widths) + 1)))
-        self.join = nn.Sequential(*convolution(sum(widths), sum(widths), 1, 1), nn.ReLU(True))
+        self.join = nn.Sequential(
+            *convolution(sum(widths), sum(widths), 1, 1), nn.ReLU(inplace=True)
+        )
         self.head = nn.Linear(sum(widths), classes)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -9,11 +9,14 @@ from distill.models.sizes import require_sizes, require_widths
 
 
 def convolution(width_in: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
+    """A convolution that is padded to keep the size, and its batch norm."""
     layer = nn.Conv2d(width_in, width, kernel, stride, kernel // 2, bias=False)
     return [layer, nn.BatchNorm2d(width)]
 
 
 class Residual(nn.Module):
+    """A residual block: two convolutions, added to their input."""
+
     def __init__(self, width_in: int, width: int, stride: int) -> None:
         super().__init__()
         first, second = convolution(width_in, width, 3, stride), convolution(width, width, 3, 1)
@@ -27,7 +30,7 @@ class Residual(nn.Module):
 
 
 class ResNet(nn.Module):
-    """A stem, then a stage of residual blocks for each width, each at half the last one's size.
+    """A ResNet: a stem, then a stage of blocks for each width, at half the last stage's size.
 
     `depth` counts the stem, two convolutions a block, and the head: 8, 14, 20 and so on for three
     stages. `stem` is the stem's width, by default the first stage's, and `stride` its stride.
@@ -49,7 +52,9 @@ class ResNet(nn.Module):
         if rest or blocks < 1:
             raise InputError(f"depth is 2 more than a multiple of {2 * len(widths)}, not {depth}.")
         width_in = stem or widths[0]
-        self.stem = nn.Sequential(*convolution(in_channels, width_in, 3, stride), nn.ReLU(True))
+        self.stem = nn.Sequential(
+            *convolution(in_channels, width_in, 3, stride), nn.ReLU(inplace=True)
+        )
         self.stages = nn.Sequential()
         for index, width in enumerate(widths):
             first = Residual(width_in, width, 2 if index else 1)

@@ -9,7 +9,7 @@ from distill.models.sizes import require_widths
 
 
 class RowRNN(nn.Module):
-    """Convolutions, then a stack of LSTM cells that loops over the rows.
+    """An image classifier: convolutions, then a stack of LSTM cells that loops over the rows.
 
     Takes `[batch, in_channels, rows, columns]` and returns `[batch, classes]`. `channels` has a
     width for each convolution, and `hidden` one for each cell.

@@ -8,7 +8,7 @@ from distill.models.sizes import require_sizes
 
 
 class ViT(nn.Module):
-    """Patches and a class token through pre-norm layers. Takes square images of side `side`."""
+    """A vision transformer with a class token and pre-norm layers, for squares of side `side`."""
 
     def __init__(
         self,
@@ -30,7 +30,13 @@ class ViT(nn.Module):
         self.layers = nn.Sequential()
         for _ in range(depth):
             layer = nn.TransformerEncoderLayer(
-                width, heads, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
+                width,
+                heads,
+                2 * width,
+                dropout=0.0,
+                activation="gelu",
+                batch_first=True,
+                norm_first=True,
             )
             self.layers.append(layer)
         self.norm = nn.LayerNorm(width)
