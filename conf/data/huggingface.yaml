@@ -6,3 +6,4 @@ train: train
 validation: 0.05
 test: null
 task: auto
+size: null

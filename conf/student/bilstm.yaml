@@ -1,6 +1,6 @@
 _target_: distill.models.BiLSTM
-vocabulary: 30522
+vocabulary: auto
 embedding: 64
 hidden: 128
-classes: 2
+classes: auto
 weights: null

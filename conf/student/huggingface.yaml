@@ -1,6 +1,6 @@
 _target_: distill.models.huggingface
 name: ???
-head: text_classification
+head: auto
 pretrained: true
 weights: null
 # The arguments of peft's LoraConfig, such as {r: 8}.

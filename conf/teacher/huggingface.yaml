@@ -1,5 +1,5 @@
 _target_: distill.models.huggingface
 name: ???
-head: text_classification
+head: auto
 pretrained: true
 weights: null
