@@ -1,6 +1,7 @@
-"""Write a file whole, or not at all."""
+"""Writing a file whole, or not at all."""
 
 import os
+import stat
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,11 +10,24 @@ from safetensors import SafetensorError
 from distill.errors import WriteError
 
 
+def _new_file_mode(path: Path) -> int:
+    """Creates an empty file, and gives the permissions that the umask and its folder allow it."""
+    path.unlink(missing_ok=True)
+    path.touch(exist_ok=False)
+    return stat.S_IMODE(path.stat().st_mode)
+
+
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Have `write` make the file. A full disk, a kill or a power cut leaves an older one whole."""
+    """Has `write` make the file, with the permissions of any new file.
+
+    A full disk, a kill or a power cut leaves an older one whole.
+    """
     partial = path.with_name(path.name + ".partial")
     try:
+        mode = _new_file_mode(partial)
         write(partial)
+        if stat.S_IMODE(partial.stat().st_mode) != mode:  # safetensors makes a private file
+            partial.chmod(mode)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)

@@ -4,3 +4,4 @@ tokenizer: ${teacher.name}
 validation: 0.05
 test: null
 length: 256
+encoding: utf-8

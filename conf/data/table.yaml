@@ -8,3 +8,5 @@ label: auto
 classes: null
 task: auto
 decimal: .
+encoding: utf-8
+quoted: null

@@ -3,3 +3,4 @@ train: ???
 validation: 0.05
 test: null
 task: language_model
+encoding: utf-8

@@ -10,7 +10,7 @@ from distill.data.splits import Splits
 
 
 def digits(warp: float = 0.0) -> Splits:
-    """Images `[1, 8, 8]` from 0 to 1, split 30:30:40 by class, the same way for every seed.
+    """Loads images `[1, 8, 8]` from 0 to 1, split 30:30:40 by class, the same way for every seed.
 
     The held-out parts are large because the scores to be told apart differ by half a point.
     """

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import TensorDataset
 
 from distill.data.arrays import read_idx
@@ -16,7 +17,7 @@ FOLDER = "/usr/share/datasets/fashion-mnist"
 _MEAN, _DEVIATION = 0.286, 0.353
 
 
-def _samples(folder: Path, part: str) -> tuple[Any, Any]:
+def _samples(folder: Path, part: str) -> tuple[NDArray[Any], NDArray[Any]]:
     images = read_idx(folder / f"{part}-images-idx3-ubyte.gz")
     labels = read_idx(folder / f"{part}-labels-idx1-ubyte.gz")
     if len(images) != len(labels):
@@ -24,7 +25,7 @@ def _samples(folder: Path, part: str) -> tuple[Any, Any]:
     return images, labels
 
 
-def _dataset(images: Any, labels: Any) -> TensorDataset:
+def _dataset(images: NDArray[Any], labels: NDArray[Any]) -> TensorDataset:
     pixels = torch.tensor(images).unsqueeze(1) / 255
     return TensorDataset((pixels - _MEAN) / _DEVIATION, torch.tensor(labels).long())
 
@@ -32,7 +33,7 @@ def _dataset(images: Any, labels: Any) -> TensorDataset:
 def fashion_mnist(
     folder: str = FOLDER, train: int = 50_000, validation: int = 10_000, shift: int = 2
 ) -> Splits:
-    """Standardised images `[1, 28, 28]`, shifted and flipped in training.
+    """Reads standardised images `[1, 28, 28]`, shifted and flipped in training.
 
     The first `train` of the published training images train, and the last `validation` validate.
     """

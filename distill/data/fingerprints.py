@@ -1,6 +1,6 @@
 """Fingerprints of data sets, by which a run notices that its data has changed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -35,6 +35,7 @@ def _add_array(hasher: xxhash.xxh3_128, array: Any) -> None:
     hasher.update(f"{kind}{list(array.shape)}".encode())
     rows = array if array.ndim else array[None]
     row_bytes = max(rows[:1].nbytes, 1)
+    parts: Iterator[Any]
     if isinstance(rows, np.memmap) and rows.nbytes > _MOST_MAPPED_BYTES:
         spread = _spread(len(rows), min(max(_MOST_MAPPED_BYTES // row_bytes, 2), 4096))
         parts = (rows[index : index + 1] for index in spread)

@@ -1,47 +1,97 @@
-"""Data for language models, tokenised ahead: text packed to one length, and chats."""
+"""Readers for language models, which tokenise ahead: text packed to one length, and chats."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from distill.batch import IGNORED, LABELS, Batch
-from distill.data.labels import plain
+from distill.data.chats import ChatEncoder, messages_of
 from distill.data.preprocess import Tokens
-from distill.data.rows import lines_of, rows_of
+from distill.data.rows import TextFile, rows_of
 from distill.data.splits import Splits, read_splits
-from distill.data.spool import Spool
+from distill.data.spool import Record, Spool
 from distill.errors import DataError, InputError
 
-# The columns of a question and its answer, in the usual spellings.
-_PAIRS = ("prompt", "completion"), ("prompt", "response"), ("question", "answer")
+# About so many characters are tokenised at once, since a tokeniser takes some 200 bytes for each.
+_PIECE = 2**16
+# How far on each side of a cut a tokeniser is taken to look.
+_CONTEXT = 256
 
 
-def _tokenizer(given: Any, length: Any) -> Any:
+def _tokenizer(name_or_tokenizer: Any, length: int) -> Any:
     if type(length) is not int or length < 2:
         raise InputError(f"length is a number of tokens from 2, not {length!r}.")
-    return Tokens(given).tokenizer
+    return Tokens(name_or_tokenizer).tokenizer
 
 
-def _ids(tokenizer: Any, text: str) -> list[int]:
-    ids: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return ids
+def _ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    return list(encoded["input_ids"])
 
 
-def _blocks(path: Path, tokenizer: Any, length: int) -> Iterator[tuple[int, Any, int]]:
-    waiting, count = list[int](), 0
-    for number, line in enumerate(lines_of(path), 1):
-        if line.strip():
-            waiting += _ids(tokenizer, line.rstrip("\r\n") + "\n")
-        whole = len(waiting) - len(waiting) % length
-        for start in range(0, whole, length):
-            count += 1
-            yield number, waiting[start : start + length], length
-        del waiting[:whole]
-    if waiting and not count:
-        raise DataError(f"{path} has {len(waiting)} tokens, fewer than length={length}.")
+def _cut(tokenizer: Any, text: str) -> tuple[int, int]:
+    """A place near the end of `text` between two tokens, and how many tokens its context has.
+
+    It is where a word ends, if there is such a place. Failing any, a token is cut in two.
+    """
+    places = range(len(text) - _CONTEXT, len(text) - 2 * _CONTEXT, -1)
+    for place in sorted(places, key=lambda x: text[x] != " " or text[x - 1].isspace()):
+        start = place - _CONTEXT
+        before, across = _ids(tokenizer, [text[start:place], text[start : place + _CONTEXT]])
+        if across[: len(before)] == before:
+            break
+    return place, len(before)
+
+
+def _passages(file: TextFile, tokenizer: Any) -> Iterator[tuple[int, str, int]]:
+    """The lines that are not empty, each with its number and how many of its tokens to skip.
+
+    A long line comes in parts. Each repeats the end of the one before, so that its first word is
+    tokenised as in the whole line, and the tokens of that context are the ones to skip.
+    """
+    number, text, skipped = 1, "", 0
+    for piece in file.pieces(_PIECE):
+        text += piece
+        if text.endswith("\n"):
+            if skipped or text.strip():
+                yield number, text, skipped
+            number, text, skipped = number + 1, "", 0
+        elif len(text) >= _PIECE:
+            place, context_tokens = _cut(tokenizer, text)
+            yield number, text[:place], skipped
+            text, skipped = text[place - _CONTEXT :], context_tokens
+    if skipped or text.strip():
+        yield number, text + "\n", skipped
+
+
+def _grouped(passages: Iterable[tuple[int, str, int]]) -> Iterator[list[tuple[int, str, int]]]:
+    """Short passages together, since a tokeniser is quicker on many at once."""
+    group, size = [], 0
+    for passage in passages:
+        group.append(passage)
+        size += len(passage[1])
+        if size >= _PIECE // 4:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _blocks(file: TextFile, tokenizer: Any, length: int) -> Iterator[Record]:
+    waiting, total = list[int](), 0
+    for group in _grouped(_passages(file, tokenizer)):
+        encoded = _ids(tokenizer, [text for _, text, _ in group])
+        for (number, _, skipped), ids in zip(group, encoded, strict=True):
+            waiting += ids[skipped:]
+            total += len(ids) - skipped
+            whole = len(waiting) - len(waiting) % length
+            for start in range(0, whole, length):
+                yield number, waiting[start : start + length], length
+            del waiting[:whole]
+    if 0 < total < length:
+        raise DataError(f"{file.path} has {total} tokens, fewer than length={length}.")
 
 
 def _block(ids: list[int]) -> Batch:
@@ -54,85 +104,26 @@ def packed_text(
     validation: str | float | None = 0.05,
     test: str | None = None,
     length: int = 256,
+    encoding: str = "utf-8",
 ) -> Splits:
-    """The lines that are not empty, run together and cut into samples of `length` tokens.
+    """Reads the lines that are not empty, run together and cut into samples of `length` tokens.
 
     No sample has padding. The last few tokens, which fill none, are left out.
     """
-    own = _tokenizer(tokenizer, length)
+    tokenizer = _tokenizer(tokenizer, length)
 
     def read(name: str) -> Spool:
-        path = Path(name).expanduser()
-        return Spool(path, _blocks(path, own, length), _block)
+        file = TextFile(Path(name).expanduser(), encoding)
+        return Spool(file.path, _blocks(file, tokenizer, length), _block)
 
-    found = read_splits(read, train, validation, test)
-    return Splits(**found, task="language_model", tokenizer=own)
-
-
-def _messages(row: dict[str, Any]) -> list[dict[str, str]]:
-    pair = next((pair for pair in _PAIRS if all(name in row for name in pair)), None)
-    given = row.get("messages")
-    if given is None and pair is not None:
-        given = [
-            {"role": x, "content": row[name]}
-            for x, name in zip(("user", "assistant"), pair, strict=True)
-        ]
-    if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
-        raise ValueError("it needs `messages`, a list; or `prompt` and `completion`")
-    messages = [{plain(key): value for key, value in each.items()} for each in given]
-    if not all(isinstance(each.get(key), str) for each in messages for key in ("role", "content")):
-        raise ValueError("each message needs a `role` and a `content`, as text")
-    for each in messages:
-        is_answer = plain(each["role"]) == "assistant"  # which may hold a tool's call instead
-        if not each["role"].strip() or (
-            is_answer and not (each["content"].strip() or len(each) > 2)
-        ):
-            raise ValueError(f"a message is empty: {each}")
-    return [each | {"role": plain(each["role"])} for each in messages]
+    datasets = read_splits(read, train, validation, test)
+    return Splits(**datasets, task="language_model", tokenizer=tokenizer)
 
 
-def _turns(tokenizer: Any, messages: list[dict[str, str]]) -> Iterator[tuple[str, str]]:
-    """The text before each of the assistant's messages, and the text up to its end."""
-
-    def text(count: int, opens: bool) -> str:
-        if tokenizer.chat_template:
-            own = messages[:count]
-            return str(
-                tokenizer.apply_chat_template(own, tokenize=False, add_generation_prompt=opens)
-            )
-        ends = {"assistant": tokenizer.eos_token or "\n"}
-        return "".join(x["content"] + ends.get(x["role"], "\n") for x in messages[:count])
-
-    for index, message in enumerate(messages):
-        if message["role"] == "assistant" and index:
-            yield text(index, True), text(index + 1, False)
-
-
-def _chats(path: Path, tokenizer: Any, length: int) -> Iterator[tuple[int, Any, int]]:
-    for number, row in rows_of(path, ()):
-        ids, answers, done = list[int](), [], ""
-        try:
-            for before, after in _turns(tokenizer, _messages(row)):
-                if not (before.startswith(done) and after.startswith(before)):
-                    raise ValueError(
-                        "the chat template rewrites earlier turns; give one turn a row"
-                    )
-                ids += _ids(tokenizer, before[len(done) :])
-                start = len(ids)
-                ids += _ids(tokenizer, after[len(before) :])
-                answers.append((start, len(ids)))
-                done = after
-        except Exception as error:  # a template may raise anything
-            raise DataError(f"{path}, row {number}: {error}.") from None
-        if not answers or answers[0][0] >= length:
-            raise DataError(f"{path}, row {number} has no answer within length={length} tokens.")
-        yield number, (ids[:length], answers), min(len(ids), length)
-
-
-def _chat(record: Any) -> Batch:
-    ids = torch.tensor(record[0])
+def _chat(value: tuple[list[int], list[tuple[int, int]]]) -> Batch:
+    ids = torch.tensor(value[0])
     labels = torch.full_like(ids, IGNORED)
-    for start, end in record[1]:
+    for start, end in value[1]:
         labels[start:end] = ids[start:end]
     return {"input_ids": ids, LABELS: labels}
 
@@ -143,18 +134,41 @@ def chat(
     validation: str | float | None = 0.05,
     test: str | None = None,
     length: int = 1024,
+    encoding: str = "utf-8",
+    quoted: bool | None = None,
 ) -> Splits:
-    """Rows of `messages`, or of `prompt` and `completion`. Only the assistant's tokens have labels.
+    """Reads rows of `messages`, or of `prompt` and `completion`. Only the answers have labels.
 
     They go through the tokeniser's chat template, if it has one, and are cut at `length` tokens.
+    `quoted` is as for `table`.
     """
-    records = partial(_chats, tokenizer=_tokenizer(tokenizer, length), length=length)
+    tokenizer = _tokenizer(tokenizer, length)
+    encode, notes = ChatEncoder(tokenizer, length), []
+
+    def records(file: TextFile) -> Iterator[Record]:
+        rewritten = 0
+        for number, row in rows_of(file, (), quoted):
+            where = f"{file.path}, row {number}"
+            try:
+                ids, answers, is_verbatim = encode(messages_of(row))
+            except Exception as error:  # a template may raise anything
+                raise DataError(f"{where}: {error}.") from None
+            if not answers:
+                raise DataError(f"{where} has no answer within length={length} tokens.")
+            if not is_verbatim:
+                rewritten += 1
+            yield number, (ids, answers), len(ids)
+        if rewritten:
+            notes.append(
+                f"{file.path}: the chat template changes an answer's text in {rewritten:,} rows, "
+                "as one that drops reasoning does. The student learns the template's text."
+            )
 
     def read(name: str) -> Spool:
-        path = Path(name).expanduser()
-        return Spool(path, records(path), _chat)
+        file = TextFile(Path(name).expanduser(), encoding)
+        return Spool(file.path, records(file), _chat)
 
-    found = read_splits(read, train, validation, test)
+    datasets = read_splits(read, train, validation, test)
     return Splits(
-        **found, task="language_model", padded=True, tokenizer=records.keywords["tokenizer"]
+        **datasets, task="language_model", padded=True, tokenizer=tokenizer, notes=tuple(notes)
     )

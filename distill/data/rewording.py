@@ -16,7 +16,7 @@ from distill.batch import IGNORED, INPUT, LABELS, Batch
 from distill.data.batches import is_stream
 from distill.data.samples import as_sample
 from distill.data.splits import DerivedDataset, Splits
-from distill.data.spool import Spool
+from distill.data.spool import Record, Spool
 from distill.errors import InputError
 from distill.schedules import is_number
 from distill.tasks import as_task
@@ -25,8 +25,8 @@ _LONGEST_SPAN = 12
 
 
 def _texts(sample: Batch) -> list[str]:
-    given = sample.get(INPUT)
-    texts = list(given) if isinstance(given, tuple) else [given]
+    inputs = sample.get(INPUT)
+    texts = list(inputs) if isinstance(inputs, tuple) else [inputs]
     label = sample.get(LABELS, torch.tensor(0))
     is_class = isinstance(label, torch.Tensor) and not (label.ndim or label.is_floating_point())
     is_text = all(isinstance(text, str) for text in texts)
@@ -35,14 +35,14 @@ def _texts(sample: Batch) -> list[str]:
     return list(map(str, texts))
 
 
-def _sample(record: Any) -> Batch:
-    texts, label = record
+def _sample(value: tuple[list[str], int | None]) -> Batch:
+    texts, label = value
     return {INPUT: texts[0] if len(texts) == 1 else tuple(texts), LABELS: label}
 
 
 @dataclass(frozen=True)
 class Reword:
-    """Called on `Splits`, it adds unlabelled variants of each training sample, made once."""
+    """Text augmentation. Given `Splits`, it adds unlabelled variants of each training sample."""
 
     copies: int = 8
     # The share of the copies that are a short run of the words.
@@ -58,25 +58,31 @@ class Reword:
             if not (is_number(value := getattr(self, name)) and 0 <= value <= 1):
                 raise InputError(f"{name} is a share from 0 to 1, not {value!r}.")
 
-    def _changed(self, text: str, other: str, draw: random.Random) -> str:
+    def _changed(self, text: str, other: str, generator: random.Random) -> str:
         words, donors = text.split(), other.split()
-        if words and draw.random() < self.span:
-            length = draw.randint(1, min(len(words), _LONGEST_SPAN))
-            start = draw.randint(0, len(words) - length)
+        if words and generator.random() < self.span:
+            length = generator.randint(1, min(len(words), _LONGEST_SPAN))
+            start = generator.randint(0, len(words) - length)
             words = words[start : start + length]
-        words = [draw.choice(donors or [x]) if draw.random() < self.swap else x for x in words]
-        return " ".join([x for x in words if draw.random() >= self.drop] or words)
+        words = [
+            generator.choice(donors or [x]) if generator.random() < self.swap else x for x in words
+        ]
+        return " ".join([x for x in words if generator.random() >= self.drop] or words)
 
-    def _records(self, samples: Any) -> Iterator[tuple[int, Any, int]]:
-        draw = random.Random(0)  # the same for every seed, so that runs can share a store
+    def _records(self, samples: Any) -> Iterator[Record]:
+        generator = random.Random(0)  # the same for every seed, so that runs can share a store
         for index in range(len(samples)):
             sample = as_sample(samples[index])
             texts, label = _texts(sample), int(sample[LABELS]) if LABELS in sample else None
             yield index + 1, [texts, label], sum(map(len, texts))
             for _ in range(self.copies):
-                other = _texts(as_sample(samples[draw.randrange(len(samples))]))[0]
-                own = [self._changed(text, other, draw) for text in texts]
-                yield index + 1, [own, None if label is None else IGNORED], sum(map(len, own))
+                other = _texts(as_sample(samples[generator.randrange(len(samples))]))[0]
+                variant = [self._changed(text, other, generator) for text in texts]
+                yield (
+                    index + 1,
+                    [variant, None if label is None else IGNORED],
+                    sum(map(len, variant)),
+                )
 
     def __call__(self, data: Splits) -> Splits:
         if is_stream(data.train) or as_task(data.task).label_kind != "classes":

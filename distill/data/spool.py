@@ -15,6 +15,9 @@ import xxhash
 
 from distill.errors import DataError, WriteError
 
+# A sample's row in its file, its value in JSON's types, and its length.
+Record = tuple[int, Any, int]
+
 
 class _UnnamedFile:
     """A temporary file, mapped for reading.
@@ -54,9 +57,9 @@ class Spool:
     """An indexed data set in a temporary file. It holds 20 bytes a sample in memory."""
 
     def __init__(
-        self, source: Path, records: Iterable[tuple[int, Any, int]], finish: Callable[[Any], Any]
+        self, source: Path, records: Iterable[Record], finish: Callable[[Any], Any]
     ) -> None:
-        """Each record has its row, its JSON value and its length. `finish` makes it a sample."""
+        """Writes the records of the file `source`. `finish` makes a sample of a record's value."""
         self._path, self._finish = source, finish
         self._offsets, self._rows = array("q", [0]), array("q")
         lengths, hasher = array("i"), xxhash.xxh3_128()

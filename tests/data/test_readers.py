@@ -94,7 +94,8 @@ def test_a_table_of_numbers(tmp_path, text, options):
     ("text", "message"),
     [
         ("text,label\nfine,0\n\ngood, very,1\n", r"a.csv, line 4 has 3 cells"),
-        ('text,label\n"two\nlines",0\nfine,\n', r"a.csv, row 4: 'label' is empty"),
+        ('text,label\n"two\nlines",0\n,1\n', r"a.csv, row 4: 'text' is empty"),
+        ("text,label\ntwo\nlines,0\n", r"a.csv, row 2: it ends before 'label'"),
         ('text,label\nfine,0\n"open,1\nmore,0\n', r"line 3.*stray quote"),
         ("a;label\n1,234;0\n", r"row 2: 'a' is '1,234'.*decimal=','"),
         ("a,label\n1,0.5\n", r"row 2: the label '0.5' is no class.*task=regression"),
