@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from distill.errors import DistillError
 
 if TYPE_CHECKING:
-    from distill import data, losses, models, pruning, schedules
+    from distill import callbacks, data, loggers, losses, models, pruning, schedules, tasks
     from distill.layout import Layout
     from distill.merged import Merged, Result, merge, training_graph
     from distill.pruning import prune, sensitivity
@@ -22,7 +22,9 @@ __all__ = [
     "Result",
     "Stage",
     "Trainer",
+    "callbacks",
     "data",
+    "loggers",
     "losses",
     "merge",
     "models",
@@ -30,8 +32,10 @@ __all__ = [
     "pruning",
     "schedules",
     "sensitivity",
+    "tasks",
     "training_graph",
 ]
+_MODULES = ("callbacks", "data", "loggers", "losses", "models", "pruning", "schedules", "tasks")
 _HOMES = {
     "Layout": "layout",
     "Pruning": "train.settings",
@@ -44,7 +48,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and `distill --help` or a config mistake needs none of it.
-    if name in ("data", "losses", "models", "pruning", "schedules"):
+    if name in _MODULES:
         return import_module(f"distill.{name}")
     if name in __all__:
         home = _HOMES.get(name, "merged")

@@ -11,14 +11,13 @@ from distill.cli.saving import Interpolations, config_text
 from distill.cli.schema import RUNS, Config
 from distill.errors import ConfigError
 from distill.train.files.report import shown
-from distill.train.metrics import main_score
 
 
 def _table(metrics: Mapping[str, Mapping[str, float]], with_speed: bool) -> str:
     student, speed = metrics["student"], ["flops", "latency_ms"] * with_speed
     columns = [
         x
-        for x in dict.fromkeys([main_score(student), "agreement", "parameters", *speed])
+        for x in dict.fromkeys([next(iter(student)), "agreement", "parameters", *speed])
         if x and x in student
     ]
     lines = [f"{'':<10}" + "".join(f"{name:>16}" for name in columns)]
@@ -69,5 +68,5 @@ def run(config: Config, interpolations: Interpolations) -> float:
         if is_run:
             print(f"\nSaved in {trainer.path}", flush=True)
     scores = metrics["student"]
-    name = (config.trainer.monitor or "").removeprefix("-") or main_score(scores) or ""
-    return scores.get(f"validation_{name}", scores[name])
+    name = (config.trainer.monitor or "").removeprefix("-") or trainer.main_score or ""
+    return scores.get(f"validation_{name}", scores.get(name, math.nan))

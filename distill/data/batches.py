@@ -14,10 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from distill import trees
 from distill.batch import Batch
-from distill.data.preprocess import Preprocess
 from distill.data.seeds import seed_everything
 from distill.data.splits import Splits, where
-from distill.data.views import Views, checked_sample
+from distill.data.views import Preprocessing, Views, checked_sample
 from distill.errors import DataError, DistillError
 from distill.graph import preserved_random_state
 from distill.tasks.collation import are_ragged
@@ -47,7 +46,7 @@ class Division:
     def rows(self, size: int) -> Iterator[tuple[slice, int]]:
         parts = self.ranks * self.accumulate
         for part in range(self.rank, parts, self.ranks):
-            start, end = (-(-size * each // parts) for each in (part, part + 1))
+            start, end = (-(-size * edge // parts) for edge in (part, part + 1))
             yield slice(start, end) if end > start else slice(0, 2), end - start
 
 
@@ -62,6 +61,11 @@ def first_sample(samples: Any) -> Batch:
             lambda: next(iter(samples), {}) if is_stream(samples) else samples[0],
             lambda: where(samples, 0),
         )
+
+
+def _spread(length: int, count: int) -> Any:
+    """Up to `count` indices, evenly spaced over a data set."""
+    return np.linspace(0, length - 1, min(length, count), dtype=int)
 
 
 def _cut(order: Any, size: int) -> list[Any]:
@@ -81,7 +85,7 @@ class _Steps:
     def parts(self, epoch: int | None, indices: Any, loaded: Any = None) -> list[Part]:
         make = partial(self._views.make, self._samples, epoch)
         rows = self._division.rows(len(indices))
-        return [Part(make(indices[own], loaded and loaded[own]), size) for own, size in rows]
+        return [Part(make(indices[part], loaded and loaded[part]), size) for part, size in rows]
 
     def __getitem__(self, step: tuple[int | None, Any]) -> Any:
         try:
@@ -100,33 +104,32 @@ def _leave_signals_to_the_trainer(_: int) -> None:
 
 
 class Batches:
-    """The same steps for any number of ranks and workers, and from any step on."""
+    """A run's batches: the same steps for any number of ranks and workers, and from any step on."""
 
     def __init__(
         self,
         data: Splits,
         division: Division,
         seed: int = 0,
-        preprocess: tuple[Preprocess | None, Preprocess | None] = (None, None),
+        preprocessing: Preprocessing | None = None,
         workers: int = 0,
         pinned: bool = False,
         views: int | None = None,
     ) -> None:
-        """`preprocess` is the student's and the teacher's."""
         self.data, self._division, self._workers, self._pinned = data, division, workers, pinned
-        self._views = Views(data, *preprocess, seed, bool(data.padded), views)
-        train = data.train
-        if is_stream(train):
-            first = next(self._pulled(train, None, _LOOKED_AT), (None, []))[1]
+        self.preprocessing = preprocessing or Preprocessing()
+        self._views = Views(data, self.preprocessing, seed, bool(data.padded), views)
+        if is_stream(data.train):
+            first = next(self._pulled(data.train, None, _LOOKED_AT), (None, []))[1]
         else:
-            first = self._views.load(
-                train, None, np.linspace(0, len(train) - 1, min(len(train), _LOOKED_AT), dtype=int)
-            )
+            first = self._views.load(data.train, None, _spread(len(data.train), _LOOKED_AT))
         if not first:
             raise DataError("The train data has no samples.")
+        # Whether batches may differ in length, as those of a user's `collate_fn` always may.
+        self.padded = bool(data.padded)
         if data.padded is None:
-            self._views = replace(self._views, padded=are_ragged(first))
-        self.padded = self._views.padded
+            self.padded = data.collate_fn is not None or are_ragged(first)
+        self._views = replace(self._views, padded=self.padded)
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -140,7 +143,7 @@ class Batches:
         train, views = self.data.train, self._views
         if is_stream(train):
             return False
-        indices = np.linspace(0, len(train) - 1, min(len(train), _LOOKED_AT // 4), dtype=int)
+        indices = _spread(len(train), _LOOKED_AT // 4)
         first, later = (
             trees.tensors_in(views.make(train, x, indices)) for x in (0, views.count or 1)
         )
@@ -171,7 +174,7 @@ class Batches:
                 try:
                     for index in range(start, start + size):
                         loaded.append(
-                            checked_sample(stream.__next__, partial("sample {}".format, index))
+                            self._views.sample(stream.__next__, partial("sample {}".format, index))
                         )
                 except StopIteration:
                     pass

@@ -36,21 +36,23 @@ def _value(key: str, value: Any) -> Any:
     return torch.tensor(value) if is_list or isinstance(value, int | float) else value
 
 
-def as_sample(given: Any) -> Batch:
-    if not isinstance(given, Mapping):
-        is_pair = isinstance(given, tuple) or (
-            isinstance(given, list) and not isinstance(given[0], int | float)
+def as_sample(sample: Any) -> Batch:
+    """An input, an `(input, labels)` pair or a dict, as a dict with its arrays as tensors."""
+    if not isinstance(sample, Mapping):
+        is_pair = isinstance(sample, tuple) or (
+            isinstance(sample, list) and not isinstance(sample[0], int | float)
         )
-        parts = given if is_pair and not all(isinstance(x, str) for x in given) else (given,)
+        parts = sample if is_pair and not all(isinstance(x, str) for x in sample) else (sample,)
         if len(parts) > 2:
             raise ValueError(f"it has {len(parts)} parts; give (input, labels), or a dict")
         first = parts[0] if isinstance(parts[0], Mapping) else {INPUT: parts[0]}
-        given = {**first, **dict(zip([LABELS], parts[1:], strict=False))}
-    return {key: _value(key, value) for key, value in given.items() if value is not None}
+        sample = {**first, **dict(zip([LABELS], parts[1:], strict=False))}
+    return {key: _value(key, value) for key, value in sample.items() if value is not None}
 
 
 def check_finite(batch: Batch, where: Callable[[int], str]) -> None:
     for key, value in batch.items():
         if isinstance(value, Tensor) and value.is_floating_point() and value.sum().isnan():
-            for row in value.reshape(len(value), -1).isnan().any(1).nonzero()[:1]:
-                raise DataError(f"In {where(int(row))}, '{key}' holds a NaN.")
+            rows = value.reshape(len(value), -1).isnan().any(1).nonzero()
+            if len(rows):
+                raise DataError(f"In {where(int(rows[0]))}, '{key}' holds a NaN.")

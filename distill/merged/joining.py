@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
-from distill.arguments import Arguments, as_arguments
+from distill.arguments import Arguments, CallArgs, as_arguments
 from distill.errors import DistillError, InputError, NameClash
 from distill.graph import Model, Speedups, Teacher, preserved_random_state
 from distill.merged.input_router import InputRouter
 from distill.merged.inputs import Feed, Inputs, Source, name_inputs, student_arguments, teachers_own
 from distill.merged.members import Member, Members
 from distill.merged.module import Merged
+from distill.merged.recipe.matcher import RecipeBuilder
 from distill.pruning.origins import origins_for
 from distill.pruning.plan import Plan
 from distill.routing import Signature
+from distill.tasks import BaseTask
 
 
 def merge(
@@ -82,6 +84,27 @@ def merge(
     )
     members.check_names()
     return Merged(members, InputRouter(members, declared, set(inputs.values)), check_finite)
+
+
+def without_teacher(
+    model: nn.Module,
+    example: CallArgs,
+    task: BaseTask,
+    target: str,
+    mask: str | None,
+    optimize: Any,
+) -> Merged:
+    """A program that trains one model on its labels, with the recipe's term for the task."""
+    signature = Signature.of(model)
+    args, keywords = trees.copy_tensors(as_arguments(example), _kept)
+    inputs = name_inputs(signature, args, keywords, ())
+    arguments = student_arguments(signature, inputs)
+    recorded = Model(model, "the model", arguments, False, Speedups.of(optimize, False))
+    members = Members(Member(recorded), [])
+    merged = Merged(members, InputRouter(members, signature, set(inputs.values)), False)
+    (entry,) = RecipeBuilder(members, merged.fetch, mask, None).pairs(False, target, task).entries
+    merged.add_loss(entry.loss, entry.student, name=target, **entry.more)
+    return merged
 
 
 def _kept(tensor: Tensor) -> Tensor:

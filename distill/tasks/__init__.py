@@ -24,8 +24,9 @@ __all__ = [
     "Segmentation",
     "TextToText",
     "as_task",
+    "first_known",
 ]
-_BY_NAME = {
+TASKS = {
     task.name: task
     for task in (
         AutoTask,
@@ -44,6 +45,12 @@ def as_task(task: str | BaseTask) -> BaseTask:
     """The task with this name; or the task object itself."""
     if isinstance(task, BaseTask):
         return task
-    if not isinstance(task, str) or task not in _BY_NAME:
-        raise InputError(f"task is one of {', '.join(_BY_NAME)}, or a task object; not {task!r}.")
-    return _BY_NAME[task]()
+    if not isinstance(task, str) or task not in TASKS:
+        raise InputError(f"task is one of {', '.join(TASKS)}, or a task object; not {task!r}.")
+    return TASKS[task]()
+
+
+def first_known(task: str | BaseTask, otherwise: str | BaseTask) -> BaseTask:
+    """`task`, unless that is `auto`."""
+    chosen = as_task(task)
+    return as_task(otherwise) if type(chosen) is AutoTask else chosen

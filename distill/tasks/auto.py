@@ -54,6 +54,19 @@ class AutoTask(BaseTask):
     def loss(self) -> Loss:
         return Task()
 
+    def __str__(self) -> str:
+        return "not known, so there are no scores but your own metrics"
+
+    def class_count(self, model: nn.Module, batch: Batch) -> int | None:
+        output = _output(model, batch, with_labels=False)
+        if output is None or output.shape[feature_axis(output)] == 1:
+            return None
+        labels = batch.get(LABELS)
+        is_mixed = isinstance(labels, Tensor) and labels.is_floating_point() and labels.ndim == 2
+        if labels is not None and not is_mixed and not _fits(labels, output):
+            return None
+        return output.shape[feature_axis(output)]
+
     def given_sigmoid(self) -> BaseTask:
         return BinaryClassification()
 
@@ -73,7 +86,12 @@ class AutoTask(BaseTask):
                 return LanguageModeling()
             loss = Task()
             loss.settle(output, labels, None, feature_axis(output))
-            return _GUESSES.get(loss.kind, Regression)(guessed=True).resolve(model, batch)
+            task = _GUESSES.get(loss.kind, Regression)(guessed=True).resolve(model, batch)
+            # A Hugging Face model's own loss would take mixed labels for several labels a sample.
+            task.prefers_model_loss = not (
+                isinstance(task, Classification) and labels.is_floating_point()
+            )
+            return task
         if LABELS not in Signature.of(model).names:
             return self
         if output is None:

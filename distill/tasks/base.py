@@ -57,8 +57,6 @@ class BaseTask:
     label_kind: ClassVar[str] = "classes"
     # Whether the labels go into the model's forward.
     passes_labels: ClassVar[bool] = False
-    # Whether `predict` gives logits. A model's final softmax or sigmoid is then undone.
-    predicts_logits: ClassVar[bool] = False
     # After the labels' name, a modifier of `add_loss`'s mask: where the output terms count.
     output_mask: ClassVar[str | None] = None
     # Whether a model that takes the labels and returns a loss is trained on that, not on `loss()`.
@@ -66,6 +64,9 @@ class BaseTask:
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
+
+    def __str__(self) -> str:
+        return self.name
 
     def collate(self, samples: Sequence[Batch], padded: bool) -> Batch:
         """One batch of these samples. `padded` says that the data's samples differ in length."""
@@ -82,6 +83,10 @@ class BaseTask:
     def resolve(self, model: nn.Module, batch: Batch) -> "BaseTask":
         """The task that a run takes, having seen its student and one batch. It is asked once."""
         return self
+
+    def class_count(self, model: nn.Module, batch: Batch) -> int | None:
+        """How many of the data's classes the model tells apart; None if that does not apply."""
+        return None
 
     def given_sigmoid(self) -> "BaseTask":
         """The task for a model that is known to end in a sigmoid, which may settle a guess."""

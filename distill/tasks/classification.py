@@ -1,5 +1,7 @@
 """Classes: one for each sample, token or pixel; or a yes or no for each output."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,9 +9,10 @@ from torch.nn import functional
 from distill.batch import IGNORED, LABELS, Batch
 from distill.errors import DataError, ShapeMismatch
 from distill.losses import Loss
-from distill.tasks.base import BaseTask
+from distill.tasks.base import BaseTask, OutputPair, OutputTerm
+from distill.tasks.logits import LogitsTask
 from distill.tasks.metrics import Mean, Metric, Summed
-from distill.tasks.outputs import RowsTask, feature_axis
+from distill.tasks.outputs import feature_axis
 
 
 def is_right(logits: Tensor, labels: Tensor) -> Tensor:
@@ -60,11 +63,14 @@ class Chance(_ByClass):
         return None if counts is None else float(counts[2].max() / counts[2].sum())
 
 
-class Classification(RowsTask):
+class Classification(LogitsTask):
     """One class for each sample or token. Metrics get `[n, classes]` logits and `[n]` labels."""
 
     name = "classes"
-    predicts_logits = True
+
+    def class_count(self, model: nn.Module, batch: Batch) -> int | None:
+        predictions = self.predict(model, batch)
+        return predictions.shape[feature_axis(predictions)]
 
     def resolve(self, model: nn.Module, batch: Batch) -> BaseTask:
         labels = batch.get(LABELS)
@@ -125,15 +131,20 @@ def _binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
 
 
-class BinaryClassification(RowsTask):
+class BinaryClassification(LogitsTask):
     """A yes or no for each output: several labels a sample, or a single one."""
 
     name = "binary"
     label_kind = "numbers"
-    predicts_logits = True
 
     def loss(self) -> Loss:
         return self._loss_of("binary")
+
+    def output_terms(self, pair: OutputPair) -> list[OutputTerm]:
+        """Each output is a choice of its own, so none competes with another in a softmax."""
+        if pair.same_classes and pair.width > 1 and pair.kinds != {"values"}:
+            pair = replace(pair, kinds=frozenset({"sigmoid"}))
+        return super().output_terms(pair)
 
     def metrics(self) -> dict[str, Metric]:
         return {

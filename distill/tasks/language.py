@@ -2,7 +2,7 @@
 
 import math
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from distill.batch import IGNORED, INPUT, LABELS, Batch, padding_mask
 from distill.losses import Loss, Task
@@ -33,6 +33,9 @@ class _Tokens(Classification):
             "accuracy": Mean(is_right),
             "loss": Mean(cross_entropy, higher_is_better=False),
         }
+
+    def class_count(self, model: nn.Module, batch: Batch) -> None:
+        return None
 
     def chance(self) -> None:
         return None

@@ -29,12 +29,21 @@ class RowsTask(BaseTask):
 
     def __init__(self, guessed: bool = False) -> None:
         self.guessed = guessed
-        if guessed:
-            self.prefers_model_loss = True
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} (guessed; set the data's task to change it)"
+            if self.guessed
+            else self.name
+        )
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
-        output: Tensor = super().predict(model, batch).float()
+        output = self._output(model, batch).float()
         return output.unsqueeze(1) if output.ndim == 1 else output
+
+    def _output(self, model: nn.Module, batch: Batch) -> Tensor:
+        output: Tensor = super().predict(model, batch)
+        return output
 
     def scored(self, predictions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         labels = batch[LABELS].reshape(predictions.shape)

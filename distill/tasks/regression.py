@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from distill.losses import Loss
+from distill.losses import MSE, Loss
+from distill.tasks.base import OutputPair, OutputTerm
 from distill.tasks.metrics import Mean, Metric
 from distill.tasks.outputs import RowsTask
 
@@ -19,6 +20,10 @@ class Regression(RowsTask):
 
     def loss(self) -> Loss:
         return self._loss_of("regression")
+
+    def output_terms(self, pair: OutputPair) -> list[OutputTerm]:
+        """Numbers are no logits, so a softmax over them would mean nothing."""
+        return [OutputTerm("output", MSE())] if super().output_terms(pair) else []
 
     def metrics(self) -> dict[str, Metric]:
         return {

@@ -1,266 +1,250 @@
-"""One training loop, for a teacher, a distilled student and a student alone."""
+"""The training loop, for a teacher, a distilled student and a student alone."""
 
 import math
 import shlex
-from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from torch import Tensor
 
-from distill.data.batches import Batches, Part
+from distill.batch import Batch
+from distill.callbacks import Callback, TrainState
+from distill.data.batches import Part
 from distill.data.seeds import mixed, seed_everything
-from distill.errors import ConfigError, Interrupted, NonFiniteLoss
-from distill.graph import numbers_of
-from distill.merged import Merged
-from distill.train.devices.hardware import Hardware
-from distill.train.devices.ranks import Ranks, laid_out_like
+from distill.errors import Interrupted, NonFiniteLoss
+from distill.graph import frozen, numbers_of, preserved_random_state
+from distill.loggers import Logger
+from distill.sharding import reshard
+from distill.train.console import Console
+from distill.train.evaluation import Evaluator
 from distill.train.files.checkpoints import Checkpoint, Progress
 from distill.train.files.folder import RunFolder
-from distill.train.files.journal import Journal
-from distill.train.metrics import LOWER_IS_BETTER, Scores, main_score
-from distill.train.optimisation import Average, Makers, Optimisation
-from distill.train.programs import Program
-from distill.train.sampling import sampled
-from distill.train.settings import Stage, TrainerSettings
-from distill.train.signals import Received
+from distill.train.objective import Objective
+from distill.train.settings import Stage
+from distill.train.signals import ReceivedSignal
+from distill.train.spec import RunSpec
 from distill.train.stages import in_stage
-from distill.train.stepping import Reading, Stepper
-
-_VALIDATIONS, _LEAST_INTERVAL = 10, 500
+from distill.train.step import Reading, Stepper
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What all the trainings of a run share, so that they see the same batches and budget."""
+def train_state(name: str, objective: Objective, spec: RunSpec, is_sharded: bool) -> TrainState:
+    """What the callbacks see of a training before its first step."""
 
-    settings: TrainerSettings
-    batches: Batches
-    hardware: Hardware
-    ranks: Ranks
-    makers: Makers
-    seed: int
+    def fetch(names: Sequence[str], batch: Batch) -> dict[str, Any]:
+        with frozen(objective), preserved_random_state(), spec.hardware.autocast():
+            values: dict[str, Any] = objective(objective.fetch, names, batch)
+        reshard(objective)
+        return values
 
-    @property
-    def epoch(self) -> int:
-        """Its steps. A stream of unknown length counts as one epoch of `max_steps`."""
-        steps = self.batches.steps_per_epoch or self.settings.max_steps
-        if steps is None:
-            raise ConfigError("The training data has no length, so set trainer.max_steps.")
-        return steps
+    return TrainState(name, objective.merged, spec.task, spec.example, fetch, is_sharded)
 
-    def steps(self, stage: Stage) -> int:
-        steps = (stage.epochs or self.settings.epochs) * self.epoch
-        return min(steps, self.settings.max_steps or steps)
 
-    def validation_interval(self, steps: int) -> int:
-        """In steps: whole epochs, unless the stage has only one."""
-        if self.settings.validate_every is not None:
-            return self.settings.validate_every * self.epoch
-        if steps <= self.epoch:
-            return max(math.ceil(steps / _VALIDATIONS), _LEAST_INTERVAL)
-        return math.ceil(steps / self.epoch / _VALIDATIONS) * self.epoch
+def _by_class(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Each callback under its name in checkpoints: its class's, numbered if need be."""
+    named, seen = {}, Counter[str]()
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = callback
+    return named
 
-    def optimisation(
-        self, program: Program, stage: Stage, steps: int, sharded: bool
-    ) -> Optimisation:
-        scaler = self.hardware.scaler(sharded)
-        return Optimisation(
-            program.trained, self.makers, self.settings, scaler, steps, self.epoch, stage.lr
-        )
 
-    def gain(self, scores: Scores) -> float:
-        """The monitored score, higher for better."""
-        wanted = self.settings.monitor or main_score(scores) or ""
-        name = wanted.removeprefix("-")
-        if name not in scores:
-            raise ConfigError(f"trainer.monitor is one of {', '.join(scores)}, not '{name}'.")
-        return -scores[name] if name != wanted or name in LOWER_IS_BETTER else scores[name]
+def prefixed(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in values.items()}
 
 
 @dataclass
 class Loop:
+    """Trains one objective through its stages, from its last checkpoint if it has one."""
+
     name: str
-    program: Program
+    objective: Objective
     # Each stage by its name, with its number of steps.
     stages: Mapping[str, tuple[Stage, int]]
-    setup: Setup
+    spec: RunSpec
+    evaluator: Evaluator
     folder: RunFolder
-    journal: Journal
-    received: Received
-    # Scores the model as it is, at this step. None without validation data.
-    validate: Callable[[int], Scores] | None
-    sharded: bool = False
+    logger: Logger
+    console: Console
+    received: ReceivedSignal
+    is_sharded: bool = False
 
-    def _path(self, kind: str) -> Path:
-        return self.folder.checkpoint(kind if self.name == "student" else f"{self.name}_{kind}")
+    def _write(self, kind: str, progress: Progress, *more: Any) -> None:
+        weights = self.objective.merged.state_dict(keep_vars=True)
+        path = self.folder.checkpoint(kind, self.name)
+        Checkpoint(weights, progress, *more).save(path, self.spec.ranks)
 
-    def _write(self, kind: str, progress: Progress, *more: dict[str, Tensor]) -> None:
-        weights = self.program.trained.state_dict(keep_vars=True)
-        Checkpoint(weights, progress, *more).save(self._path(kind), self.setup.ranks)
+    def _load(self, kind: str) -> Checkpoint:
+        saved = Checkpoint.load(self.folder.checkpoint(kind, self.name), self.objective.merged)
+        saved.load_into(self.objective.merged)
+        return saved
 
-    def start(self) -> None:
+    def _has_begun(self) -> bool:
+        return self.folder.holds(self.folder.checkpoint("last", self.name))
+
+    def save_start(self) -> None:
         """Keep the starting weights, unless there is a checkpoint already."""
-        if not self.folder.holds(self._path("last")):
+        if not self._has_begun():
             self._write("last", Progress())
 
     def _restore(self) -> dict[str, Tensor]:
         """Take up the last checkpoint, if there is one. Returns its optimiser's tensors."""
-        trained, saved = self.program.trained, Checkpoint({}, Progress())
-        if self.folder.holds(self._path("last")):
-            saved = Checkpoint.load(self._path("last"), trained)
-            saved.load_into(trained)
-        modules = dict(self.program.model.named_modules())
+        saved = self._load("last") if self._has_begun() else Checkpoint({}, Progress())
+        self._progress = saved.progress
+        modules = dict(self.objective.model.named_modules())
         self._first_numbers = {name: numbers_of(module) for name, module in modules.items()}
         for name in modules.keys() & saved.progress.numbers.keys():
             vars(modules[name]).update(saved.progress.numbers[name])
-        self._progress, self._average = saved.progress, Average(trained, self.setup.settings.ema)
-        for key in self._average.values.keys() & saved.average.keys():
-            value = self._average.values[key]
-            value.copy_(laid_out_like(saved.average[key], value))
+        self._state = train_state(self.name, self.objective, self.spec, self.is_sharded)
+        self._state.logger, self._state.step = self.logger, saved.progress.step
+        for name, callback in _by_class(self.spec.callbacks).items():
+            callback.on_train_start(self._state)
+            if name in saved.callbacks:
+                callback.load_state_dict(saved.callbacks[name])
         return saved.optimizer
 
     def run(self) -> Progress:
-        """Go on from any last checkpoint. Leaves the weights to keep in the model."""
-        moments, setup, program = self._restore(), self.setup, self.program
-        progress = self._progress
+        """Train, and leave the weights to keep in the model."""
+        moments, spec = self._restore(), self.spec
+        progress, state = self._progress, self._state
         for index, (name, (stage, steps)) in enumerate(self.stages.items()):
             if index > progress.stage:
                 progress.begin(index)
                 moments = {}
-            if index == progress.stage and progress.done < steps and not self._out_of_patience():
-                with in_stage(program, stage, name):
-                    self._optimisation = setup.optimisation(program, stage, steps, self.sharded)
-                    self._optimisation.restore(
-                        moments, progress.plain, progress.done, progress.gains
-                    )
-                    moments = {}
-                    self._stage(name, steps)
-        self._average.apply()
-        if setup.settings.patience is not None and progress.best is not None:
-            Checkpoint.load(self._path("best"), program.trained).load_into(program.trained)
+            if index < progress.stage or progress.done >= steps:
+                continue
+            with in_stage(self.objective, stage, name):
+                optimisation = spec.optimisation(state.merged, stage, steps, self.is_sharded)
+                optimisation.restore(moments, progress.plain, progress.done, progress.gains)
+                self._optimisation, moments = optimisation, {}
+                state.stage, state.is_last_stage = name, index == len(self.stages) - 1
+                state.optimizer, state.since_best = optimisation.optimizer, progress.since_best
+                state.should_stop = False
+                for callback in spec.callbacks:
+                    callback.on_stage_start(state)
+                if not self._any_rank_stops():
+                    self._train_stage(name if len(self.stages) > 1 else self.name, steps)
+        for callback in spec.callbacks:
+            callback.on_train_end(state)
+        if state.keep_best and progress.best is not None:
+            self._load("best")
         return progress
 
-    def _out_of_patience(self) -> bool:
-        """Only the last stage stops early: one that trains hints alone cannot be scored."""
-        patience, progress = self.setup.settings.patience, self._progress
-        return (
-            patience is not None
-            and progress.stage == len(self.stages) - 1
-            and progress.since_best >= patience
-        )
+    def _any_rank_stops(self) -> bool:
+        return any(self.spec.ranks.gathered(self._state.should_stop))
 
-    def _stage(self, title: str, steps: int) -> None:
-        setup, progress, optimisation = self.setup, self._progress, self._optimisation
-        settings, ranks, device = setup.settings, setup.ranks, setup.hardware.device
-        stepper = Stepper(self.program, setup.hardware, ranks, self.sharded)
-        every = setup.validation_interval(steps)
-        batches = setup.batches.training(progress.step, progress.step + steps - progress.done)
-        merged = self.program.trained if isinstance(self.program.trained, Merged) else None
+    def _step(self, stepper: Stepper, parts: Sequence[Part]) -> None:
+        spec, progress, state = self.spec, self._progress, self._state
+        # Dropout then depends on the step alone, and no random state need be saved.
+        seed = int(mixed(spec.seed, spec.ranks.rank, progress.step)[0])
+        seed_everything(seed, spec.hardware.device)
+        state.merged.step = progress.step
+        parts = [Part(self._prepared(batch), size) for batch, size in parts]
+        stepper.backward(progress.step + 1, parts, self._optimisation.scaler)
+        progress.step, progress.done = progress.step + 1, progress.done + 1
+        self._optimisation.update(progress.done)
+        state.step = progress.step
+        for callback in spec.callbacks:
+            callback.on_step_end(state)
+
+    def _prepared(self, batch: Batch) -> Batch:
+        batch = self.spec.hardware.moved(batch)
+        with self.spec.hardware.autocast():
+            for callback in self.spec.callbacks:
+                batch = callback.on_batch(self._state, batch)
+        return batch
+
+    def _train_stage(self, title: str, steps: int) -> None:
+        spec, progress, state = self.spec, self._progress, self._state
+        settings, interval = spec.settings, spec.validation_interval(steps)
+        stepper = Stepper(self.objective, spec.hardware, spec.ranks, self.is_sharded)
+        batches = spec.batches.training(progress.step, progress.step + steps - progress.done)
         saved_at, self._clock = monotonic(), (monotonic(), progress.step)
-        name = title if len(self.stages) > 1 else self.name
-        owning = nullcontext(lambda: None) if merged is None else merged.owning_teachers()
         with (
             closing(batches),
-            self.journal.bar(name, progress.done, steps) as bar,
-            owning as verify_teachers,
+            self.console.bar(title, progress.done, steps) as bar,
+            state.merged.owning_teachers() as verify_teachers,
         ):
             for parts in batches:
-                # Dropout then depends on the step alone, and no random state need be saved.
-                seed_everything(int(mixed(setup.seed, ranks.rank, progress.step)[0]), device)
-                if merged is not None:
-                    merged.step = progress.step
-                if merged is not None and settings.on_policy:
-                    parts = self._on_policy(parts)
-                rate = optimisation.rate
-                stepper.backward(progress.step + 1, parts, optimisation.scaler)
-                progress.step, progress.done = progress.step + 1, progress.done + 1
-                optimisation.update(progress.done)
-                self._average.update(progress.step)
+                rate = self._optimisation.rate
+                self._step(stepper, parts)
                 bar.update()
 
-                validates = progress.done % every == 0 or progress.done == steps
+                validates = progress.done % interval == 0 or progress.done == steps
                 saves = validates or progress.step % (settings.checkpoint_every or math.inf) == 0
                 # Several ranks can only agree to stop where they meet anyway.
-                stops = self.received.signal and ranks.count == 1
+                stops = (self.received.signal or state.should_stop) and spec.ranks.count == 1
                 if not (saves or stops or progress.step % settings.log_every == 0):
                     continue
-                late = monotonic() - saved_at > settings.checkpoint_seconds
-                reading = stepper.read([self.received.signal, late])
-                signal, late_anywhere = reading.flags
+                is_late = monotonic() - saved_at > settings.checkpoint_seconds
+                reading = stepper.read([self.received.signal, is_late, state.should_stop])
+                signal, saves = reading.flags[0], saves or any(reading.flags)
                 bar.set_postfix(loss=f"{self._log(reading, stepper, rate):.4f}", refresh=False)
-                if saves or signal or late_anywhere:
-                    verify_teachers()
-                if validates and self.validate is not None:
-                    self._validate(self.validate)
-                if saves or signal or late_anywhere:
-                    self._save()
-                    saved_at = monotonic()
+                if not saves:
+                    continue
+                verify_teachers()
+                if validates and spec.batches.data.validation is not None:
+                    self._validate()
+                self._save()
+                saved_at = monotonic()
                 if signal:
-                    raise interrupted(int(signal), self.folder)
-                if self._out_of_patience():
+                    raise _interrupted(int(signal), self.folder)
+                if self._any_rank_stops():
                     return
 
-    def _on_policy(self, parts: list[Part]) -> list[Part]:
-        """The steps that sample are evenly spaced, and the same on every rank."""
-        share, step, hardware = (
-            self.setup.settings.on_policy,
-            self._progress.step,
-            self.setup.hardware,
-        )
-        if int((step + 1) * share) == int(step * share):
-            return parts
-        with hardware.autocast():
-            return [Part(sampled(self.program.model, hardware.moved(x)), size) for x, size in parts]
-
     def _log(self, reading: Reading, stepper: Stepper, rate: float) -> float:
-        """Write the scalars, and stop at a term that is not finite. Returns the loss."""
-        if reading.spoilt is not None:
-            step, term, value = reading.spoilt
+        """Log the scalars, and stop at a term that is not finite. Returns the loss."""
+        if reading.non_finite is not None:
+            step, term, value = reading.non_finite
             raise NonFiniteLoss(
                 f"The {self.name}'s loss '{term}' is {value} at step {step}. "
                 "Lower optimizer.lr, or use trainer.precision=fp32."
             )
-        means, step, (since, then) = reading.means, self._progress.step, self._clock
+        means, step, (last_time, last_step) = reading.means, self._progress.step, self._clock
         weights = {term: float(weight) for term, weight in stepper.weights.items()}
         loss = sum(value * weights.get(term, 1) for term, value in means.items())
-        samples = (step - then) * self.setup.settings.batch_size
+        samples = (step - last_step) * self.spec.settings.batch_size
         values = {
             "loss": loss,
             "learning_rate": rate,
-            "samples_per_second": samples / max(monotonic() - since, 1e-9),
+            "samples_per_second": samples / max(monotonic() - last_time, 1e-9),
         }
-        if (memory := self.setup.hardware.peak_megabytes()) is not None:
+        if (memory := self.spec.hardware.peak_megabytes()) is not None:
             values["peak_megabytes"] = memory
-        self.journal.scalars(self.name, values, step)
-        self.journal.scalars(f"{self.name}/terms", means, step)
-        self.journal.scalars(f"{self.name}/weights", weights, step)
-        for term, value in means.items():
-            self._progress.note(f"terms/{term}", value)
+        values |= prefixed("terms", means) | prefixed("weights", weights)
+        self.logger.log_metrics(prefixed(self.name, values), step)
+        self._progress.note(prefixed("terms", means))
         self._clock = monotonic(), step
         return loss
 
-    def _validate(self, validate: Callable[[int], Scores]) -> None:
-        progress = self._progress
-        with self._average.applied():
-            scores = validate(progress.step)
-            self.journal.scalars(f"{self.name}/validation", scores, progress.step)
-            for name, value in scores.items():
-                progress.note(f"validation/{name}", value)
-            if not scores:
-                return
-            progress.gains.append(gain := self.setup.gain(scores))
+    def _validate(self) -> None:
+        progress, state = self._progress, self._state
+        for callback in self.spec.callbacks:
+            callback.on_validation_start(state)
+        scores = self.evaluator.validation(self.objective)
+        if scores:
+            self.logger.log_metrics(prefixed(f"{self.name}/validation", scores), progress.step)
+            progress.note(prefixed("validation", scores))
+            gain = self.evaluator.gain(scores)
+            progress.gains.append(gain)
             progress.since_best += 1
             if math.isfinite(gain) and (progress.best is None or gain > progress.best):
                 progress.best, progress.since_best = gain, 0
                 self._write("best", progress)
-        self._optimisation.validated(gain)
+            state.since_best = progress.since_best
+            self._optimisation.validated(gain)
+        # In reverse, so that what one changed for the validation still holds for the later ones.
+        for callback in reversed(self.spec.callbacks):
+            callback.on_validation_end(state, scores)
 
     def _changed_numbers(self) -> dict[str, dict[str, float]]:
+        """By module: the numeric attributes that the training has changed."""
         changed, saved = {}, self._progress.numbers
-        for name, module in self.program.model.named_modules():
+        for name, module in self.objective.model.named_modules():
             first = self._first_numbers.get(name, {})
             numbers = numbers_of(module).items()
             changed[name] = {
@@ -270,11 +254,12 @@ class Loop:
 
     def _save(self) -> None:
         self._progress.numbers = self._changed_numbers()
-        tensors, self._progress.plain = self._optimisation.state()
-        self._write("last", self._progress, tensors, self._average.values)
+        moments, self._progress.plain = self._optimisation.state()
+        callbacks = {name: x.state_dict() for name, x in _by_class(self.spec.callbacks).items()}
+        self._write("last", self._progress, moments, callbacks)
 
 
-def interrupted(signal: int, folder: RunFolder) -> Interrupted:
+def _interrupted(signal: int, folder: RunFolder) -> Interrupted:
     error = Interrupted(
         f"Saved. To go on: distill resume={shlex.quote(str(folder.path))}, or fit(resume=True)."
     )

@@ -1,21 +1,18 @@
-"""One stage's optimiser, schedule, loss scaling and average of the weights."""
+"""One stage's optimiser, schedule and loss scaling."""
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from distill.errors import ConfigError
 from distill.patterns import select
-from distill.train.devices.ranks import laid_out_like
+from distill.sharding import laid_out_like
 from distill.train.settings import TrainerSettings
 
 MakeOptimizer = Callable[[Any], Optimizer]
@@ -33,9 +30,10 @@ def _groups(trained: nn.Module, wanted: Sequence[Mapping[str, Any]]) -> list[dic
     free, groups = {name: x for name, x in named.items() if x.requires_grad}, []
     for group in (*wanted, {"match": "*"}):
         names = select([group["match"]], list(named), "trainer.groups")
-        own = [free.pop(name) for name in list(free) if name in names]
+        parameters = [free.pop(name) for name in list(free) if name in names]
         options = {key: value for key, value in group.items() if key != "match"}
-        groups += [{"params": own, **options}] if own else []
+        if parameters:
+            groups.append({"params": parameters, **options})
     if not groups:
         raise ConfigError("Nothing is left to train: every parameter is frozen.")
     return groups
@@ -49,44 +47,40 @@ def _rate(step: int, total: int, warmup: float) -> float:
     return (1 + math.cos(math.pi * (step - rising) / (total - rising))) / 2
 
 
-@dataclass(frozen=True)
-class Makers:
-    optimizer: MakeOptimizer
-    scheduler: MakeScheduler | None
-
-
 class Optimisation:
+    """One stage's optimiser, with its schedule, loss scaling and clipping."""
+
     def __init__(
         self,
         trained: nn.Module,
-        makers: Makers,
+        make_optimizer: MakeOptimizer,
+        make_scheduler: MakeScheduler | None,
         settings: TrainerSettings,
         scaler: torch.amp.GradScaler,
+        *,
         steps: int,
-        epoch: int,
+        epoch_steps: int,
         lr: float | None = None,
     ) -> None:
-        """`steps` is the stage's length, and `epoch` an epoch's."""
-        self.optimizer = optimizer = makers.optimizer(_groups(trained, settings.groups))
+        self.optimizer = optimizer = make_optimizer(_groups(trained, settings.groups))
         self.scaler, self._clip = scaler, settings.clip
-        if unknown := {x for group in settings.groups for x in group} - {
-            "match",
-            *optimizer.defaults,
-        }:
+        options = {option for group in settings.groups for option in group}
+        if unknown := options - {"match", *optimizer.defaults}:
             raise ConfigError(
                 f"{type(optimizer).__name__} has no option '{min(unknown)}' for trainer.groups."
             )
-        for group in optimizer.param_groups if lr is not None else ():
-            group["lr"] = group["lr"] * lr / (optimizer.defaults["lr"] or lr)
+        if lr is not None:
+            for group in optimizer.param_groups:
+                group["lr"] = group["lr"] * lr / (optimizer.defaults["lr"] or lr)
         self._parameters = [x for group in optimizer.param_groups for x in group["params"]]
-        self._period = epoch if settings.schedule_every == "epoch" else 1
+        self._period = epoch_steps if settings.schedule_every == "epoch" else 1
         turns = math.ceil(steps / self._period)
-        if makers.scheduler is None:
+        if make_scheduler is None:
             self._schedule: Any = LambdaLR(
                 optimizer, lambda turn: _rate(turn, turns, settings.warmup)
             )
         else:
-            self._schedule = makers.scheduler(optimizer, turns)
+            self._schedule = make_scheduler(optimizer, turns)
         self._on_plateau = isinstance(self._schedule, ReduceLROnPlateau)
 
     @property
@@ -115,7 +109,7 @@ class Optimisation:
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Its tensors, and its plain values. A schedule is not stored, but stepped again."""
         saved = self.optimizer.state_dict()["state"]
-        flat = {f"{index}/{key}": x for index, own in saved.items() for key, x in own.items()}
+        flat = {f"{index}/{key}": x for index, state in saved.items() for key, x in state.items()}
         tensors = {key: x for key, x in flat.items() if isinstance(x, Tensor)}
         plain = {key: x for key, x in flat.items() if key not in tensors}
         return tensors, {"optimizer": plain, "scaler": self.scaler.state_dict()}
@@ -135,39 +129,10 @@ class Optimisation:
         state: dict[int, dict[str, Any]] = {}
         for name, value in {**tensors, **plain.get("optimizer", {})}.items():
             index, _, key = name.partition("/")
-            own = laid_out_like(value, self._parameters[int(index)]) if name in tensors else value
-            state.setdefault(int(index), {})[key] = own
+            if name in tensors:
+                value = laid_out_like(value, self._parameters[int(index)])
+            state.setdefault(int(index), {})[key] = value
         if state:
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         if plain.get("scaler") and self.scaler.is_enabled():
             self.scaler.load_state_dict(plain["scaler"])
-
-
-class Average:
-    """A moving average of the student's parameters. With no decay, it is empty."""
-
-    def __init__(self, trained: nn.Module, decay: float | None) -> None:
-        self._decay = decay or 0.0
-        named = trained.named_parameters() if decay else ()
-        self._live = {name: x for name, x in named if name.startswith("student.")}
-        self.values = {name: x.detach().clone() for name, x in self._live.items()}
-
-    def update(self, step: int) -> None:
-        if self.values:
-            # Else the random start would linger for thousands of steps.
-            decay = min(self._decay, step / (step + 9))
-            get_ema_multi_avg_fn(decay)(list(self.values.values()), list(self._live.values()), None)
-
-    @torch.no_grad()
-    def apply(self, values: Mapping[str, Tensor] | None = None) -> None:
-        for name, value in (values or self.values).items():
-            self._live[name].copy_(value)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        kept = {name: x.detach().clone() for name, x in self._live.items()}
-        self.apply()
-        try:
-            yield
-        finally:
-            self.apply(kept)

@@ -28,6 +28,8 @@ def require_positive(owner: Any, prefix: str, *names: str) -> None:
 
 @dataclass
 class TrainerSettings:
+    """The keywords of `Trainer`, which are `trainer.<name>` from the shell."""
+
     epochs: int = 100
     # Ends each training or stage after this many steps, if its epochs have not.
     max_steps: int | None = None

@@ -13,15 +13,17 @@ _ECHO_SECONDS = 1.0
 
 
 @dataclass
-class Received:
+class ReceivedSignal:
+    """The first signal that came, or 0, and when."""
+
     signal: int = 0
     at: float = 0.0
 
 
 @contextmanager
-def deferred() -> Iterator[Received]:
+def deferred() -> Iterator[ReceivedSignal]:
     """A second Ctrl-C stops at once."""
-    received = Received()
+    received = ReceivedSignal()
 
     def note(number: int, _: Any) -> None:
         if not received.signal:

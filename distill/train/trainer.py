@@ -1,57 +1,51 @@
-"""A whole run: the teacher, the distilled student, and the same student alone."""
+"""`Trainer`: the whole of a run, from Python."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, fields, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from distill import trees
+from distill.batch import student_view
+from distill.callbacks import EMA, Callback, EarlyStopping, FeatureMaps, OnPolicy
 from distill.data.batches import Batches, Division
 from distill.data.preprocess import Preprocess
 from distill.data.splits import Splits
+from distill.data.views import Preprocessing
 from distill.errors import ConfigError, InputError, nearest
-from distill.graph import preserved_random_state
 from distill.merged import Merged
-from distill.merged.views.show import describe_losses
 from distill.models import costs
 from distill.models.weights import load_weights
 from distill.pruning import Plan
-from distill.train import signals
-from distill.train.attaching import Losses, pairs_differ
-from distill.train.cast import Cast, Script
-from distill.train.devices.hardware import Hardware, threads_for
-from distill.train.devices.ranks import Ranks, is_sharded, shard
+from distill.sharding import is_sharded
+from distill.tasks import Metric, first_known
+from distill.train import labels
+from distill.train.attaching import Losses
+from distill.train.devices.hardware import Hardware
+from distill.train.devices.ranks import Ranks
 from distill.train.devices.tuning import tuned
-from distill.train.files import export, inspecting, report
+from distill.train.files import export, inspecting
 from distill.train.files.checkpoints import Checkpoint
 from distill.train.files.folder import RunFolder
-from distill.train.files.journal import Journal
-from distill.train.loop import Loop, Setup
-from distill.train.metrics import Metric, Scores, main_score
-from distill.train.optimisation import MakeOptimizer, Makers, MakeScheduler, default_optimizer
-from distill.train.programs import Program
-from distill.train.pruned import Cutter
+from distill.train.models import RunModels
+from distill.train.objective import role_of
+from distill.train.optimisation import MakeOptimizer, MakeScheduler, default_optimizer
+from distill.train.provenance import Provenance
+from distill.train.pruned import PrunedStudentBuilder
+from distill.train.run import Metrics, Run
 from distill.train.settings import Pruning, Stage, TrainerSettings
-from distill.train.stages import recomputing
-from distill.train.storing import storing
-
-Metrics = dict[str, Scores]
-# Makes the loop for one model.
-Loops = Callable[[str, Program, Any, bool], Loop]
+from distill.train.spec import RunSpec
 
 
-def _settings(given: Mapping[str, Any]) -> TrainerSettings:
-    known = [each.name for each in fields(TrainerSettings)]
-    for name in given.keys() - known:
-        raise ConfigError(
-            f"There is no setting '{name}'. Nearest: {', '.join(nearest(name, known))}."
-        )
-    return TrainerSettings(**given)
+def _settings(keywords: Mapping[str, Any]) -> TrainerSettings:
+    known = [setting.name for setting in fields(TrainerSettings)]
+    if unknown := keywords.keys() - known:
+        near = ", ".join(nearest(min(unknown), known))
+        raise ConfigError(f"There is no setting '{min(unknown)}'. Nearest: {near}.")
+    return TrainerSettings(**keywords)
 
 
 def _ranks(settings: TrainerSettings, hardware: Hardware) -> Ranks:
@@ -66,12 +60,72 @@ def _ranks(settings: TrainerSettings, hardware: Hardware) -> Ranks:
     return ranks
 
 
+def _teachers(teacher: Any, student: Any) -> dict[str, nn.Module]:
+    """By name, where a single teacher's is empty."""
+    teachers = dict(teacher) if isinstance(teacher, Mapping) else {"": teacher}
+    are_modules = bool(teachers) and all(isinstance(x, nn.Module) for x in teachers.values())
+    if not are_modules or not isinstance(student, nn.Module | Pruning):
+        raise InputError("A Trainer takes a teacher or a dict of them, and a student: nn.Modules.")
+    if isinstance(teacher, Mapping) and not all(str.isidentifier(str(x)) for x in teachers):
+        raise InputError(
+            f"A teacher's name has letters, digits and _ only, unlike {list(teachers)}."
+        )
+    if isinstance(student, Pruning) and len(teachers) > 1:
+        raise InputError("Pruning cuts one teacher. Call distill.prune on it, and give its plan.")
+    return teachers
+
+
+def _listed(objects: Any) -> list[Any]:
+    """Callbacks or loggers, from one, a list or a dict."""
+    if isinstance(objects, Mapping):
+        return list(objects.values())
+    return list(objects) if isinstance(objects, list | tuple) else [objects]
+
+
+def _callbacks(settings: TrainerSettings, users: Any) -> list[Callback]:
+    """Those that the settings ask for, and then the user's."""
+    callbacks: list[Callback] = []
+    if settings.ema:
+        callbacks.append(EMA(settings.ema))
+    if settings.patience is not None:
+        callbacks.append(EarlyStopping(settings.patience))
+    if settings.on_policy:
+        callbacks.append(OnPolicy(settings.on_policy))
+    for callback in _listed(users):
+        if not isinstance(callback, Callback):
+            raise InputError(
+                f"A callback is an instance of a Callback's subclass, not {callback!r}."
+            )
+        callbacks.append(callback)
+    return [*callbacks, FeatureMaps()]
+
+
+def _loggers(users: Any) -> list[Any]:
+    for logger in _listed(users):
+        if isinstance(logger, type) or not hasattr(logger, "log_metrics"):
+            raise InputError(
+                f"A logger has a method log_metrics(metrics, step), unlike {logger!r}."
+            )
+    return _listed(users)
+
+
+def _metrics(users: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name, metric in users.items():
+        if isinstance(metric, type) or not (isinstance(metric, Metric) or callable(metric)):
+            raise InputError(
+                f"The metric '{name}' is an object with update, compute and reset, or a function "
+                f"of (output, batch); not {metric!r}."
+            )
+    return dict(users.items())
+
+
 class Trainer:
     """Distils `teacher` into `student`. Building one checks all it can, and writes nothing.
 
     Args:
+        teacher: A module, or a dict of name to module for several teachers.
         student: A module, or `Pruning` to cut it from the teacher once that is trained.
-        data: `Splits`, or one data set to train on.
+        data: `Splits`; or one data set, or a `DataLoader` of one, to train on.
         losses: "auto" for the default recipe, or a function that is given the merged program and
             attaches its losses. None will do for `evaluate` and `export`.
         optimizer: Makes an optimiser from parameter groups. By default, AdamW at 0.001.
@@ -79,16 +133,20 @@ class Trainer:
         stages: The student's stages, by name and in order.
         pretrain: If given, the teacher is first trained on the labels, for its epochs at its rate.
         baseline: Also train a copy of the student on the labels alone, on the same budget.
-        metrics: Scores of your own: name -> function of a model's output and the batch.
-        student_preprocess, teacher_preprocess: What each model makes of a batch's input. A
-            student without its own uses the teacher's.
+        metrics: Scores of your own, by name: objects with `update`, `compute` and `reset`, or
+            functions of a model's output and the batch.
+        callbacks: `Callback`s, which run after those that the settings ask for.
+        loggers: Objects with `log_metrics`, which get what TensorBoard gets.
+        collate_fn: Makes a batch of a list of samples, in place of the task's `collate`.
+        student_preprocess, teacher_preprocess: What each model makes of a batch's input; for
+            several teachers, one for all or a dict. A student without its own uses the teacher's.
         plan: For a student that `prune` made from the teacher, its plan.
         settings: Those of `TrainerSettings`, such as `epochs` and `precision`.
     """
 
     def __init__(
         self,
-        teacher: nn.Module,
+        teacher: nn.Module | Mapping[str, nn.Module],
         student: nn.Module | Pruning,
         data: Any,
         losses: str | Losses | Callable[[Merged], object] | None = "auto",
@@ -99,60 +157,91 @@ class Trainer:
         stages: Mapping[str, Stage] | None = None,
         pretrain: Stage | None = None,
         baseline: bool = False,
-        metrics: Mapping[str, Metric] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        callbacks: Iterable[Callback] | Mapping[str, Callback] = (),
+        loggers: Any = (),
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         student_preprocess: Preprocess | None = None,
-        teacher_preprocess: Preprocess | None = None,
+        teacher_preprocess: Preprocess | Mapping[str, Preprocess | None] | None = None,
         plan: Plan | None = None,
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        if not isinstance(teacher, nn.Module) or not isinstance(student, nn.Module | Pruning):
-            raise InputError("A Trainer takes one teacher and one student, each an nn.Module.")
+        self.teacher, teachers = teacher, _teachers(teacher, student)
         if isinstance(losses, str) and losses != "auto":
             raise InputError(
                 f"losses is 'auto' or a function of the merged program, not {losses!r}."
             )
-        self.settings = chosen = _settings(settings)
-        hardware = Hardware.choose(chosen)
-        ranks = _ranks(chosen, hardware)
-        data = data if isinstance(data, Splits) else Splits(data)
-        self._preprocess = student_preprocess or teacher_preprocess, teacher_preprocess
-        division = Division(chosen.batch_size, chosen.accumulate, ranks.rank, ranks.count)
-        batches = Batches(
-            data,
-            division,
-            seed,
-            self._preprocess,
-            chosen.workers,
-            hardware.device.type == "cuda",
-            chosen.views,
-        )
-        setup = Setup(chosen, batches, hardware, ranks, Makers(optimizer, scheduler), seed)
-        timed = {name: (x, setup.steps(x)) for name, x in (stages or {"student": Stage()}).items()}
-        self.teacher, example = teacher.to(hardware.device), batches.examples()[0]
-        models = teacher, teacher if isinstance(student, Pruning) else student.to(hardware.device)
-        hardware = tuned(chosen, hardware, models, example, sum(n for _, n in timed.values()))
-        self._setup = setup = replace(setup, hardware=hardware)
-        given = Losses(auto={}) if isinstance(losses, str) else losses
-        self._script = Script(
-            setup, hardware.moved(example), given, timed, metrics or {}, pretrain, baseline
-        )
-        self._sharded = chosen.strategy == "fsdp" and ranks.grouped
+        losses = Losses(auto={}) if isinstance(losses, str) else losses
+        self.settings = _settings(settings)
+        hardware = Hardware.choose(self.settings)
+        ranks = _ranks(self.settings, hardware)
         path = Path(output_dir or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S.%f}").expanduser()
-        self._folder, self._cutter = RunFolder(path, ranks), None
+        self._folder = RunFolder(path, ranks)
+        # Until it is pruned, the teacher stands in for its student.
+        model = next(iter(teachers.values())) if isinstance(student, Pruning) else student
+        for module in (*teachers.values(), model):
+            module.to(hardware.device)
+
+        data = data if isinstance(data, Splits) else Splits(data)
+        data = replace(data, collate_fn=collate_fn or data.collate_fn)
+        if isinstance(losses, Losses) and losses.auto and "task" in losses.auto:
+            data = replace(data, task=first_known(losses.auto["task"], data.task))
+        batches_of = partial(
+            Batches,
+            division=Division(
+                self.settings.batch_size, self.settings.accumulate, ranks.rank, ranks.count
+            ),
+            seed=seed,
+            preprocessing=Preprocessing.of(student_preprocess, teacher_preprocess, list(teachers)),
+            workers=self.settings.workers,
+            pinned=hardware.device.type == "cuda",
+            views=self.settings.views,
+        )
+        batches, task = labels.settle(
+            data,
+            batches_of,
+            self._folder,
+            hardware,
+            model,
+            teachers,
+            pretrains=pretrain is not None,
+        )
+        spec = RunSpec(
+            settings=self.settings,
+            hardware=hardware,
+            ranks=ranks,
+            seed=seed,
+            task=task,
+            batches=batches,
+            losses=losses,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            stages=stages or {"student": Stage()},
+            pretrain=pretrain,
+            baseline=baseline,
+            metrics=_metrics(metrics or {}),
+            callbacks=_callbacks(self.settings, callbacks),
+            loggers=_loggers(loggers),
+        )
+        self._spec = replace(spec, hardware=tuned(spec, teachers, model))
+        self._pruner, self._is_loaded = None, False
         if isinstance(student, Pruning):
-            self._cutter = Cutter(student, teacher, setup, self._folder)
-            student, plan = self._cutter.draft()
-        self._cast = Cast(self._script, teacher, student.to(hardware.device), plan)
-        self._cast.check()
+            self._pruner = PrunedStudentBuilder(student, teachers, self._spec, self._folder)
+            student, plan = self._pruner.draft()
+        self._models = RunModels(self._spec, teachers, student.to(hardware.device), plan)
+        self._provenance = Provenance(self._spec, self._folder, teachers)
+        # The name of the score that counts most; None if there is none, or no data to score on.
+        self.main_score = self._models.check()
 
     @property
     def student(self) -> nn.Module:
-        return self._cast.student
+        return self._models.student
 
     @property
     def merged(self) -> Merged:
-        return self._cast.program.merged
+        """The student's program. It is the same object after pretraining and pruning."""
+        return self._models.distilled.merged
 
     @property
     def path(self) -> Path:
@@ -162,7 +251,7 @@ class Trainer:
     @property
     def leads(self) -> bool:
         """Whether this is the rank that writes."""
-        return self._setup.ranks.leads
+        return self._spec.ranks.leads
 
     def fit(self, resume: bool = False, config: str | None = None) -> Metrics:
         """Train, score and save. Returns what `metrics.json` holds.
@@ -173,198 +262,73 @@ class Trainer:
         """
         if not self.merged.terms.all():
             raise ConfigError("losses needs at least one term.")
-        with self._running(resume, config) as (loop, journal), self._cast.scorer.settled():
-            return self._fit(loop, journal)
+        if self._pruner is not None and self._models.has_users_terms():
+            raise ConfigError(
+                "The student is only cut in fit(), so terms that were added to trainer.merged "
+                "would be lost. Attach them in a function, and give that as losses=."
+            )
+        run = Run(self._spec, self._models, self._folder, self._pruner)
+        with run.started(resume, config, trains=True):
+            return run.fit()
 
     def prune(self, resume: bool = False, config: str | None = None) -> Metrics:
         """Like `fit`, but the student that `Pruning` cuts is saved and scored without training."""
-        if self._cutter is None:
+        if self._pruner is None:
             raise ConfigError(
                 "To prune, the student must be `Pruning`: from the shell, student=pruned."
             )
-        with self._running(resume, config) as (_, journal):
-            metrics, sizes = Metrics(), self._cast.costs()
-            self._cast.place_teacher()
-            self._folder.save_model("student", self.student.eval())
-            for name, program in (("teacher", None), ("student", self._cast.program)):
-                self._score(journal, metrics, name, program, sizes)
-            self._report(metrics, {})
-            return metrics
-
-    @contextmanager
-    def _running(self, resume: bool, config: str | None) -> Iterator[tuple[Loops, Journal]]:
-        """Claims the folder, and has the teacher trained and pruned, where those are asked for."""
-        folder, setup, example = self._folder, self._setup, self._script.example
-        inputs = sum(x.numel() for x in trees.tensors_in(self._cast.program.route(example)))
-        size = sum(map(costs.parameter_count, self._cast.models.values()))
-        with ExitStack() as stack:
-            stack.enter_context(folder.claimed(resume))
-            if config is not None:
-                folder.save_text("config.yaml", config)
-            journal = stack.enter_context(
-                closing(Journal(folder.path, setup.ranks.leads, self.settings.progress))
-            )
-            journal.say(f"Running on {setup.hardware}.")
-            stack.enter_context(threads_for(size, inputs))
-            stack.enter_context(preserved_random_state())
-
-            def loop(name: str, program: Program, stages: Any, sharded: bool) -> Loop:
-                def validate(step: int) -> Scores:
-                    if program is self._cast.program:
-                        self._cast.scorer.show_pairs(journal, example, step)
-                    return self._cast.scorer.validation(program)
-
-                scored = None if setup.batches.data.validation is None else validate
-                return Loop(
-                    name, program, stages, setup, folder, journal, received, scored, sharded
-                )
-
-            with ExitStack() as deferring:
-                received = deferring.enter_context(signals.deferred())
-                if self._script.pretrain is not None:
-                    self._train_teacher(loop, self._script.pretrain)
-                if self._cutter is not None:
-                    deferring.close()  # pruning saves as it goes, so a signal may end it at once
-                    self._cast = Cast(self._script, self.teacher, *self._cutter.cut(journal))
-                    received = deferring.enter_context(signals.deferred())
-                elif self._script.pretrain is not None:
-                    self._cast = Cast(self._script, self.teacher, self.student, self._cast.plan)
-                if resume:
-                    self._keep_saved_recipe()
-                yield loop, journal
-
-    def _keep_saved_recipe(self) -> None:
-        """A run goes on with the pairs that it began with, since its adapters are for those."""
-        cast, losses, saved = self._cast, self._script.losses, self._folder.read_text("losses.yaml")
-        if (
-            isinstance(losses, Losses)
-            and saved
-            and cast.recipe
-            and pairs_differ(saved, cast.recipe)
-        ):
-            script = replace(self._script, losses=replace(losses, saved=saved))
-            self._cast = Cast(script, self.teacher, self.student, cast.plan)
-
-    def _train_teacher(self, loop: Loops, stage: Stage) -> None:
-        path = self.path / "teacher.safetensors"
-        if self._folder.holds(path):
-            load_weights(self.teacher, path)
-        else:
-            stages = {"teacher": (stage, self._setup.steps(stage))}
-            loop("teacher", self._script.supervised(self.teacher, "teacher"), stages, False).run()
-            self._setup.ranks.share(self.teacher.buffers())
-            self._folder.save_model("teacher", self.teacher)
-        for kind in ("last", "best") if self._setup.ranks.leads else ():
-            self._folder.checkpoint(f"teacher_{kind}").unlink(missing_ok=True)
-        self.teacher.zero_grad()
-
-    def _score(
-        self, journal: Journal, metrics: Metrics, name: str, program: Program | None, sizes: Metrics
-    ) -> None:
-        """None is the teacher."""
-        scores = self._cast.scorer.final(program)
-        metrics[name] = scores | sizes.get(name, sizes["student"])
-        journal.scalars(name, {key: x for key, x in scores.items() if key != "loss"})
-        if (main := main_score(scores)) is not None:
-            journal.say(f"The {name}'s {main} is {report.shown(main, scores[main])}.")
-        self._folder.save_metrics(metrics)
-
-    def _fit(self, loop: Loops, journal: Journal) -> Metrics:
-        cast, folder, device = self._cast, self._folder, self._setup.hardware.device
-        alone, program, metrics = None, cast.program, Metrics()
-        if cast.alone is not None:
-            stages = {"baseline": (Stage(), self._script.steps)}
-            alone = loop("baseline", cast.alone, stages, self._sharded)
-            alone.start()
-        if cast.recipe is not None:
-            folder.save_text("losses.yaml", cast.recipe)
-        sizes = cast.costs()
-        cast.place_teacher()
-        if self._sharded:
-            self.merged.keep_live(to_the_end=True)
-            shard(self.teacher.requires_grad_(False), self.teacher, device, trains=False)
-            shard(program, self.student, device, trains=True)
-        self._score(journal, metrics, "teacher", None, sizes)
-        with (
-            recomputing(self.student, self.settings.recompute),
-            storing(self.merged, self._setup, self.path, self._script.steps),
-        ):
-            progress = loop("student", program, self._script.stages, self._sharded).run()
-            for store in self.merged.stores.values():
-                journal.say(f"The teacher's store {store}.")
-        curves = {"student": progress.curves}
-        folder.save_model("student", self.student.eval())
-        self._score(journal, metrics, "student", program, sizes)
-        if alone is not None:
-            if self._sharded:
-                shard(alone.program, alone.program.model, device, trains=True)
-            with recomputing(alone.program.model, self.settings.recompute):
-                curves["baseline"] = alone.run().curves
-            self._score(journal, metrics, "baseline", alone.program, sizes)
-        journal.hyperparameters(
-            {"seed": self._setup.seed, **self._hyperparameters()}, metrics["student"]
-        )
-        self._report(metrics, curves)
-        return metrics
-
-    def _report(self, metrics: Metrics, curves: Mapping[str, Any]) -> None:
-        device = self._setup.hardware.device
-        on_cuda = device.type == "cuda"
-        where = torch.cuda.get_device_name(device) if on_cuda else f"the {device.type.upper()}"
-        losses = describe_losses(self.merged.terms.all(), self.merged.skipped)
-        self._folder.save_text(
-            "report.html", report.render(metrics, curves, losses, where, self.merged._repr_html_())
-        )
-
-    def _hyperparameters(self) -> dict[str, Any]:
-        optimizer = self._setup.makers.optimizer([nn.Parameter(torch.zeros(1, 1))])
-        options = {
-            key: optimizer.defaults[key]
-            for key in ("lr", "weight_decay")
-            if key in optimizer.defaults
-        }
-        weights = {f"weights/{term.name}": term.weight for term in self.merged.terms.all()}
-        return (
-            asdict(self.settings)
-            | {"hardware": str(self._setup.hardware)}
-            | {"optimizer": type(optimizer).__name__}
-            | options
-            | weights
-        )
+        run = Run(self._spec, self._models, self._folder, self._pruner)
+        with run.started(resume, config, trains=False):
+            return run.prune()
 
     def load(self, checkpoint: str | Path | None = None) -> None:
         """Load the run's weights. The student's are its final ones, "last", "best" or a file's."""
-        if self._script.pretrain is not None:
-            load_weights(self.teacher, self.path / "teacher.safetensors")
-        final = self.path / "student.safetensors"
-        if checkpoint is None and final.exists():
-            load_weights(self.student, final)
+        self._provenance.check_inputs(of_teachers=False)
+        for name, objective in self._models.pretraining.items():
+            load_weights(objective.model, self._folder.model(role_of(name)))
+        if checkpoint is None and self._folder.model("student").exists():
+            load_weights(self.student, self._folder.model("student"))
         else:
-            name = checkpoint or "last"
-            path = self._folder.checkpoint(str(name)) if name in ("last", "best") else Path(name)
+            kind = checkpoint or "last"
+            path = self._folder.checkpoint(str(kind)) if kind in ("last", "best") else Path(kind)
             Checkpoint.load(path).load_student(self.student)
+        self._is_loaded = True
 
     def evaluate(self) -> Metrics:
-        """Score both models as they are. Nothing is written."""
-        data = self._setup.batches.data
+        """Score the models as they are. Nothing is written."""
+        data, models = self._spec.batches.data, self._models
         if data.test is None and data.validation is None:
             raise ConfigError("There is no test or validation data to score on.")
-        cast = self._cast
-        cast.place_teacher()
+        if self._is_loaded:
+            self._provenance.check_inputs(of_teachers=True)
+            self._provenance.check_teachers(self.student, save=False)
+        models.place_teachers()
+        with models.evaluator.caching_teachers():
+            scores = models.score_teachers() | {"student": models.evaluator.final(models.distilled)}
         return {
-            name: cast.scorer.final(x) | {"parameters": costs.parameter_count(cast.models[name])}
-            for name, x in (("teacher", None), ("student", cast.program))
+            role: scores[role] | {"parameters": costs.parameter_count(model)}
+            for role, (model, _) in models.views(self._spec.example).items()
         }
 
     def inspect(self) -> str:
         """The dry run: variables, pairs, adapters and costs as text; the pictures in the folder."""
-        return inspecting.inspect(self._cast, self._script, self.path)
+        return inspecting.inspect(self._models, self._spec, self.path)
 
     def export(self, format: str = "safetensors", folder: str | Path | None = None) -> Path:
         """Write the student as it is, in one of `export.FORMATS`, and check what was written."""
         if any(map(is_sharded, self.student.parameters())):
             raise InputError("The student is sharded. Export it from a new, single process.")
-        where = self.path / "export" if folder is None else Path(folder).expanduser()
-        examples = self._setup.batches.examples(2)
-        tokenizer = getattr(self._preprocess[0], "tokenizer", self._setup.batches.data.tokenizer)
-        return export.export(self.student, examples, format, where, tokenizer)
+        self._provenance.check_inputs(of_teachers=False)
+        batches, default = self._spec.batches, self.path / "export"
+        destination = default if folder is None else Path(folder).expanduser()
+        if destination.resolve() != default.resolve():
+            export.check_free(destination, format)
+        return export.export(
+            self.student,
+            self._spec.task,
+            [student_view(batch) for batch in batches.examples(2)],
+            format,
+            destination,
+            about=self._provenance.about_student(),
+            tokenizer=getattr(batches.preprocessing.student, "tokenizer", batches.data.tokenizer),
+        )

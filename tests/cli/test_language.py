@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from distill.callbacks.on_policy import sampled
 from distill.data import chat, packed_text
 from distill.errors import DataError
-from distill.train.sampling import sampled
 from tests.cli.test_main import metrics
 
 transformers = pytest.importorskip("transformers")

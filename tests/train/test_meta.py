@@ -3,15 +3,17 @@
 import pytest
 import torch
 
+from distill.callbacks import EMA, TrainState
 from distill.data import Splits
-from distill.data.batches import Batches, Division
+from distill.data.batches import Batches, Division, Part
 from distill.models import BiLSTM, ResNet, ViT
+from distill.tasks import Classification
 from distill.train.devices.hardware import Hardware
 from distill.train.devices.ranks import Ranks
-from distill.train.optimisation import Average, Makers, Optimisation
-from distill.train.programs import Distilled
+from distill.train.objective import Objective
+from distill.train.optimisation import Optimisation
 from distill.train.settings import TrainerSettings
-from distill.train.stepping import Stepper
+from distill.train.step import Stepper
 from tests.losses.definitions import CASES
 from tests.train.test_trainer import sentences
 
@@ -28,18 +30,23 @@ PROBLEMS = {
 def test_a_step_reads_no_value_and_leaves_nothing_on_the_host(problem, accumulate):
     teacher, student, samples = PROBLEMS[problem]()
     batches = Batches(Splits(samples), Division(8, accumulate))
-    program = Distilled(teacher, student, batches.examples()[0], batches.padded, {})
-    program.merged.add_default_losses("labels", task="classes")
+    task, example = Classification(), batches.examples()[0]
+    objective = Objective.distilling({"": teacher}, student, task, example, batches.padded)
+    objective.merged.add_default_losses("labels", task=task)
     hardware = Hardware(torch.device("meta"), None)
-    program.to(hardware.device)
-    scaler, makers = torch.amp.GradScaler("cpu", enabled=False), Makers(torch.optim.SGD, None)
-    optimisation = Optimisation(program.trained, makers, TrainerSettings(), scaler, 2, 1)
-    stepper, average = Stepper(program, hardware, Ranks(), False), Average(program.trained, 0.9)
-    for step, parts in enumerate(batches.training(0, 2), 1):
-        stepper.backward(step, parts, scaler)
-        assert all(parameter.grad.is_meta for parameter in program.parameters())
-        optimisation.update(step)
-        average.update(step)
+    objective.to(hardware.device)
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    optimisation = Optimisation(
+        objective.merged, torch.optim.SGD, None, TrainerSettings(), scaler, steps=2, epoch_steps=1
+    )
+    stepper, average = Stepper(objective, hardware, Ranks(), False), EMA(0.9)
+    state = TrainState("student", objective.merged, task, example, objective.fetch)
+    average.on_train_start(state)
+    for state.step, parts in enumerate(batches.training(0, 2), 1):
+        stepper.backward(state.step, [Part(hardware.moved(x), n) for x, n in parts], scaler)
+        assert all(parameter.grad.is_meta for parameter in objective.parameters())
+        optimisation.update(state.step)
+        average.on_step_end(state)
 
 
 @pytest.mark.parametrize("name", CASES)

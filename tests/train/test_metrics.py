@@ -3,26 +3,36 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
-from distill.train.metrics import Tallies
+from distill import Trainer
+from distill.data import Splits
+from tests.models import Net
 
 metrics = pytest.importorskip("sklearn.metrics")
+pytestmark = pytest.mark.filterwarnings("ignore:The teacher's accuracy")
 
 
-def scored(output, labels, task="auto", teachers=None, own=None):
-    """In uneven batches on two ranks, one of which also runs a batch that does not count."""
-    ranks = [Tallies(task, own or {}) for _ in range(2)]
-    for rank, rows, counts in (
-        (0, slice(0, 3), True),
-        (1, slice(3, 4), True),
-        (0, slice(4, None), True),
-        (1, slice(0, 2), False),
-    ):
-        batch = {} if labels is None else {"labels": labels[rows]}
-        ranks[rank].update(
-            output[rows], None if teachers is None else teachers[rows], batch, counts
+def scored(output, labels, task="auto", teachers=None, own=None, ending=lambda x: x):
+    """The scores of a student that looks each sample's output up, in uneven batches."""
+
+    def looking_up(table):
+        return Net(
+            lambda self, index: ending(table[index] + 0 * self.f.bias), f=torch.nn.Linear(1, 1)
         )
-    return ranks[0].result([rank.plain() for rank in ranks])
+
+    indices = torch.arange(len(output))
+    samples = TensorDataset(indices) if labels is None else TensorDataset(indices, labels)
+    teacher, data = (
+        looking_up(output if teachers is None else teachers),
+        Splits(samples, samples, task=task),
+    )
+    trainer = Trainer(
+        teacher, looking_up(output), data, None, batch_size=4, metrics=own, device="cpu"
+    )
+    scores = trainer.evaluate()["student"]
+    left_out = ["parameters"] + ([] if teachers is not None else ["agreement", "teacher_mse"])
+    return {name: value for name, value in scores.items() if name not in left_out}
 
 
 def test_classes_agreement_and_a_users_own():
@@ -65,3 +75,37 @@ def test_perplexity_is_over_all_next_tokens():
     ids[:3, 3:] = -100
     expected = functional.cross_entropy(output[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).exp()
     assert scored(output, ids, "language_model")["perplexity"] == pytest.approx(float(expected))
+
+
+def test_torchmetrics_work_as_they_are_on_tokens_with_ignored_labels():
+    library = pytest.importorskip("torchmetrics")
+    output, labels = torch.randn(9, 5, 4), torch.randint(4, (9, 5))
+    labels[::2, 3:] = -100
+    own = {"kappa": library.CohenKappa("multiclass", num_classes=4)}
+    own["auc"] = library.AUROC("multiclass", num_classes=4)
+    logits, known = output[labels >= 0], labels[labels >= 0]
+    scores = scored(output, labels, own=own)
+    assert scores["kappa"] == pytest.approx(
+        metrics.cohen_kappa_score(known, logits.argmax(1)), abs=1e-6
+    )
+    expected = metrics.roc_auc_score(known, logits.softmax(1), multi_class="ovr")
+    assert scores["auc"] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ending", "labels"),
+    [
+        (lambda x: x.softmax(1), torch.arange(12) % 3),
+        (lambda x: x.log_softmax(1), torch.arange(12) % 3),
+        (torch.sigmoid, (torch.arange(36).view(12, 3) % 5 < 2).float()),
+    ],
+)
+def test_a_model_that_ends_in_probabilities_scores_as_its_logits_do(ending, labels):
+    output = torch.randn(12, 3)
+    assert scored(output, labels, ending=ending) == pytest.approx(scored(output, labels), rel=1e-5)
+
+
+def test_one_probability_that_is_squeezed_scores_as_its_logit_does():
+    output, labels = torch.randn(12, 1), (torch.arange(12) % 3 == 0).float()
+    scores = scored(output, labels, ending=lambda x: x.sigmoid().squeeze(1))
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(labels, output[:, 0] > 0))

@@ -10,12 +10,15 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distill import DistillError, Stage
 from distill.errors import Interrupted, WriteError
+from distill.train.devices.ranks import Ranks
+from distill.train.files.checkpoints import Checkpoint, Progress
 from tests.by_hand import close
 from tests.train import problems
 
@@ -172,29 +175,73 @@ def test_a_live_run_cannot_be_resumed_beside_itself(tmp_path):
     assert (tmp_path / "tried").exists()
 
 
-def test_a_checkpoint_holds_no_teacher_and_older_formats_still_open(tmp_path):
-    first = problems.trainer(tmp_path / "new")
-    first.fit()
-    keys = load_file(tmp_path / "new/checkpoints/last.safetensors").keys()
-    assert {key for key in keys if not key.startswith("optimizer/")} == set(
-        first.merged.state_dict()
-    )
+def test_a_checkpoint_holds_no_teacher(tmp_path):
+    trainer = problems.trainer(tmp_path)
+    trainer.fit()
+    keys = load_file(tmp_path / "checkpoints/last.safetensors").keys()
+    weights = {key for key in keys if not key.startswith("optimizer/")}
+    assert weights == set(trainer.merged.state_dict())
 
-    (tmp_path / "old/checkpoints").mkdir(parents=True)
-    path = tmp_path / "old/checkpoints/last.safetensors"
-    save_file(first.merged.state_dict(), path, {"distill_checkpoint": "1", "step": "9"})
-    old = problems.trainer(tmp_path / "old")
-    old.fit(resume=True)
-    bit_equal(old.student.state_dict(), first.student.state_dict())
 
-    second = {"distill_checkpoint": "2", "step": "9", "progress": '{"step": 9, "done": 9}'}
-    save_file(first.merged.state_dict(), path, second)
-    old.load("last")
-    bit_equal(old.student.state_dict(), first.student.state_dict())
+def as_first_released(folder):
+    """Rewrite a run as release 0.1.0 wrote it: checkpoints of format 3, and no record."""
+    (folder / "run.json").unlink()
+    for path in folder.glob("checkpoints/*.safetensors"):
+        with safe_open(path, "pt") as file:
+            metadata = {key: file.metadata()[key] for key in ("format", "step", "progress")}
+        tensors = {
+            key.replace("callbacks/EMA/", "average/"): x for key, x in load_file(path).items()
+        }
+        save_file(tensors, path, metadata | {"distill_checkpoint": "3"})
 
-    save_file(first.merged.state_dict(), path, {"distill_checkpoint": "4", "step": "9"})
-    with pytest.raises(DistillError, match="newer distill"):
-        problems.trainer(tmp_path / "old").fit(resume=True)
-    save_file({"module.head.bias": torch.zeros(3)}, path, {"distill_checkpoint": "1", "step": "2"})
-    with pytest.raises(DistillError, match="it lacks student.cell"):
-        problems.trainer(tmp_path / "old").fit(resume=True)
+
+def test_a_run_of_the_first_release_goes_on_as_it_would_have(tmp_path):
+    build = partial(problems.trainer, rough=True, baseline=True)
+    build(tmp_path / "whole").fit()
+    with at_step(4, partial(signal.raise_signal, signal.SIGINT)), pytest.raises(Interrupted):
+        build(tmp_path / "old").fit()
+    as_first_released(tmp_path / "old")
+    build(tmp_path / "old").fit(resume=True)
+    bit_equal(outcome(tmp_path / "old"), outcome(tmp_path / "whole"))
+    assert not (tmp_path / "old/run.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [("2", "no release wrote"), ("5", "newer distill"), ("3", "it lacks student.cell")],
+)
+def test_a_checkpoint_of_another_format_or_model_is_refused(tmp_path, version, message):
+    (tmp_path / "checkpoints").mkdir()
+    metadata = {"distill_checkpoint": version, "step": "2", "progress": '{"step": 2}'}
+    tensors = {"module.head.bias": torch.zeros(3)}
+    save_file(tensors, tmp_path / "checkpoints/last.safetensors", metadata)
+    with pytest.raises(DistillError, match=message):
+        problems.trainer(tmp_path).fit(resume=True)
+
+
+def test_no_damage_to_a_checkpoint_passes(tmp_path):
+    problems.trainer(tmp_path, rough=True).fit()
+    path, draws = tmp_path / "checkpoints/last.safetensors", random.Random(0)
+    whole, original = path.read_bytes(), Checkpoint.load(path)
+    damaged = [whole[:-1], whole[:-200] + bytes(200), whole[: len(whole) // 2], b""]
+    for place in draws.sample(range(len(whole)), 300):
+        flipped = whole[place] ^ 1 << draws.randrange(8)
+        damaged.append(whole[:place] + bytes([flipped]) + whole[place + 1 :])
+    refused = 0
+    for content in damaged:
+        (tmp_path / "damaged").write_bytes(content)
+        try:
+            loaded = Checkpoint.load(tmp_path / "damaged")
+        except DistillError:
+            refused += 1
+        else:  # the flip was in padding, or in the name of the framework
+            assert loaded.progress == original.progress
+            bit_equal(loaded.weights | loaded.optimizer, original.weights | original.optimizer)
+    assert refused >= 300
+
+
+def test_the_checksum_of_format_4_stays_what_it_was(tmp_path):
+    weights = {"student.weight": torch.arange(6.0).view(2, 3), "student.count": torch.tensor(3)}
+    Checkpoint(weights, Progress()).save(tmp_path / "last.safetensors", Ranks())
+    with safe_open(tmp_path / "last.safetensors", "pt") as file:
+        assert file.metadata()["checksum"] == "2dc76b85aca4fd0e2b6572667d0a824c"

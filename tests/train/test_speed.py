@@ -88,7 +88,7 @@ def test_a_named_store_serves_a_sweep_but_not_a_changed_teacher(tmp_path):
 def test_it_picks_what_the_models_can_take_and_says_so(
     tmp_path, monkeypatch, capsys, takes_a_view, settings, said
 ):
-    monkeypatch.setattr(tuning.modes, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(tuning, "_LARGE", 1000)
 
     def make():
@@ -105,7 +105,7 @@ def test_it_picks_what_the_models_can_take_and_says_so(
 
 
 def test_small_models_stay_in_fp32(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(tuning.modes, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
     trainer(tmp_path, epochs=1, progress=True).fit()
     assert "Running on cpu in fp32." in capsys.readouterr().err
 

@@ -1,11 +1,15 @@
 """Other tasks and kinds of data from end to end, and exports."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from distill import DistillError, Stage, Trainer
+from distill import DistillError, Stage, Trainer, losses
 from distill.data import Augment, Splits
 from distill.errors import ExportError
 from distill.models import ResNet
@@ -62,7 +66,7 @@ def test_an_endless_stream_without_labels(tmp_path):
         Trainer(teacher, student, data, **QUIET)
     settings = {"max_steps": 150, "optimizer": adam, "baseline": True, **QUIET}
     scores = Trainer(teacher, student, data, output_dir=tmp_path, **settings).fit()
-    assert scores["student"]["agreement"] > 0.9 and list(scores) == ["teacher", "student"]
+    assert scores["student"]["agreement"] > 0.9 and list(scores) == ["teacher", "start", "student"]
 
 
 def test_the_teacher_and_the_student_tokenise_in_their_own_ways(tmp_path):
@@ -100,7 +104,7 @@ def test_a_convolutional_student_as_onnx_for_any_batch(tmp_path):
     path = Trainer(ResNet(4, [4]), student, x[:3], **QUIET).export("onnx", tmp_path)
     (output,) = runtime.InferenceSession(path).run(["output"], {"images": x.numpy()})
     close(torch.tensor(output), student.eval()(x))
-    assert [file.name for file in tmp_path.iterdir()] == ["student.onnx"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["student.json", "student.onnx"]
 
 
 def test_an_export_that_differs_from_the_student_is_not_kept(tmp_path):
@@ -110,3 +114,103 @@ def test_an_export_that_differs_from_the_student_is_not_kept(tmp_path):
     with pytest.raises(ExportError, match="other outputs than the student"):
         trainer.export("safetensors", tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_t5_gets_its_labels_and_is_scored_as_it_scores_itself(tmp_path):
+    library = pytest.importorskip("transformers")
+
+    def t5(width):
+        sizes = {"d_model": width, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        config = library.T5Config(vocab_size=12, decoder_start_token_id=0, **sizes)
+        return library.T5ForConditionalGeneration(config)
+
+    rows = [torch.randint(2, 12, (3 + n % 3,)) for n in range(8)]
+    samples, student = [{"input_ids": row, "labels": row[1:]} for row in rows], t5(8)
+    settings = {"epochs": 3, "baseline": True, "optimizer": adam, **QUIET}
+    trainer = Trainer(t5(16), student, Splits(samples, samples), output_dir=tmp_path, **settings)
+    scores = trainer.fit()
+    with torch.no_grad():
+        total = sum(student(x[None], labels=x[None, 1:]).loss * (len(x) - 1) for x in rows)
+    expected = float(total / sum(len(x) - 1 for x in rows))
+    assert scores["student"]["loss"] == pytest.approx(expected, rel=1e-4)
+    assert scores["student"]["perplexity"] < scores["start"]["perplexity"]
+    assert trainer.export("huggingface").is_dir()
+
+
+def test_a_ctc_model_is_trained_and_scored_on_its_own_loss(tmp_path):
+    library = pytest.importorskip("transformers")
+
+    def wav2vec(width):
+        config = library.Wav2Vec2Config(
+            vocab_size=5, hidden_size=width, num_hidden_layers=1, num_attention_heads=2,
+            intermediate_size=8, conv_dim=[4], conv_stride=[8], conv_kernel=[8], mask_time_prob=0,
+            num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2, ctc_loss_reduction="mean",
+        )  # fmt: skip
+        return library.Wav2Vec2ForCTC(config)
+
+    sounds, labels, student = torch.randn(8, 96), torch.randint(1, 5, (8, 3)), wav2vec(8)
+    samples = [{"input_values": x, "labels": y} for x, y in zip(sounds, labels, strict=True)]
+    settings = {"epochs": 5, "baseline": True, "optimizer": adam, **QUIET}
+    scores = Trainer(
+        wav2vec(16), student, Splits(samples, samples), output_dir=tmp_path, **settings
+    ).fit()
+    expected = float(student(sounds, labels=labels).loss.detach())
+    assert scores["student"]["loss"] == pytest.approx(expected, rel=1e-4)
+    assert (
+        scores["baseline"]["loss"] < scores["start"]["loss"]
+        and "agreement" not in scores["student"]
+    )
+
+
+def test_two_detectors_have_no_agreement(tmp_path):
+    def detector():
+        def detect(self, images):
+            boxes = self.head(self.body(images).mean((2, 3))).view(-1, 1, 4).cumsum(2)
+            return [{"boxes": x, "scores": x[:, 0]} for x in boxes]
+
+        return Net(detect, body=nn.Conv2d(3, 4, 1), head=nn.Linear(4, 4))
+
+    def attach(merged):
+        merged.add_loss(losses.MSE(), "body", "body")
+
+    images = torch.randn(8, 3, 4, 4)
+    trainer = Trainer(
+        detector(),
+        detector(),
+        Splits(images, images),
+        attach,
+        output_dir=tmp_path,
+        epochs=1,
+        **QUIET,
+    )
+    assert trainer.main_score is None
+    assert set(trainer.fit()["student"]) == {"parameters", "flops", "latency_ms"}
+
+
+def test_a_baseline_leaves_padding_out_of_a_regression(tmp_path):
+    samples = [(x, x.sum(1, keepdim=True) + 0.5) for x in (torch.randn(1 + n, 2) for n in range(8))]
+    student, sgd = nn.Linear(2, 1), partial(torch.optim.SGD, lr=0.1)
+    by_hand = copy.deepcopy(student)
+    settings = {"epochs": 1, "baseline": True, "optimizer": sgd, "clip": None, "warmup": 0, **QUIET}
+    Trainer(nn.Linear(2, 1), student, samples, output_dir=tmp_path, **settings).fit()
+    inputs, targets = map(torch.cat, zip(*samples, strict=True))
+    nn.functional.mse_loss(by_hand(inputs), targets).backward()
+    sgd(by_hand.parameters()).step()
+    close(
+        load_file(tmp_path / "checkpoints/baseline_last.safetensors")["student.bias"], by_hand.bias
+    )
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (torch.arange(8) % 3, {"logits": "KD(temperature=2.0)", "output": "MSE()"}),
+        (torch.arange(24.0).view(8, 3), {"output": "MSE()"}),
+        (torch.arange(24.0).view(8, 3) % 2, {"logits": "KD(temperature=2.0, sigmoid=True)"}),
+    ],
+    ids=["classes", "regression", "binary"],
+)
+def test_the_task_says_what_the_outputs_mean_to_the_recipe(labels, expected):
+    data = list(zip(torch.randn(8, 4), labels, strict=True))
+    terms = Trainer(nn.Linear(4, 3), nn.Linear(4, 3), data, **QUIET).merged.terms.all()
+    assert {x.name: repr(x.loss) for x in terms if x.name in ("logits", "output")} == expected

@@ -181,7 +181,7 @@ def test_stages_have_their_own_losses_and_frozen_parts(tmp_path):
 
 
 def test_early_stopping_keeps_the_best_weights(tmp_path):
-    student, weights, scores = network(5), [], iter([0, 0, 3, 9, 5, 4] + [0] * 9)
+    student, weights, scores = network(5), [], iter([0, 0, 0, 3, 9, 5, 4] + [0] * 9)
 
     def metric(output, batch):
         weights.append(student[0].weight.detach().clone())
@@ -201,13 +201,13 @@ def test_early_stopping_keeps_the_best_weights(tmp_path):
         **QUIET,
         **settings,
     ).fit()
-    assert len(weights) == 7  # the check, the teacher, four validations, and the last score
+    assert len(weights) == 8  # the check, the teacher, the start, four validations, and the end
     close(
         [
             student[0].weight,
             load_file(tmp_path / "checkpoints/best.safetensors")["student.0.weight"],
         ],
-        [weights[3]] * 2,
+        [weights[4]] * 2,
     )
 
 

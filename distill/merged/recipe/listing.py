@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import yaml
@@ -39,12 +40,21 @@ def _literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def _loss_section(loss: Any) -> dict[str, Any]:
+    """The config that builds a loss. A user's task may have one of its own, or a function."""
+    kind = type(loss)
+    if getattr(losses, kind.__name__, None) is kind:
+        return {"_target_": f"distill.losses.{kind.__name__}", **loss.settings()}
+    if isinstance(loss, FunctionType):
+        return {"_target_": f"{loss.__module__}.{loss.__qualname__}", "_partial_": True}
+    return {"_target_": f"{kind.__module__}.{kind.__qualname__}"}
+
+
 def as_yaml(entries: Iterable[Entry]) -> str:
     """The `losses` section of a config."""
     lines = ["losses:"]
     for entry in entries:
-        loss = {"_target_": f"distill.losses.{type(entry.loss).__name__}", **entry.loss.settings()}
-        values = {"loss": loss, "student": entry.student, **entry.more}
+        values = {"loss": _loss_section(entry.loss), "student": entry.student, **entry.more}
         section = {entry.name: {key: _literal(value) for key, value in values.items()}}
         text = yaml.safe_dump(section, sort_keys=False, default_flow_style=None, width=2**20)
         lines += [f"  # {entry.reason}", *(f"  {line}" for line in text.splitlines())]
@@ -65,12 +75,23 @@ def _built(value: Any) -> Any:
     return kind(**settings)
 
 
+def read_terms(text: str) -> dict[str, dict[str, Any]]:
+    """What `as_yaml` wrote, with nothing built: each term's section by its name."""
+    try:
+        return {
+            name: dict(term, student=term["student"])
+            for name, term in yaml.safe_load(text)["losses"].items()
+        }
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"The saved recipe cannot be read: {error}") from error
+
+
 def from_yaml(text: str) -> dict[str, dict[str, Any]]:
     """What `as_yaml` wrote: each term's name, with the arguments of its `add_loss`."""
+    terms = read_terms(text).items()
     try:
-        terms = yaml.safe_load(text)["losses"]
-        return {name: {key: _built(x) for key, x in term.items()} for name, term in terms.items()}
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        return {name: {key: _built(x) for key, x in term.items()} for name, term in terms}
+    except (TypeError, ValueError) as error:
         raise InputError(f"The saved recipe cannot be read: {error}") from error
 
 

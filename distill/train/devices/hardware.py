@@ -46,6 +46,8 @@ def usable(name: str, setting: str) -> torch.device:
 
 @dataclass(frozen=True)
 class Hardware:
+    """Where a run computes, in what precision and memory format, and whether it compiles."""
+
     device: torch.device
     # What autocast lowers to, if it is on.
     dtype: torch.dtype | None
@@ -64,8 +66,12 @@ class Hardware:
 
     def __str__(self) -> str:
         precision = next(name for name, dtype in DTYPES.items() if dtype is self.dtype)
-        notes = ", channels last" * self.channels_last + ", compiled" * self.compiles
-        return f"{self.device} in {precision}{notes}"
+        parts = [f"{self.device} in {precision}"]
+        if self.channels_last:
+            parts.append("channels last")
+        if self.compiles:
+            parts.append("compiled")
+        return ", ".join(parts)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype is None else torch.autocast(self.device.type, self.dtype)

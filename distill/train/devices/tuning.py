@@ -4,19 +4,20 @@ No choice depends on a clock, so the same run on the same hardware always gets t
 """
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from distill import trees
-from distill.batch import Batch
+from distill.batch import Batch, first_rows, student_view, teacher_view
 from distill.graph import has_bfloat16, in_mode, preserved_random_state, runnable_copy
 from distill.models.costs import parameter_count
+from distill.tasks import BaseTask
 from distill.train.devices.hardware import Hardware
-from distill.train.routing import Route
-from distill.train.settings import AUTO, TrainerSettings
+from distill.train.settings import AUTO
+from distill.train.spec import RunSpec
 
 # Smaller models spend their time in Python, where none of this helps.
 _LARGE = 2_000_000
@@ -25,11 +26,10 @@ _CONVOLUTIONAL = 100_000
 _LONG = 5_000
 
 
-def _runs(model: nn.Module, role: str, example: Batch, hardware: Hardware) -> bool:
-    """Whether a copy gives finite outputs, and as the student a gradient, with these choices."""
-    model, trains = runnable_copy(model), role == "student"
-    batch = hardware.moved({key: value[:2] for key, value in example.items()})
-    args, keywords = Route(model, batch, role)(batch)
+def _runs(model: nn.Module, trains: bool, batch: Batch, task: BaseTask, hardware: Hardware) -> bool:
+    """Whether a copy gives finite outputs, and if it trains a gradient, with these choices."""
+    model = runnable_copy(model)
+    args, keywords = task.inputs(model, hardware.moved(batch))
     try:
         with (
             preserved_random_state(),
@@ -45,14 +45,12 @@ def _runs(model: nn.Module, role: str, example: Batch, hardware: Hardware) -> bo
     return not any(x.isnan().any() for x in outputs)
 
 
-def tuned(
-    settings: TrainerSettings,
-    hardware: Hardware,
-    models: Sequence[nn.Module],
-    example: Batch,
-    steps: int,
-) -> Hardware:
-    """`models` are the teacher and the student."""
+def tuned(spec: RunSpec, teachers: Mapping[str, nn.Module], student: nn.Module) -> Hardware:
+    """The run's hardware, with what its settings leave open chosen for these models."""
+    settings, hardware, example = spec.settings, spec.hardware, first_rows(spec.example, 2)
+    trials = [(teacher, False, teacher_view(example, name)) for name, teacher in teachers.items()]
+    trials.append((student, True, student_view(example)))
+    models = [*teachers.values(), student]
     layers = [module for model in models for module in model.modules()]
     device, size = hardware.device, sum(map(parameter_count, models))
     is_recurrent = any(isinstance(x, nn.RNNBase | nn.RNNCellBase) for x in layers)
@@ -60,8 +58,7 @@ def tuned(
 
     def tried(**choice: object) -> Hardware:
         chosen = replace(hardware, **choice)  # type: ignore[arg-type]
-        roles = zip(models, ("teacher", "student"), strict=True)
-        return chosen if all(_runs(*each, example, chosen) for each in roles) else hardware
+        return chosen if all(_runs(*trial, spec.task, chosen) for trial in trials) else hardware
 
     if (
         settings.precision == AUTO
@@ -87,7 +84,7 @@ def tuned(
     pays = (
         can_compile
         and size >= _LARGE
-        and steps >= _LONG
+        and spec.total_steps >= _LONG
         and settings.strategy == "ddp"
         and not settings.recompute
     )

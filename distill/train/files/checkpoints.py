@@ -1,9 +1,10 @@
 """Checkpoints: one safetensors file each, with no pickled code, that loads on any number of ranks.
 
-Format 3 has the trained module's state dict under its own keys, the optimiser's tensors under
-`optimizer/`, and the moving average under `average/`. Its metadata has `step`, and `progress` as
-JSON. Under FSDP, the metadata's `shards` names a folder beside it, with the sharded tensors, and
-`shapes` lists them. Format 2 has no shards. Format 1 has only the state dict and `step`.
+Format 4 has the trained module's state dict under its own keys, the optimiser's tensors under
+`optimizer/`, and each callback's under `callbacks/<class>/`. Its metadata has `step`, `progress`
+and the rest of the `callbacks`' state as JSON, and a `checksum` of all else. Under FSDP, `shards`
+names a folder beside it with the sharded tensors, `shapes` lists them, and `shards_checksum` is of
+its files. Format 3 has no checksums, and of callbacks only the moving average, under `average/`.
 """
 
 import json
@@ -17,14 +18,18 @@ from uuid import uuid4
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from distill.data.fingerprints import digest
 from distill.errors import InputError, NonFiniteLoss
 from distill.models.weights import check_fit, save_weights
-from distill.train.devices.ranks import Ranks, is_sharded, laid_out_like
+from distill.sharding import is_sharded, laid_out_like
+from distill.train.devices.ranks import Ranks
 from distill.train.files import shards
 
-VERSION = 3
+VERSION, _OLDEST = 4, 3
 _SHARDS = ".shards"
-_OPTIMIZER, _AVERAGE, _STUDENT = "optimizer/", "average/", "student."
+_OPTIMIZER, _CALLBACKS, _STUDENT = "optimizer/", "callbacks/", "student."
+# The callback whose state is the moving average, and where format 3 has that.
+_EMA, _AVERAGE = "EMA", "average/"
 _MOST_POINTS = 400
 
 
@@ -50,30 +55,34 @@ class Progress:
     def begin(self, stage: int) -> None:
         self.stage, self.done, self.since_best, self.gains, self.plain = stage, 0, 0, [], {}
 
-    def note(self, name: str, value: float) -> None:
-        """Points are thinned out, evenly over the run, as it grows."""
-        points = self.curves.setdefault(name, [])
-        if len(points) < 2 or self.step - points[-1][0] >= points[1][0] - points[0][0]:
-            points.append([self.step, value])
-        if len(points) > _MOST_POINTS:
-            del points[1::2]
+    def note(self, values: Mapping[str, float]) -> None:
+        """Add a point to each of these curves. They are thinned out, evenly, as the run grows."""
+        for name, value in values.items():
+            points = self.curves.setdefault(name, [])
+            if len(points) < 2 or self.step - points[-1][0] >= points[1][0] - points[0][0]:
+                points.append([self.step, value])
+            if len(points) > _MOST_POINTS:
+                del points[1::2]
 
 
 @dataclass
 class Checkpoint:
+    """All that a training needs to go on."""
+
     weights: dict[str, Tensor]
     progress: Progress
     optimizer: dict[str, Tensor] = field(default_factory=dict)
-    average: dict[str, Tensor] = field(default_factory=dict)
+    # Each callback's state, by the name of its class.
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def _check_finite(self, ranks: Ranks) -> None:
-        def is_spoilt(tensor: Tensor) -> bool:
+        def is_bad(tensor: Tensor) -> bool:
             # A buffer, such as an attention mask, may well hold infinities.
-            own = getattr(tensor.detach(), "to_local", tensor.detach)()
-            return bool((~own.isfinite() if tensor.requires_grad else own.isnan()).any())
+            local = getattr(tensor.detach(), "to_local", tensor.detach)()
+            return bool((~local.isfinite() if tensor.requires_grad else local.isnan()).any())
 
-        own = next((key for key, tensor in self.weights.items() if is_spoilt(tensor)), None)
-        for key in filter(None, ranks.gathered(own)):
+        first = next((key for key, tensor in self.weights.items() if is_bad(tensor)), None)
+        if key := next(filter(None, ranks.gathered(first)), None):
             raise NonFiniteLoss(
                 f"'{key}' is not finite at step {self.progress.step}, so no checkpoint was "
                 "written. Lower optimizer.lr, or use trainer.precision=fp32."
@@ -82,13 +91,24 @@ class Checkpoint:
     def save(self, path: Path, ranks: Ranks) -> None:
         """Every rank calls this. The file is replaced last, so it always names whole shards."""
         self._check_finite(ranks)
-        parts = ("", self.weights), (_OPTIMIZER, self.optimizer), (_AVERAGE, self.average)
-        tensors = {prefix + key: x for prefix, own in parts for key, x in own.items()}
+        tensors = self.weights | {_OPTIMIZER + key: x for key, x in self.optimizer.items()}
+        plain: dict[str, dict[str, Any]] = {}
+        for callback, state in self.callbacks.items():
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    tensors[f"{_CALLBACKS}{callback}/{key}"] = value
+                else:
+                    plain.setdefault(callback, {})[key] = value
         sharded = {key: tensors.pop(key) for key in list(tensors) if is_sharded(tensors[key])}
+        try:
+            callbacks = json.dumps(plain)
+        except TypeError as error:
+            raise InputError(f"A callback's state_dict holds tensors or JSON: {error}.") from error
         metadata = {
             "distill_checkpoint": str(VERSION),
             "step": str(self.progress.step),
             "progress": json.dumps(asdict(self.progress)),
+            "callbacks": callbacks,
         }
         if sharded:
             metadata["shards"] = ranks.gathered(f"{path.stem}.{uuid4().hex[:8]}{_SHARDS}")[0]
@@ -96,7 +116,10 @@ class Checkpoint:
             shards.write(sharded, path.with_name(metadata["shards"]))
 
         def write() -> None:
-            save_weights(tensors, path, metadata)
+            if sharded:
+                metadata["shards_checksum"] = shards.checksum(path.with_name(metadata["shards"]))
+            on_host = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
+            save_weights(on_host, path, metadata | {"checksum": _checksum(on_host, metadata)})
             for folder in path.parent.glob(f"{path.stem}.*{_SHARDS}"):
                 if folder.name != metadata.get("shards"):
                     shutil.rmtree(folder, ignore_errors=True)
@@ -111,42 +134,62 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 metadata, keys = file.metadata() or {}, file.keys()
                 tensors = {key: file.get_tensor(key) for key in keys}
-            version, step = int(metadata["distill_checkpoint"]), int(metadata["step"])
-            if version > VERSION:
-                raise ValueError(f"its format {version} is from a newer distill")
+            _verify(tensors, metadata)
             if "shards" in metadata:
                 folder = path.with_name(metadata["shards"])
                 tensors |= shards.read(folder, json.loads(metadata["shapes"]), like)
-            progress = (
-                Progress(**json.loads(metadata["progress"]))
-                if version > 1
-                else Progress(step, done=step)
-            )
+                if metadata.get("shards_checksum") not in (None, shards.checksum(folder)):
+                    raise ValueError(f"{folder} is damaged, for its checksum is wrong")
+            progress = Progress(**json.loads(metadata["progress"]))
+            callbacks = json.loads(metadata.get("callbacks", "{}"))
         except (OSError, SafetensorError, KeyError, ValueError, TypeError) as error:
-            raise InputError(f"Cannot read {path} as a checkpoint: {error}") from error
-        optimizer, average = (_under(tensors, prefix) for prefix in (_OPTIMIZER, _AVERAGE))
-        weights = {
-            key: x for key, x in tensors.items() if not key.startswith((_OPTIMIZER, _AVERAGE))
-        }
-        return cls(weights, progress, optimizer, average)
+            raise InputError(f"Cannot read {path} as a checkpoint: {error}.") from error
+        if average := _under(tensors, _AVERAGE):
+            callbacks[_EMA] = average
+        for key, tensor in _under(tensors, _CALLBACKS).items():
+            callback, _, name = key.partition("/")
+            callbacks.setdefault(callback, {})[name] = tensor
+        others = _OPTIMIZER, _CALLBACKS, _AVERAGE
+        weights = {key: x for key, x in tensors.items() if not key.startswith(others)}
+        return cls(weights, progress, _under(tensors, _OPTIMIZER), callbacks)
 
     def load_into(self, trained: nn.Module) -> None:
-        own = trained.state_dict()
-        check_fit(self.weights, own, "The checkpoint does not fit this run's student and losses")
+        current = trained.state_dict()
+        check_fit(
+            self.weights, current, "The checkpoint does not fit this run's student and losses"
+        )
         trained.load_state_dict(
-            {key: laid_out_like(x, own[key]) for key, x in self.weights.items()}
+            {key: laid_out_like(x, current[key]) for key, x in self.weights.items()}
         )
 
     def load_student(self, student: nn.Module) -> None:
         """Averaged, if the run kept an average."""
-        weights, own = (
-            _under(self.weights | self.average, _STUDENT),
+        weights, current = (
+            _under(self.weights | self.callbacks.get(_EMA, {}), _STUDENT),
             student.state_dict(keep_vars=True),
         )
-        check_fit(weights, own, f"The checkpoint does not fit {type(student).__name__}")
+        check_fit(weights, current, f"The checkpoint does not fit {type(student).__name__}")
         # The average has a tied weight under its first name only.
-        first = {id(x): key for key, x in reversed(own.items())}
-        student.load_state_dict({key: weights[first[id(x)]] for key, x in own.items()})
+        first = {id(x): key for key, x in reversed(current.items())}
+        student.load_state_dict({key: weights[first[id(x)]] for key, x in current.items()})
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    """Of the tensors and the metadata, less `format`, which is what safetensors itself adds."""
+    covered = {key: text for key, text in metadata.items() if key not in ("checksum", "format")}
+    return digest(tensors, covered)
+
+
+def _verify(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    version = int(metadata["distill_checkpoint"])
+    if version > VERSION:
+        raise ValueError(f"its format {version} is from a newer distill")
+    if version < _OLDEST:
+        raise ValueError(f"no release wrote its format {version}")
+    if version == _OLDEST and "checksum" not in metadata:
+        return
+    if metadata["checksum"] != _checksum(tensors, metadata):
+        raise ValueError("it is damaged, for its checksum is wrong. Put back a whole copy")
 
 
 def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -1,22 +1,26 @@
 """Write the plain student for use elsewhere, and check what was written against it."""
 
 import copy
+import json
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distill.batch import Batch, main_output
+from distill.batch import Batch, first_rows, main_output, padding_mask
 from distill.errors import DistillError, ExportError, MissingPackage
+from distill.files import write_text
 from distill.graph import rnns_exportable_at_any_length
 from distill.models.weights import load_weights, save_weights
 from distill.optional import require
-from distill.train.routing import Route
+from distill.routing import Signature
+from distill.tasks import BaseTask
+from distill.train.files.folder import holds_a_run
 
 # Each format's file in the folder of exports.
 FORMATS = {
@@ -25,28 +29,35 @@ FORMATS = {
     "torch": "student.pt2",
     "onnx": "student.onnx",
 }
-Run = Callable[[Batch], Tensor]
+_ABOUT, _TOKENIZER = "student.json", "tokenizer"
+# Runs what was written on a batch.
+Exported = Callable[[Batch], Tensor]
 
 
 class _Flat(nn.Module):
     """The student with tensors by position, and its logits alone as output."""
 
-    def __init__(self, student: nn.Module, route: Route) -> None:
+    def __init__(self, student: nn.Module, task: BaseTask, example: Batch) -> None:
         super().__init__()
-        self.student, self._route = student, route
-        key, name = route.first
-        # The batch's entry for each input, by the input's name.
-        self.keys = ({name or key: key} if key else {}) | route.keywords
+        self.student, self._task = student, task
+        args, keywords = task.inputs(student, example)
+        declared = Signature.of(student).positional
+        by_position = [
+            declared[i] if i < len(declared) else f"input{i or ''}" for i in range(len(args))
+        ]
+        # The names of its inputs, and how many of them the student takes by position.
+        self.names, self._positional = [*by_position, *keywords], len(args)
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ...]:
-        return tuple(batch[key] for key in self.keys.values())
+        args, keywords = self._task.inputs(self.student, batch)
+        return *args, *keywords.values()
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        args, keywords = self._route(dict(zip(self.keys.values(), inputs, strict=True)))
-        return main_output(self.student(*args, **keywords))
+        keywords = dict(list(zip(self.names, inputs, strict=True))[self._positional :])
+        return main_output(self.student(*inputs[: self._positional], **keywords))
 
 
-def _safetensors(flat: _Flat, path: Path, *_: Any) -> Run:
+def _safetensors(flat: _Flat, path: Path, *_: Any) -> Exported:
     save_weights(flat.student, path)
     again = copy.deepcopy(flat)
     for parameter in again.parameters():
@@ -55,7 +66,7 @@ def _safetensors(flat: _Flat, path: Path, *_: Any) -> Run:
     return lambda batch: again(*flat.inputs(batch))
 
 
-def _huggingface(flat: _Flat, path: Path, *_: Any) -> Run:
+def _huggingface(flat: _Flat, path: Path, *_: Any) -> Exported:
     student: Any = flat.student
     if not hasattr(student, "save_pretrained"):
         raise ExportError(f"{type(student).__name__} is no Hugging Face model. Use safetensors.")
@@ -67,7 +78,7 @@ def _huggingface(flat: _Flat, path: Path, *_: Any) -> Run:
     return lambda batch: again(*flat.inputs(batch))
 
 
-def _torch(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Run:
+def _torch(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Exported:
     inputs = flat.inputs(example)
     shapes = tuple({axis: torch.export.Dim.AUTO for axis in free if axis < x.ndim} for x in inputs)
     with rnns_exportable_at_any_length():
@@ -76,9 +87,9 @@ def _torch(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Run:
     return lambda batch: again(*flat.inputs(batch))
 
 
-def _onnx(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Run:
+def _onnx(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Exported:
     runtime, _ = require("onnxruntime"), require("onnx")
-    inputs, names = flat.inputs(example), list(flat.keys)
+    inputs, names = flat.inputs(example), flat.names
     titles = [{axis: ("batch", "length")[axis] for axis in free if axis < x.ndim} for x in inputs]
     common: dict[str, Any] = {"input_names": names, "output_names": ["output"]}
     if any(isinstance(module, nn.RNNBase) for module in flat.modules()):
@@ -89,7 +100,7 @@ def _onnx(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Run:
         )
     else:
         require("onnxscript")
-        shapes = tuple(dict.fromkeys(own, torch.export.Dim.AUTO) for own in titles)
+        shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in titles)
         small = sum(x.nbytes for x in flat.state_dict().values()) < 2**30
         torch.onnx.export(
             flat,
@@ -103,7 +114,8 @@ def _onnx(flat: _Flat, path: Path, example: Batch, free: Sequence[int]) -> Run:
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(batch: Batch) -> Tensor:
-        feed = {each.name: batch[flat.keys[each.name]].numpy() for each in session.get_inputs()}
+        by_name = dict(zip(names, flat.inputs(batch), strict=True))
+        feed = {node.name: by_name[node.name].numpy() for node in session.get_inputs()}
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run
@@ -117,7 +129,7 @@ _WRITERS = {
 }
 
 
-def _check(run: Run, flat: _Flat, batches: Sequence[Batch]) -> None:
+def _check(run: Exported, flat: _Flat, batches: Sequence[Batch]) -> None:
     for batch in batches:
         expected, got = flat(*flat.inputs(batch)), run(batch)
         scale = float(expected.nan_to_num(0, 0, 0).abs().max())
@@ -130,23 +142,42 @@ def _check(run: Run, flat: _Flat, batches: Sequence[Batch]) -> None:
             )
 
 
+def check_free(folder: Path, kind: str) -> None:
+    """Refuse to replace anything in `folder` but an earlier export."""
+    if (folder / _ABOUT).exists() and not holds_a_run(folder):
+        return
+    for name in (FORMATS.get(kind), _TOKENIZER):
+        if name is not None and (folder / name).exists():
+            raise ExportError(
+                f"{folder / name} is no earlier export, and would be overwritten. Choose another "
+                "export.folder."
+            )
+
+
 def export(
-    student: nn.Module, batches: Sequence[Batch], kind: str, folder: Path, tokenizer: Any = None
+    student: nn.Module,
+    task: BaseTask,
+    batches: Sequence[Batch],
+    kind: str,
+    folder: Path,
+    about: Mapping[str, Any],
+    tokenizer: Any = None,
 ) -> Path:
     """Write a copy of `student` for the CPU. It is kept only if it gives the student's outputs.
 
     The first batch is the example. The check also runs the others, and a smaller and shorter one.
+    `about` is what `student.json` says of the student.
     """
     if kind not in FORMATS:
         raise ExportError(f"The format is one of {', '.join(FORMATS)}, not '{kind}'.")
     example = batches[0]
-    flat = _Flat(copy.deepcopy(student), Route(student, example, "student")).cpu().eval()
-    mask = example.get("attention_mask", example.get("mask"))
+    flat = _Flat(copy.deepcopy(student), task, example).cpu().eval()
+    mask, smaller = padding_mask(example), first_rows(example, 1)
     free = (0,) if mask is None else (0, 1)
-    smaller = {key: value[:1] for key, value in example.items()}
     if mask is not None and mask.shape[1] > 2:
-        cut = (key for key in flat.keys.values() if example[key].shape[:2] == mask.shape)
-        smaller |= {key: smaller[key][:, :-1] for key in cut}
+        for key, value in example.items():
+            if isinstance(value, Tensor) and value.shape[:2] == mask.shape:
+                smaller[key] = smaller[key][:, :-1]
     folder.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=folder) as trial,
@@ -177,8 +208,10 @@ def export(
             ) from error
         if tokenizer is not None:
             tokenizer.save_pretrained(
-                Path(trial, "student" if kind == "huggingface" else "tokenizer")
+                Path(trial, "student" if kind == "huggingface" else _TOKENIZER)
             )
+        described = {"format": "distill.student", "version": 1, **about}
+        write_text(Path(trial, _ABOUT), json.dumps(described, indent=2) + "\n")
         for made in Path(trial).iterdir():
             if made.is_dir():
                 shutil.rmtree(folder / made.name, ignore_errors=True)

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-from distill.train.metrics import main_score
-
 Points = Sequence[Sequence[float]]
-_COLOURS = {"teacher": "#6b7280", "student": "#2563eb", "baseline": "#d97706"}
+_GREY = "#6b7280"
+_COLOURS = {"student": "#2563eb", "baseline": "#d97706"}
 _SHARES = ("accuracy", "f1", "miou", "agreement")
 _TITLES = {"flops": "FLOPs", "latency_ms": "latency, ms", "miou": "mIoU", "f1": "F1"}
 _STYLE = """
@@ -26,7 +25,8 @@ pre { background: #f3f4f6; padding: .8rem; white-space: pre-wrap; overflow-wrap:
 
 def shown(name: str, value: float) -> str:
     """A score as people read it."""
-    if name.removeprefix("validation_") in _SHARES:
+    stem = name.removeprefix("validation_")
+    if stem in _SHARES or stem.startswith("agreement_"):
         return f"{value:.2%}"
     return f"{value:,.0f}" if name in ("parameters", "flops") else f"{value:.4g}"
 
@@ -34,12 +34,14 @@ def shown(name: str, value: float) -> str:
 def _table(metrics: Mapping[str, Mapping[str, float]]) -> str:
     names = dict.fromkeys(name for scores in reversed(list(metrics.values())) for name in scores)
     names |= dict.fromkeys(metrics.get("student", ()))
-    head = "".join(f'<th style="color:{_COLOURS[model]}">{model}</th>' for model in metrics)
+    head = "".join(
+        f'<th style="color:{_COLOURS.get(model, _GREY)}">{escape(model)}</th>' for model in metrics
+    )
     rows = [f"<tr><th></th>{head}</tr>"]
     for name in sorted(names, key=lambda name: name.startswith("validation_")):
         stem = name.removeprefix("validation_")
-        title = "validation " * (stem != name) + _TITLES.get(stem, stem)
-        cells = (shown(name, own[name]) if name in own else "" for own in metrics.values())
+        title = name.removesuffix(stem).replace("_", " ") + _TITLES.get(stem, stem)
+        cells = (shown(name, x[name]) if name in x else "" for x in metrics.values())
         rows.append(f"<tr><td>{escape(title)}</td>{''.join(f'<td>{x}</td>' for x in cells)}</tr>")
     return f"<table>{''.join(rows)}</table>"
 
@@ -63,7 +65,9 @@ def _chart(title: str, name: str, lines: Mapping[str, Points]) -> str:
             for x, y in points
         ]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in places * (2 if len(places) == 1 else 1))
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{_COLOURS[model]}"/>')
+        parts.append(
+            f'<polyline points="{path}" fill="none" stroke="{_COLOURS.get(model, _GREY)}"/>'
+        )
     picture = f'<svg viewBox="0 0 300 144" role="img">{"".join(parts)}</svg>'
     return f"<figure><figcaption>{escape(title)}</figcaption>{picture}</figure>"
 
@@ -71,21 +75,22 @@ def _chart(title: str, name: str, lines: Mapping[str, Points]) -> str:
 def _charts(
     metrics: Mapping[str, Mapping[str, float]], curves: Mapping[str, Mapping[str, Points]]
 ) -> Iterable[str]:
-    own = curves.get("student", {})
-    for key in own:
+    students = curves.get("student", {})
+    for key in students:
         if key.startswith("validation/"):
             name = key.removeprefix("validation/")
-            lines = {model: found[key] for model, found in curves.items() if key in found}
-            if (level := metrics.get("teacher", {}).get(f"validation_{name}")) is not None:
-                lines["teacher"] = [[0, level], [own[key][-1][0], level]]
+            lines = {model: x[key] for model, x in curves.items() if key in x}
+            if (level := next(iter(metrics.values())).get(f"validation_{name}")) is not None:
+                lines["teacher"] = [[0, level], [students[key][-1][0], level]]
             yield _chart(f"validation {_TITLES.get(name, name)}", name, lines)
-    for key in own:
+    for key in students:
         if key.startswith("terms/"):
-            yield _chart(f"term {key.removeprefix('terms/')}", "", {"student": own[key]})
+            yield _chart(f"term {key.removeprefix('terms/')}", "", {"student": students[key]})
 
 
 def _summary(metrics: Mapping[str, Mapping[str, float]]) -> str:
-    teacher, student = metrics["teacher"], metrics["student"]
+    """Against the first teacher."""
+    teacher, student = next(iter(metrics.values())), metrics["student"]
     ratios = [("parameters", "parameters"), ("flops", "FLOPs"), ("latency_ms", "latency")]
     shares = [
         f"{student[key] / teacher[key]:.1%} of its {title}"
@@ -93,9 +98,9 @@ def _summary(metrics: Mapping[str, Mapping[str, float]]) -> str:
         if teacher.get(key)
     ]
     text = f"Against the teacher: {', '.join(shares)}." if shares else ""
-    name = main_score(student) or ""
+    name = next(iter(student))
     if name in teacher and name in metrics.get("baseline", ()) and name != "parameters":
-        scores = (shown(name, metrics[model][name]) for model in ("student", "baseline", "teacher"))
+        scores = (shown(name, x[name]) for x in (student, metrics["baseline"], teacher))
         text += " The student's {} is {}, against {} alone and the teacher's {}.".format(
             name, *scores
         )

@@ -4,6 +4,7 @@ Each rank writes and reads its own parts. They are safetensors files, since the 
 keeps its index as a pickle.
 """
 
+import hashlib
 import math
 import warnings
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from distill.errors import WriteError
@@ -33,11 +35,20 @@ def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
         ) from None
 
 
+def checksum(folder: Path) -> str:
+    """Of all the shards' files."""
+    total = xxhash.xxh3_128()
+    for path in sorted(folder.rglob("*.safetensors")):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: total)
+    return total.hexdigest()
+
+
 def read(folder: Path, shapes: Shapes, like: Any) -> dict[str, Tensor]:
     """Sharded as `like` is, however many ranks wrote them; or whole, if `like` is None."""
     from torch.distributed import checkpoint, tensor
 
-    reader, found = checkpoint.HuggingFaceStorageReader(str(folder)), dict[str, Tensor]()
+    reader, tensors = checkpoint.HuggingFaceStorageReader(str(folder)), dict[str, Tensor]()
     saved: Mapping[str, Any] = reader.read_metadata().state_dict_metadata
     for key, shape in shapes.items():
         # The reader would leave a missing part as it found it.
@@ -45,7 +56,7 @@ def read(folder: Path, shapes: Shapes, like: Any) -> dict[str, Tensor]:
         if sum(part.sizes.numel() for part in parts) != math.prod(shape):
             raise ValueError(f"{folder} lacks a part of '{key}'")
         dtype = saved[key].properties.dtype
-        found[key] = (
+        tensors[key] = (
             torch.empty(shape, dtype=dtype)
             if like is None
             else tensor.empty(
@@ -53,5 +64,5 @@ def read(folder: Path, shapes: Shapes, like: Any) -> dict[str, Tensor]:
             )
         )
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is one process
-        checkpoint.load(found, storage_reader=reader, no_dist=True)
-    return found
+        checkpoint.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors

@@ -14,34 +14,35 @@ from distill.data.batches import Part
 from distill.errors import TrainingError
 from distill.merged import Result
 from distill.merged.terms.splitting import SplitBatch
+from distill.sharding import reshard
 from distill.train import counts
 from distill.train.devices.hardware import Hardware
-from distill.train.devices.ranks import Ranks, reshard
-from distill.train.programs import Program
+from distill.train.devices.ranks import Ranks
+from distill.train.objective import Objective
 
 
 class Reading(NamedTuple):
+    """What the steps since the last reading came to, over all ranks."""
+
     means: dict[str, float]
     # The first step, term and value that was not finite. The other terms only follow it.
-    spoilt: tuple[int, str, float] | None
+    non_finite: tuple[int, str, float] | None
     flags: list[float]
 
 
 class Stepper:
-    """Nothing here waits for the device, except `read`."""
+    """Runs the forward and backward passes of steps. Only `read` waits for the device."""
 
-    def __init__(self, program: Program, hardware: Hardware, ranks: Ranks, sharded: bool) -> None:
-        self._program, self._hardware, self._ranks, self._sharded = (
-            program,
-            hardware,
-            ranks,
-            sharded,
-        )
-        self._names = program.term_names()
-        self._root: Any = program
+    def __init__(
+        self, objective: Objective, hardware: Hardware, ranks: Ranks, sharded: bool
+    ) -> None:
+        self._objective, self._hardware = objective, hardware
+        self._ranks, self._sharded = ranks, sharded
+        self._names = objective.term_names()
+        self._root: Any = objective
         if ranks.grouped and not sharded:
             # Which parameters a loss reaches depends on the stage, and on the branches taken.
-            self._root = DistributedDataParallel(program, find_unused_parameters=True)
+            self._root = DistributedDataParallel(objective, find_unused_parameters=True)
         # Each term's steps, sums and counts since they were last read, and its latest factor.
         self._seen: dict[str, list[tuple[int, Tensor, Tensor]]] = {x: [] for x in self._names}
         self._step = 0
@@ -54,13 +55,13 @@ class Stepper:
 
     def _loss(self, part: Part, fractions: Tensor | None, split: SplitBatch | None) -> Tensor:
         """`fractions` is None for a rank's only part, and `split` too if there is one rank."""
-        program, ranks = self._program, self._ranks
+        objective, ranks = self._objective, self._ranks
         if fractions is None and split is not None:
-            result = split.run_only_part(partial(program.result, part.batch), part.size > 0)
-            counted = program.counted(result.counts, part, self._hardware.device)
+            result = split.run_only_part(partial(objective.result, part.batch), part.size > 0)
+            counted = objective.counted(result.counts, part, self._hardware.device)
             fractions = counts.fractions(counted, split.totals(counted))
         else:
-            result = program.result(part.batch)
+            result = objective.result(part.batch)
         if part.size:
             self._note(result)
         loss = result.loss
@@ -76,16 +77,16 @@ class Stepper:
                     f"The losses {list(result.terms)} reach no parameter that trains."
                 )
             # Every term was skipped. The other ranks still wait for this one's gradients.
-            loss = next(x for x in program.parameters() if x.requires_grad).sum() * 0
+            loss = next(x for x in objective.parameters() if x.requires_grad).sum() * 0
         return loss
 
     def backward(self, step: int, parts: Sequence[Part], scaler: torch.amp.GradScaler) -> None:
+        """Leave the gradients of one step, whose parts are on the device."""
         self._step = step
-        parts = [Part(self._hardware.moved(part.batch), part.size) for part in parts]
         if len(parts) == 1 and self._ranks.count == 1:
             self._run_parts(parts, None, scaler)
         else:
-            with self._program.split(self._ranks) as split:
+            with self._objective.split(self._ranks) as split:
                 self._run_parts(parts, split, scaler)
 
     def _run_parts(
@@ -95,13 +96,12 @@ class Stepper:
         table: Any = [None]
         if len(parts) > 1 and split is not None:
             with hardware.autocast():
-                table = self._program.fractions(parts, split, self._ranks, hardware.device)
+                table = self._objective.fractions(parts, split, self._ranks, hardware.device)
             if self._sharded:
                 reshard(root)
         for index, (part, fractions) in enumerate(zip(parts, table, strict=True)):
             if self._sharded:  # as DDP does by itself
-                for losses in self._program.losses():
-                    self._ranks.share(losses.buffers())
+                self._ranks.share(self._objective.merged.terms.buffers())
             waits = index < len(parts) - 1 and isinstance(root, DistributedDataParallel)
             with root.no_sync() if waits else nullcontext():
                 with hardware.autocast():
@@ -110,18 +110,18 @@ class Stepper:
 
     def read(self, flags: Sequence[float]) -> Reading:
         """What all ranks have seen since the last reading. `flags` are for them to agree on."""
-        own = {}
+        rows_by_term = {}
         for name, seen in self._seen.items():
             if seen:
                 steps, *sides = zip(*seen, strict=True)
                 sums, sizes = (torch.stack(side).tolist() for side in sides)
-                own[name] = list(zip(steps, sums, sizes, strict=True))
+                rows_by_term[name] = list(zip(steps, sums, sizes, strict=True))
             seen.clear()
-        every = self._ranks.gathered((own, list(flags)))
-        means, spoilt = {}, []
+        every = self._ranks.gathered((rows_by_term, list(flags)))
+        means, non_finite = {}, []
         for name in self._names:
-            if rows := [row for found, _ in every for row in found.get(name, ())]:
+            if rows := [row for by_term, _ in every for row in by_term.get(name, ())]:
                 means[name] = sum(row[1] for row in rows) / (sum(row[2] for row in rows) or 1)
-                spoilt += [(step, name, x) for step, x, _ in rows if not math.isfinite(x)]
+                non_finite += [(step, name, x) for step, x, _ in rows if not math.isfinite(x)]
         agreed = [max(column) for column in zip(*(x for _, x in every), strict=True)]
-        return Reading(means, min(spoilt, key=lambda row: row[0], default=None), agreed)
+        return Reading(means, min(non_finite, key=lambda row: row[0], default=None), agreed)

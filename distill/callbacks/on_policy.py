@@ -8,26 +8,43 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from distill.batch import IGNORED, LABELS, TEACHER, Batch
+from distill.batch import IGNORED, LABELS, SAMPLED, TEACHER, Batch
+from distill.callbacks.base import Callback, TrainState
 from distill.errors import ConfigError
 from distill.graph import frozen
 
-# In a batch: its labels are the student's own words, so no loss may take them for the truth.
-SAMPLED = "sampled"
+
+class OnPolicy(Callback):
+    """Trains a language model on its own samples in a `share` of the steps, evenly spaced."""
+
+    def __init__(self, share: float) -> None:
+        if not 0 <= share <= 1:
+            raise ConfigError(f"The share of on-policy steps is from 0 to 1, not {share}.")
+        self.share = share
+
+    def check(self, state: TrainState) -> None:
+        example = state.example
+        has = {
+            "data for a language model": state.task.label_kind == "inputs"
+            and "input_ids" in example,
+            "a student with Hugging Face's generate()": hasattr(state.model, "generate"),
+            "one tokeniser for both models": all(
+                torch.equal(example[key], example[_students_key(key)])
+                for key in example
+                if key.startswith(TEACHER)
+            ),
+            "trainer.strategy=ddp": not state.is_sharded,
+        }
+        if missing := [need for need, is_met in has.items() if not is_met]:
+            raise ConfigError(f"trainer.on_policy needs {missing[0]}.")
+
+    def on_batch(self, state: TrainState, batch: Batch) -> Batch:
+        is_due = int((state.step + 1) * self.share) > int(state.step * self.share)
+        return sampled(state.model, batch) if is_due and state.name == "student" else batch
 
 
-def check(student: Any, example: Batch, task: str, sharded: bool) -> None:
-    faults = {
-        "data for a language model": task != "language_model" or "input_ids" not in example,
-        "a student with Hugging Face's generate()": not hasattr(student, "generate"),
-        "one tokeniser for both models": any(
-            key.startswith(TEACHER) and not torch.equal(x, example[key.removeprefix(TEACHER)])
-            for key, x in example.items()
-        ),
-        "trainer.strategy=ddp": sharded,
-    }
-    for need in (need for need, is_missing in faults.items() if is_missing):
-        raise ConfigError(f"trainer.on_policy needs {need}.")
+def _students_key(key: str) -> str:
+    return key.removeprefix(TEACHER).rpartition(":")[2]
 
 
 def sampled(student: Any, batch: Batch) -> Batch:
@@ -41,23 +58,25 @@ def sampled(student: Any, batch: Batch) -> Batch:
     starts = torch.where(starts > 0, starts, (lengths // 4).clamp(min=1))
     prompts = [row[:start] for row, start in zip(ids, starts.tolist(), strict=True)]
     room = (lengths - starts).clamp(min=1).tolist()
-    given, mask = (
+    prompt_ids, mask = (
         pad_sequence(x, True, padding_side="left")
         for x in (prompts, list(map(torch.ones_like, prompts)))
     )
     # The last prompt's end plus the longest answer may not pass the model's last position.
-    most = getattr(student.config, "max_position_embeddings", None) or given.shape[1] + max(room)
+    most = getattr(student.config, "max_position_embeddings", None) or prompt_ids.shape[1] + max(
+        room
+    )
     with frozen(student):
         written = student.generate(
-            input_ids=given,
+            input_ids=prompt_ids,
             attention_mask=mask,
-            max_new_tokens=max(min(max(room), most - given.shape[1]), 1),
+            max_new_tokens=max(min(max(room), most - prompt_ids.shape[1]), 1),
             pad_token_id=0,
             do_sample=True,
             top_k=0,
             top_p=1.0,
             temperature=1.0,
-        )[:, given.shape[1] :]
+        )[:, prompt_ids.shape[1] :]
     stops = student.generation_config.eos_token_id
     ended = torch.isin(written, ids.new_tensor([] if stops is None else stops)).int()
     counts = (ended.cumsum(1) - ended == 0).sum(1).tolist()
@@ -72,6 +91,4 @@ def sampled(student: Any, batch: Batch) -> Batch:
         "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), True),
         LABELS: pad_sequence(labels, True, IGNORED),
     }
-    return {key: made.get(key.removeprefix(TEACHER), x) for key, x in batch.items()} | {
-        SAMPLED: True
-    }
+    return {key: made.get(_students_key(key), x) for key, x in batch.items()} | {SAMPLED: True}
