@@ -12,6 +12,7 @@ from torch import nn
 from distill.batch import student_view
 from distill.callbacks import EMA, Callback, EarlyStopping, FeatureMaps, OnPolicy
 from distill.data.batches import Batches, Division
+from distill.data.pictures import read_for
 from distill.data.preprocess import Preprocess
 from distill.data.splits import Splits
 from distill.data.views import Preprocessing
@@ -73,6 +74,18 @@ def _teachers(teacher: Any, student: Any) -> dict[str, nn.Module]:
     if isinstance(student, Pruning) and len(teachers) > 1:
         raise InputError("Pruning cuts one teacher. Call distill.prune on it, and give its plan.")
     return teachers
+
+
+def _splits(data: Any, collate_fn: Any, losses: Any) -> Splits:
+    """The data, with the trainer's `collate_fn`, and with any task that `losses.auto` names."""
+    splits = data if isinstance(data, Splits) else Splits(data)
+    splits = replace(splits, collate_fn=collate_fn or splits.collate_fn)
+    if not isinstance(losses, Losses) or not losses.auto:
+        return splits
+    try:
+        return replace(splits, task=first_known(losses.auto["task"], splits.task))
+    except InputError as error:
+        raise InputError(f"In losses.auto: {error}") from None
 
 
 def _listed(objects: Any) -> list[Any]:
@@ -183,17 +196,17 @@ class Trainer:
         for module in (*teachers.values(), model):
             module.to(hardware.device)
 
-        data = data if isinstance(data, Splits) else Splits(data)
-        data = replace(data, collate_fn=collate_fn or data.collate_fn)
-        if isinstance(losses, Losses) and losses.auto and "task" in losses.auto:
-            data = replace(data, task=first_known(losses.auto["task"], data.task))
+        forms = Preprocessing.of(student_preprocess, teacher_preprocess, list(teachers))
+        data = read_for(
+            _splits(data, collate_fn, losses), forms.of_teacher(next(iter(teachers))), forms.student
+        )
         batches_of = partial(
             Batches,
             division=Division(
                 self.settings.batch_size, self.settings.accumulate, ranks.rank, ranks.count
             ),
             seed=seed,
-            preprocessing=Preprocessing.of(student_preprocess, teacher_preprocess, list(teachers)),
+            preprocessing=forms,
             workers=self.settings.workers,
             pinned=hardware.device.type == "cuda",
             views=self.settings.views,
