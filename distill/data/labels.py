@@ -1,5 +1,6 @@
 """Labels as people write them, and the numbers of their classes."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -29,6 +30,12 @@ def plain(text: object) -> str:
 def listed(names: Sequence[object]) -> str:
     """The first few names, for a message."""
     return ", ".join(map(str, names[:8])) + (", ..." if len(names) > 8 else "")
+
+
+def _as_argument(classes: Sequence[int | str]) -> str:
+    """`classes=[...]`, in a spelling that both Python and a shell take."""
+    typed = json.dumps(list(classes), ensure_ascii=False, separators=(",", ":"))
+    return f"classes={typed if len(typed) < 400 else '[...]'}"
 
 
 def _number(label: str) -> Decimal | None:
@@ -65,11 +72,10 @@ def signed_classes(places: Mapping[int, str]) -> list[int] | None:
         return None
     if is_scale(numbers) and (numbers[0] < -1 or 0 not in places):
         return numbers
-    unmarked = f"classes=[{listed(range(max(numbers[-1], 1) + 1))}]"
+    unmarked = "give classes=[0,1]" if numbers[0] == -1 else "write -100"
     raise DataError(
         f"{places[numbers[0]]} has the label {numbers[0]}, which may be a class or mean no label. "
-        f"For a class, give classes=[{listed(numbers)}]. For no label, "
-        f"{f'give {unmarked}' if numbers[0] == -1 else 'write -100'}. "
+        f"For a class, give {_as_argument(numbers)}. For no label, {unmarked}. "
         "For amounts, give task=regression."
     )
 
@@ -156,7 +162,7 @@ class Classes:
             are_indices = unsigned and unsigned[-1] < MOST_CLASSES
             return list(map(str, range(unsigned[-1] + 1) if are_indices else unsigned))
         words = [first for key, first in labels.items() if not _is_whole(key)]
-        if len(words) < len(numbers):
+        if len(words) <= len(numbers):
             raise DataError(
                 f"{words[0][1]} has the label '{words[0][0]}' among numbers. Write NA for no "
                 "label, or give all the classes in order as classes=[...]."
@@ -166,8 +172,8 @@ class Classes:
             spelling, where = self._noted["none"]
             raise DataError(
                 f"{where} has the label '{spelling}', which may be a class or mean no label. "
-                f"For a class, give classes=[{listed(sorted([*names, spelling], key=plain))}]. "
-                f"For no label, give classes=[{listed(names)}]."
+                f"For a class, give {_as_argument(sorted([*names, spelling], key=plain))}. "
+                f"For no label, give {_as_argument(names)}."
             )
         return names
 

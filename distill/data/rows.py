@@ -19,6 +19,7 @@ from distill.optional import require
 Row = tuple[int, dict[str, Any]]
 # The cell of a column that a row ends before, as opposed to an empty one.
 ABSENT = object()
+_USUAL_COLUMNS = frozenset(["text", "label", "labels", "prompt", "question"])
 _LINES_ABOVE_HEADER = 50
 _LONGEST_LINE = 2**24
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
@@ -40,7 +41,7 @@ class TextFile:
         except UnicodeError:
             raise DataError(
                 f"{self.path} is not {self.encoding} text. Save it as UTF-8, or give its encoding, "
-                "such as encoding=cp1252 or encoding=utf-16."
+                "such as encoding='cp1252' or encoding='utf-16'."
             ) from None
         except (LookupError, TypeError):
             raise InputError(
@@ -87,7 +88,7 @@ def _header(file: TextFile, wanted: Sequence[str]) -> _Header:
         full = [
             x for x in lines if usual in (sum(map(bool, x.names)), 1 + sum(map(bool, x.names[1:])))
         ]
-        named = [line for line in lines if {"text", "label", "labels"}.intersection(line.names)]
+        named = [line for line in lines if _USUAL_COLUMNS.intersection(line.names)]
         headers = named or [x for x in full[:1] if re.search(r"[^\W\de]", "".join(x.names))]
     if not headers:
         which = f"the columns {list(wanted)}" if wanted else "its columns' names"
@@ -114,6 +115,10 @@ def _by_plain_name(cells: dict[str, Any], where: str) -> dict[str, Any]:
         raise DataError(f"{where} {error}") from None
 
 
+class _StrayQuote(DataError):
+    """A file breaks CSV's rules for quotes."""
+
+
 def _csv_records(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row below the header, by CSV's rules for quotes, with its first line."""
     lines, padded = islice(file.lines(), header.line, None), header.separator != "\t"
@@ -125,10 +130,6 @@ def _csv_records(file: TextFile, header: _Header) -> Iterator[tuple[int, list[st
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         raise _StrayQuote(f"{file.path}, line {number}: {error}. Look for a stray quote.") from None
-
-
-class _StrayQuote(DataError):
-    """A file breaks CSV's rules for quotes."""
 
 
 def _tsv_is_quoted(file: TextFile, header: _Header) -> bool:
@@ -148,7 +149,7 @@ def _tsv_is_quoted(file: TextFile, header: _Header) -> bool:
     if doubtful is not None:
         raise DataError(
             f"{file.path}, line {doubtful} has a quote that may be text, or may open a cell of "
-            "several lines. Give quoted=false if each line is a row, or else quoted=true."
+            "several lines. Give quoted=False if each line is a row, or else quoted=True."
         )
     return True
 
@@ -200,7 +201,10 @@ def _json_lines(file: TextFile) -> Iterator[Row]:
             except (ValueError, RecursionError):
                 cells = None
             if not isinstance(cells, dict):
-                raise DataError(f"{file.path}, line {number} is not one JSON object.")
+                raise DataError(
+                    f"{file.path}, line {number} is not one JSON object. JSON Lines has one on "
+                    "each line, with no commas between them and no array around them."
+                )
             yield number, _by_plain_name(cells, f"{file.path}, line {number}")
 
 

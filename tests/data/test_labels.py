@@ -77,7 +77,7 @@ def test_numbers_are_never_put_out_of_order(numbers, form):
 def test_a_doubtful_label_is_refused_with_both_ways_out(tmp_path, labels, as_class, as_unlabelled):
     with pytest.raises(DataError, match="row 3 has the label") as refusal:
         table_of(tmp_path, labels)
-    ways = [way.split(", ") for way in re.findall(r"classes=\[(.*?)\]", str(refusal.value))]
+    ways = map(json.loads, re.findall(r"classes=(\[.*?\])", str(refusal.value)))
     for classes, expected in zip(ways, (as_class, as_unlabelled), strict=True):
         assert labels_in(table_of(tmp_path, labels, classes=classes).train) == expected
         assert from_array(labels, classes=classes) == expected

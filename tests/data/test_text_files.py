@@ -39,7 +39,7 @@ def test_a_tsv_file_as_a_spreadsheet_saves_it(texts):
     try:
         assert texts_in(file.getvalue()) == texts
     except DataError as error:
-        assert "quoted=true" in str(error) and any("\t" in x and "\n" in x for x in texts)
+        assert "quoted=True" in str(error) and any("\t" in x and "\n" in x for x in texts)
 
 
 @many_cases
@@ -50,7 +50,7 @@ def test_stray_quotes_in_a_plain_tsv_file_never_join_rows(texts):
     try:
         assert texts_in(contents) == texts
     except DataError as error:
-        assert "quoted=false" in str(error) and {'"a b', 'a b"'} <= set(texts)
+        assert "quoted=False" in str(error) and {'"a b', 'a b"'} <= set(texts)
 
 
 @pytest.mark.parametrize("cell", ['["a"]', '{"a": 1}', "NaN"])
