@@ -35,7 +35,7 @@ class Order(NamedTuple):
     places: tuple[tuple[float, ...], ...] | None
     # The ops that moved them; and how many of those took indices that change with the batch.
     ops: tuple[str, ...] = ()
-    steered: int = 0
+    data_dependent_moves: int = 0
     # Weights or random draws chose the order, so no other model has the same.
     is_arbitrary: bool = False
 
@@ -46,17 +46,21 @@ class Order(NamedTuple):
     @property
     def is_kept(self) -> bool:
         """Whether it is the input's. A steered move is only undone by another one."""
-        is_sure = self.places is not None and self.steered % 2 == 0
+        is_sure = self.places is not None and self.data_dependent_moves % 2 == 0
         return is_sure and all(gap >= 0 for gap in self._gaps())
 
     @property
     def is_reversed(self) -> bool:
         gaps = self._gaps()
-        return self.steered % 2 == 0 and any(gaps) and all(gap <= 0 for gap in gaps)
+        return self.data_dependent_moves % 2 == 0 and any(gaps) and all(gap <= 0 for gap in gaps)
 
     def is_like(self, other: "Order") -> bool:
         """Whether two variables in these orders have the same place at each position."""
-        if self.is_arbitrary or other.is_arbitrary or self.steered != other.steered:
+        if (
+            self.is_arbitrary
+            or other.is_arbitrary
+            or self.data_dependent_moves != other.data_dependent_moves
+        ):
             return False
         if self.places is not None and other.places is not None:
             return self.places == other.places

@@ -70,13 +70,13 @@ class Adapter(nn.Module):
     """
 
     def __init__(
-        self, plan: AdapterPlan, inputs_batch_axis: int = 0, for_built_in: bool = True
+        self, plan: AdapterPlan, inputs_batch_axis: int = 0, for_tally: bool = True
     ) -> None:
         super().__init__()
         self.plan, self.mask_orientation = plan, MaskOrientation(inputs_batch_axis)
         student, teacher = plan.sides
         reshaped = teacher.becomes_map or teacher.becomes_vector
-        self._batch_axis = 0 if for_built_in or reshaped else teacher.layout.axes.index("b")
+        self._batch_axis = 0 if for_tally or reshaped else teacher.layout.axes.index("b")
         widths = student.example.width, teacher.example.width
         self.projection = Projection(*widths) if plan.projects else None
         self._axis = 1 if reshaped else teacher.layout.axes.index("c")
@@ -99,7 +99,7 @@ class Adapter(nn.Module):
         # Lengths that were equal on the example may differ later in loops, and after unlike
         # windows. Elsewhere that is a fault.
         self._resizes = [
-            a != b or ("s" in kind and for_built_in) or framing not in (None, Framing(Fraction(1)))
+            a != b or ("s" in kind and for_tally) or framing not in (None, Framing(Fraction(1)))
             for (a, b), kind, framing in zip(pairs, self._kinds, self._strides, strict=True)
         ]
         self._takes_masks_as_they_are = not self.moves_positions and all(

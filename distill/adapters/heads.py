@@ -20,7 +20,7 @@ def _renormalised(maps: Tensor) -> Tensor:
     return maps / total.masked_fill(total == 0, 1)
 
 
-class Heads(nn.Module):
+class AttentionAdapter(nn.Module):
     """Averages neighbouring heads until both sides have as many: their greatest common divisor.
 
     Where the sides have other class or register tokens, it drops them, and scales each query's

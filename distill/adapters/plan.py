@@ -13,7 +13,7 @@ from distill.layout import ATTENTION, UNKNOWN, Framing, Layout, Order
 _MOST_EXTRA_TOKENS = 8
 
 
-class Described(NamedTuple):
+class ShapeAndLayout(NamedTuple):
     """A variable's shape on the example, and what its axes mean."""
 
     shape: Sequence[int]
@@ -34,7 +34,7 @@ class Described(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Needs:
+class AdapterNeeds:
     """What a loss asks of its two sides."""
 
     same_width: bool = True
@@ -43,7 +43,7 @@ class Needs:
     on_logits: bool = False
     classes: int | None = None
     # The user has named the axes, so even a size of 1 is no slip.
-    told: bool = False
+    axes_named: bool = False
     # Learn a linear map even between equal widths.
     linear: bool = False
 
@@ -52,7 +52,7 @@ class Needs:
 class Side:
     """One variable, and what to do with its tokens."""
 
-    example: Described
+    example: ShapeAndLayout
     drops_extras: bool = False
     becomes_map: bool = False
     # A map of one position, against a vector.
@@ -89,7 +89,7 @@ class AdapterPlan:
 
     student: Side
     teacher: Side
-    needs: Needs
+    needs: AdapterNeeds
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -110,20 +110,22 @@ class AdapterPlan:
         return self.needs.same_positions and self.student.sizes != self.teacher.sizes
 
 
-def _guesses(side: Described) -> list[Described]:
+def _guesses(side: ShapeAndLayout) -> list[ShapeAndLayout]:
     """The side, or what it may be: features last or first, the likelier one first."""
     shape, layout = side
     if layout.features is not None:
         return [side]
     unknown = [axis for axis, letter in enumerate(layout.axes) if letter == UNKNOWN]
     ends = dict.fromkeys(unknown[:1] + unknown[-1:] if len(unknown) > 2 else unknown[::-1])
-    guesses = [Described(shape, layout.with_features(axis)) for axis in ends]
+    guesses = [ShapeAndLayout(shape, layout.with_features(axis)) for axis in ends]
     # Images are square more often than a width equals a side.
     square = [x for x in guesses if len(x.sizes) > 1 and x.sizes[-1] == x.sizes[-2]]
     return square if len(square) == 1 else guesses
 
 
-def _settled(student: Described, teacher: Described) -> tuple[Described, Described]:
+def _settled(
+    student: ShapeAndLayout, teacher: ShapeAndLayout
+) -> tuple[ShapeAndLayout, ShapeAndLayout]:
     """Both sides with a feature axis. Where the ops did not tell, the other side's sizes may."""
     pairs = list(product(_guesses(student), _guesses(teacher)))
     if len(pairs) == 1:
@@ -144,13 +146,13 @@ def _settled(student: Described, teacher: Described) -> tuple[Described, Describ
     )
 
 
-def _on_grid(tokens: Described, like: Sequence[int]) -> Side:
+def _on_grid(tokens: ShapeAndLayout, like: Sequence[int]) -> Side:
     """A side of tokens as a map."""
     layout, count = tokens.layout, tokens.sizes[-1]
     patches = count - layout.before - layout.after
     grid = layout.grid or fitted_grid(patches, (like[-2], like[-1]))
     if grid is not None and grid[0] * grid[1] == patches and tokens.letters[-1] != "s":
-        gridded = Described(tokens.shape, replace(layout, grid=grid))
+        gridded = ShapeAndLayout(tokens.shape, replace(layout, grid=grid))
         return Side(gridded, drops_extras=True, becomes_map=True)
     fewer = (count - extra for extra in range(1, _MOST_EXTRA_TOKENS + 1) if extra < count)
     grid = next(filter(None, (fitted_grid(n, (like[-2], like[-1])) for n in fewer)), (1, count))
@@ -161,7 +163,7 @@ def _on_grid(tokens: Described, like: Sequence[int]) -> Side:
     )
 
 
-def _sides(student: Described, teacher: Described) -> tuple[Side, Side]:
+def _sides(student: ShapeAndLayout, teacher: ShapeAndLayout) -> tuple[Side, Side]:
     student_sizes, teacher_sizes = student.sizes, teacher.sizes
     if not (student_sizes and teacher_sizes):
         if len(student_sizes + teacher_sizes) == 1 or set(student_sizes + teacher_sizes) - {1}:
@@ -188,13 +190,17 @@ def _sides(student: Described, teacher: Described) -> tuple[Side, Side]:
     )
 
 
-def _attention(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
+def _attention(
+    student: ShapeAndLayout, teacher: ShapeAndLayout, needs: AdapterNeeds
+) -> AdapterPlan:
     if len(student.shape) != 4 or len(teacher.shape) != 4:
         raise ShapeMismatch("An attention map, [batch, heads, queries, keys], pairs with another.")
     drops = list(student.shape[2:]) != list(teacher.shape[2:])
     sides, left = [], []
     for shape, layout in (student, teacher):
-        sides.append(Side(Described(shape, replace(layout, axes=ATTENTION)), drops_extras=drops))
+        sides.append(
+            Side(ShapeAndLayout(shape, replace(layout, axes=ATTENTION)), drops_extras=drops)
+        )
         dropped = layout.before + layout.after if drops else 0
         left.append([size - dropped for size in shape[2:]])
     if left[0] != left[1]:
@@ -205,7 +211,7 @@ def _attention(student: Described, teacher: Described, needs: Needs) -> AdapterP
     return AdapterPlan(sides[0], sides[1], needs)
 
 
-def _check_widths(student: Described, teacher: Described, needs: Needs) -> None:
+def _check_widths(student: ShapeAndLayout, teacher: ShapeAndLayout, needs: AdapterNeeds) -> None:
     if needs.classes is not None and needs.classes > min(student.width, teacher.width):
         raise ShapeMismatch(f"A vocabulary of {needs.classes} does not fit in both.")
     if needs.on_logits and needs.classes is None and student.width != teacher.width:
@@ -228,7 +234,7 @@ def _check_order(student: Layout, teacher: Layout) -> None:
     )
 
 
-def plan(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
+def plan(student: ShapeAndLayout, teacher: ShapeAndLayout, needs: AdapterNeeds) -> AdapterPlan:
     """Decide how to line the two up, or raise `ShapeMismatch`, to which the caller adds names."""
     for shape, layout in (student, teacher):
         if len(layout.axes) != len(shape) or len(shape) < 2:
@@ -252,7 +258,7 @@ def plan(student: Described, teacher: Described, needs: Needs) -> AdapterPlan:
     for *sizes, letter, other in zip(
         first.sizes, second.sizes, first.letters, second.letters, strict=True
     ):
-        if min(sizes) == 1 < max(sizes) and not needs.told and "s" not in (letter, other):
+        if min(sizes) == 1 < max(sizes) and not needs.axes_named and "s" not in (letter, other):
             raise WouldBroadcast(
                 "One has a single position where the other has several, and shapes never "
                 f"broadcast. To average over them, pass axes=('{student.layout.axes}', "

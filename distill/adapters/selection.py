@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Selection(nn.Module):
+class ChannelSelector(nn.Module):
     """Picks from a teacher's variable the channels that a pruned student kept."""
 
     def __init__(self, kept: Mapping[int, Sequence[int]], shape: Sequence[int]) -> None:

@@ -50,7 +50,7 @@ from distill.graph.ops.attention import (
 from distill.graph.ops.recurrent import RNN_KERNELS
 
 # Choosing some of a recording's ops, hashing them, and copying them into an fx graph
-from distill.graph.passes.drop_dead_ops import Keep, KeptOps, drop_dead_ops
+from distill.graph.passes.drop_dead_ops import KeepGuards, KeptOps, drop_dead_ops
 from distill.graph.passes.fingerprint import Fingerprint
 from distill.graph.running.copy import GraphBuilder, graph_of, invoke
 from distill.graph.running.export import export_model
@@ -90,8 +90,8 @@ from distill.graph.running.draws import (
 from distill.graph.passes.fold_weights import channels_last
 from distill.graph.speedups.checksums import checksum
 from distill.graph.speedups.compiled_blocks import outside_compiler
-from distill.graph.speedups.deferred import computed
-from distill.graph.speedups.logits import Head, Logits, OwnLoss, finished
+from distill.graph.speedups.deferred import materialize
+from distill.graph.speedups.logits import Head, Logits, DeferredCrossEntropy, apply_row_steps
 from distill.graph.speedups.selection import Speedups, Thresholds
 from distill.graph.speedups.streams import forked_stream
 
@@ -100,7 +100,7 @@ from distill.graph.attributes import (
     AnyModule,
     cast_copy,
     deep_copy,
-    held_values,
+    attribute_values,
     is_count,
     rewrite_attributes,
     runnable_copy,
@@ -108,26 +108,26 @@ from distill.graph.attributes import (
     tensor_like,
     tensors_of,
 )
-from distill.graph.modes import numbers_of
+from distill.graph.modes import numeric_attributes
 
 # For pruning: sizes traced through Python, and a run with some ops replaced
 from distill.graph.running.intercept import Interception
 from distill.graph.sizes import (
-    Attribute,
-    Condition,
+    SizeAttribute,
+    SizeCondition,
     Dimension,
     Formula,
     Size,
     SizeTracer,
-    evaluate,
+    evaluate_formula,
     leaves_of,
 )
 
 # The training graph
-from distill.graph.training import TrainingGraph, require_steady, trace
+from distill.graph.training import TrainingGraph, require_traceable, trace
 
 # Values and failures in words
-from distill.graph.describe import arguments_described, described, placement_of, sized
-from distill.graph.running.failures import explanation
+from distill.graph.describe import describe_arguments, describe_value, placement_of, describe_shape
+from distill.graph.running.failures import explain_error
 from distill.graph.running.non_finite import first_non_finite
 from distill.graph.sites import source_location

@@ -75,7 +75,7 @@ def rewrite_attributes(model: nn.Module, change: Callable[[str, Any], Any]) -> N
         fields(name, vars(module), 0)
 
 
-def held_values(model: nn.Module) -> dict[str, Any]:
+def attribute_values(model: nn.Module) -> dict[str, Any]:
     """Each attribute and each of its parts, by path."""
     values: dict[str, Any] = {}
 
@@ -92,7 +92,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     tensors = dict[str, Tensor](model.named_parameters(remove_duplicate=False))
     tensors |= dict(model.named_buffers(remove_duplicate=False))
     known = set(map(id, tensors.values()))
-    loose = held_values(model).items()
+    loose = attribute_values(model).items()
     return tensors | {path: x for path, x in loose if isinstance(x, Tensor) and id(x) not in known}
 
 

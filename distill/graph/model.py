@@ -11,7 +11,7 @@ from distill import trees
 from distill.arguments import Arguments
 from distill.errors import DistillError, RecordingError, Unsupported
 from distill.graph import examples, hooks, modes, private
-from distill.graph.describe import arguments_described
+from distill.graph.describe import describe_arguments
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
 from distill.graph.passes.find_heads import RecordedHead, deferring, find_head
@@ -20,10 +20,10 @@ from distill.graph.program import Op, Program
 from distill.graph.recording.find_control_flow import summarize_code
 from distill.graph.recording.record import record
 from distill.graph.recording.recorder import RecordOptions, log
-from distill.graph.running.failures import explained, explanation
+from distill.graph.running.failures import explain_error, explained
 from distill.graph.running.live import EarlyStop, run_live
 from distill.graph.speedups.compiled_blocks import CompiledBlocks, compiled
-from distill.graph.speedups.deferred import computed
+from distill.graph.speedups.deferred import materialize
 from distill.graph.speedups.live_loops import GRADIENT_VIEWERS, LoopFusionMode
 from distill.graph.speedups.logits import Logits
 from distill.graph.speedups.selection import Speedups
@@ -52,7 +52,7 @@ class Model:
             raise
         except Exception as error:
             raise RecordingError(
-                f"{role} fails on the example inputs: {explanation(error, module)}"
+                f"{role} fails on the example inputs: {explain_error(error, module)}"
             ) from error
         self.names = Names(module, role, self.program)
         # A gradient does not pass through the states of steps that were computed ahead.
@@ -85,7 +85,7 @@ class Model:
             **more,
         )
         if self.debug:
-            log.info("Recording %s on %s", self.role, arguments_described(*arguments))
+            log.info("Recording %s on %s", self.role, describe_arguments(*arguments))
         program = record(self.module, arguments, options)
         self._control_flow |= any(isinstance(x, Op) and x.bodies for x in program.body.steps)
         return program
@@ -189,5 +189,5 @@ class Model:
             output, values = self._run_live(arguments, taps, None, deferred)
         has_pending_logits = any(isinstance(value, Logits) for value in values.values())
         if (deferred or self._has_loops) and not has_pending_logits:
-            output, values = computed((output, values))
+            output, values = materialize((output, values))
         return output, values | stored

@@ -57,7 +57,7 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
-def numbers_of(module: nn.Module) -> dict[str, float]:
+def numeric_attributes(module: nn.Module) -> dict[str, float]:
     """A module's own attributes that are numbers, such as a counter of its steps."""
     attributes = vars(module).items()
     return {name: x for name, x in attributes if isinstance(x, int | float) and name != "training"}

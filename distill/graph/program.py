@@ -228,6 +228,6 @@ class Program:
     # The attributes and variables that the model's own code names.
     names_read: set[str]
     # The run filled a cache. This is the program of a second run, which changed nothing.
-    settles: bool = False
+    filled_cache: bool = False
     # The model hands work to other threads, in which nothing is recorded or tapped.
     starts_threads: bool = False

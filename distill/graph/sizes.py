@@ -16,7 +16,7 @@ from distill.graph.program import Value
 from distill.graph.sites import Site
 
 
-class Attribute(NamedTuple):
+class SizeAttribute(NamedTuple):
     """A leaf of a formula: a module's attribute, such as its number of heads."""
 
     key: Hashable
@@ -37,7 +37,7 @@ class Formula(NamedTuple):
     right: Any
 
 
-class Condition(NamedTuple):
+class SizeCondition(NamedTuple):
     """A formula on whose outcome Python went on, in a way that cannot be followed."""
 
     formula: Any
@@ -54,10 +54,12 @@ def leaves_of(formula: Any) -> Iterator[Any]:
         yield formula
 
 
-def evaluate(formula: Any, read: Callable[[Any], int]) -> Any:
+def evaluate_formula(formula: Any, read: Callable[[Any], int]) -> Any:
     """Compute a formula. `read` gives the number for each leaf."""
     if isinstance(formula, Formula):
-        return formula.function(evaluate(formula.left, read), evaluate(formula.right, read))
+        return formula.function(
+            evaluate_formula(formula.left, read), evaluate_formula(formula.right, read)
+        )
     return formula if isinstance(formula, int | float) else read(formula)
 
 
@@ -117,7 +119,7 @@ setattr(Size, "__float__", lambda self: self * 1.0)  # noqa: B010
 class SizeTracer:
     """Makes `Size`s, and keeps the conditions that the model's Python puts on them."""
 
-    conditions: list[Condition]
+    conditions: list[SizeCondition]
     # The recorder's: the site of the model's running code, or None outside that code.
     locate: Callable[[], Site | None] = lambda: None
 
@@ -133,7 +135,7 @@ class SizeTracer:
         if type(outcome) is int and depth < _MAX_DEPTH:
             return self.size(outcome, formula, depth)
         if (site := self.locate()) is not None:
-            self.conditions.append(Condition(formula, outcome, site))
+            self.conditions.append(SizeCondition(formula, outcome, site))
         return outcome
 
     def read(self, value: Value, name: str, arguments: list[Any], result: Any) -> Any:

@@ -25,7 +25,7 @@ from distill.graph.running.failures import explained
 from distill.graph.running.live import EarlyStop
 from distill.graph.running.replay import GraphVariant, PreparedWeights, Replay, is_worth_folding
 from distill.graph.speedups.checksums import Checksums
-from distill.graph.speedups.deferred import computed
+from distill.graph.speedups.deferred import materialize
 from distill.graph.speedups.logits import Logits
 from distill.graph.speedups.selection import Speedups, Thresholds, microseconds
 
@@ -74,7 +74,7 @@ class Teacher(Model):
         # Why no recording can stand for its Python, if none can.
         self.why_not_replayable: str | None = None
         # The recording whose path the last run is known to have taken.
-        self.followed: Program | None = None
+        self.last_program: Program | None = None
         self.checksums = Checksums()
         self._prepared = PreparedWeights(self.checksums)
         # Whether the run's length is known. It is then folded from its first step.
@@ -132,7 +132,7 @@ class Teacher(Model):
         self.names.learn(program)
         if program.obstacle is not None:
             self.keep_live(program.obstacle)
-        if program.obstacle is not None or program.settles:
+        if program.obstacle is not None or program.filled_cache:
             return None
         self._copies = [_CopiedProgram(signature, program), *self._copies][:_MAX_PROGRAMS]
         return self._copies[0]
@@ -147,7 +147,7 @@ class Teacher(Model):
         """Compute the `wanted` variables. `once` runs live, for inputs that will not come again."""
         taps, stored = self.resolve(wanted)
         variables = {name: tensor.detach().clone() for name, tensor in stored.items()}
-        self.followed = None
+        self.last_program = None
         if taps:
             with modes.frozen(self.module), explained(self.role, self.module):
                 is_live = self._is_always_live or once
@@ -159,7 +159,7 @@ class Teacher(Model):
             variables |= trees.map_tensors(_usable, _only_deferred(values, deferred))
         return None, variables
 
-    def run_as_written(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
+    def run_unoptimized(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
         """Run its own Python as far as the `wanted` variables need, with no speed-up."""
         taps, stored = self.resolve(wanted)
         variables = {name: tensor.detach() for name, tensor in stored.items()}
@@ -178,7 +178,7 @@ class Teacher(Model):
             program = self._record_without_logits(arguments, (), deferred)
         if program is not None and program.obstacle is not None:
             self.keep_live(program.obstacle)
-        return None if program is None or program.obstacle or program.settles else program
+        return None if program is None or program.obstacle or program.filled_cache else program
 
     def _record_without_logits(
         self, arguments: Arguments, taps: Sequence[Tap], deferred: Collection[str]
@@ -270,7 +270,7 @@ class Teacher(Model):
         # Or unless a speed-up gives other last digits in a planned run, which may be resumed.
         rounds_otherwise = self._folds(copy) or (self.speedups.loops and looped_layers(program))
         if has_every_value and not (rounds_otherwise and self.is_planned):
-            self.followed = program
+            self.last_program = program
             return {tap.name: _from_recording(tap, kept) for tap in taps}
         values = self._replay(copy, cloned, arguments, taps, deferred)
         if values is None:
@@ -317,7 +317,7 @@ class Teacher(Model):
         self._replays += 1
         self._credit = min(self._credit + 1 / _REPLAYS_A_CREDIT, _MAX_PROGRAMS)
         self._copies = [copy, *(other for other in self._copies if other is not copy)]
-        self.followed = copy.program
+        self.last_program = copy.program
         return values
 
     def _stop(self, arguments: Arguments, taps: Sequence[Tap]) -> EarlyStop | None:
@@ -339,7 +339,7 @@ class Teacher(Model):
 def _only_deferred(values: Mapping[str, Any], deferred: Collection[str]) -> dict[str, Any]:
     """`values`, in which only those with the `deferred` names may still be `Logits`."""
     return {
-        name: value if name in deferred and isinstance(value, Logits) else computed(value)
+        name: value if name in deferred and isinstance(value, Logits) else materialize(value)
         for name, value in values.items()
     }
 

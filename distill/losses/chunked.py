@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from distill.errors import Unsupported
-from distill.graph import Head, Logits, finished
+from distill.graph import Head, Logits, apply_row_steps
 from distill.losses.base import full_precision, widened
 
 # Elements of logits in one matrix product. Fewer rows would make it wait for the weights.
@@ -68,10 +68,10 @@ class _ChunkedPass:
     ) -> Tensor:
         sums = []
         for index, loss in enumerate(self._losses):
-            logits = finished(ours, loss.student.steps)
+            logits = apply_row_steps(ours, loss.student.steps)
             other = theirs.get(id(_source(loss.teacher)))
             if other is not None and isinstance(loss.teacher, Logits):
-                other = finished(other, loss.teacher.steps)
+                other = apply_row_steps(other, loss.teacher.steps)
             sums.append(loss.summed(logits, other, rows))
             if measures and loss.measure is not None:
                 (gradient,) = torch.autograd.grad(sums[-1], logits, retain_graph=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distill.batch import IGNORED
 from distill.errors import InputError
-from distill.graph import OwnLoss
+from distill.graph import DeferredCrossEntropy
 from distill.losses.base import CrossEntropyInputs, Loss, Tally, widened
 
 
@@ -64,7 +64,9 @@ class ModelLoss(Loss):
     ) -> CrossEntropyInputs | None:
         """The model's own cross-entropy, while neither that nor its logits are computed yet."""
         loss = _loss_field(student)
-        if not (isinstance(loss, OwnLoss) and loss.is_pending and loss.logits.is_pending):
+        if not (
+            isinstance(loss, DeferredCrossEntropy) and loss.is_pending and loss.logits.is_pending
+        ):
             return None
         return CrossEntropyInputs(loss.logits, loss.target, loss.ignore_index, loss.label_smoothing)
 

@@ -24,7 +24,7 @@ def _centred_gram(features: Tensor) -> Tensor:
     return centred.fill_diagonal_(0).flatten() / math.sqrt(count * (count - 3))
 
 
-class Similarity:
+class CKAAccumulator:
     """Accumulates the CKA of each of the student's variables with each of the teacher's."""
 
     def __init__(self, student_count: int, teacher_count: int) -> None:

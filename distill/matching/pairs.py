@@ -11,7 +11,7 @@ from distill.matching.endings import Ending
 from distill.matching.patterns import by_depth
 from distill.matching.survey import Survey, VariableGroup, resolution
 
-Role = Literal["hint", "memory", "features", "output"]
+PairRole = Literal["hint", "memory", "features", "output"]
 # Whether two variables can be lined up.
 Fits = Callable[[Variable, Variable], bool]
 
@@ -24,14 +24,14 @@ class Proposal:
 
     student: Variable
     teacher: Variable
-    role: Role
+    role: PairRole
     reason: str
     # For outputs: the kinds of the two endings.
     kinds: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
-class Run:
+class PairSequence:
     """Pairs that follow each other in depth, and the teacher's other choices for them."""
 
     proposals: list[Proposal]
@@ -70,7 +70,7 @@ def by_order(
 ) -> list[Proposal]:
     """Pair two lists at even depths. `words` say what each side's variables are, for the reason."""
     count = min(len(students), len(teachers))
-    role: Role = "memory" if "loop memory" in words else "hint"
+    role: PairRole = "memory" if "loop memory" in words else "hint"
     positions = (by_depth(range(len(side)), count) for side in (students, teachers))
     proposals = []
     for i, j in zip(*positions, strict=True):
@@ -107,7 +107,7 @@ def _partners(surveys: tuple[Survey, Survey]) -> list[tuple[VariableGroup, Varia
     return sorted(partners, key=lambda pair: surveys[0].groups.index(pair[0]))
 
 
-def hints(surveys: tuple[Survey, Survey], fits: Fits) -> Iterator[Run]:
+def hints(surveys: tuple[Survey, Survey], fits: Fits) -> Iterator[PairSequence]:
     """The pairs of inner variables that can be lined up, for each two groups that are alike."""
     for student, teacher in _partners(surveys):
         if student.kind == teacher.kind == "stage":
@@ -117,7 +117,7 @@ def hints(surveys: tuple[Survey, Survey], fits: Fits) -> Iterator[Run]:
                 student.variables, teacher.variables, _WORDS[student.kind], _WORDS[teacher.kind]
             )
         if usable := [x for x in proposals if fits(x.student, x.teacher)]:
-            yield Run(usable, surveys[1].candidates(teacher))
+            yield PairSequence(usable, surveys[1].candidates(teacher))
 
 
 def _outputs(student: Ending, teacher: Ending) -> Proposal:

@@ -12,7 +12,7 @@ from distill.graph import Model, Op, Variable, distinct_tensors
 _LEAST_VOCABULARY = 8
 
 
-class Comparison(NamedTuple):
+class TokenComparison(NamedTuple):
     """How a student's variable and a teacher's relate to their models' token ids."""
 
     # Both variables come from token ids, and those are not the same on the example.
@@ -49,11 +49,11 @@ def predicts_tokens(model: Model, variable: Variable) -> bool:
     )
 
 
-def compare(models: tuple[Model, Model], variables: tuple[Variable, Variable]) -> Comparison:
+def compare(models: tuple[Model, Model], variables: tuple[Variable, Variable]) -> TokenComparison:
     student, teacher = map(source_of, models, variables)
     if student is None or teacher is None or not all(map(_tables, models, variables)):
-        return Comparison(both=False, differ=False, predicted=False)
+        return TokenComparison(both=False, differ=False, predicted=False)
     student, teacher = student.cpu().long(), teacher.cpu().long()
     same = torch.equal(student, teacher) or (student.ndim == 2 and torch.equal(student.T, teacher))
     predicted = all(map(predicts_tokens, models, variables))
-    return Comparison(both=True, differ=not same, predicted=predicted)
+    return TokenComparison(both=True, differ=not same, predicted=predicted)

@@ -5,8 +5,8 @@ from typing import Any
 
 from distill.arguments import Arguments
 from distill.errors import InputError, nearest
-from distill.merged.inputs import name_inputs, student_arguments, teachers_own
-from distill.merged.members import Members
+from distill.merged.inputs import name_inputs, student_arguments, teacher_only_inputs
+from distill.merged.members import MergedModels
 from distill.merged.terms.term import Term
 from distill.routing import Inputs, Signature
 
@@ -14,9 +14,11 @@ from distill.routing import Inputs, Signature
 class InputRouter:
     """Names the inputs of each call, and splits them between the student and the losses."""
 
-    def __init__(self, members: Members, signature: Signature, example_names: set[str]) -> None:
+    def __init__(
+        self, members: MergedModels, signature: Signature, example_names: set[str]
+    ) -> None:
         self._members, self.signature, self._example_names = members, signature, example_names
-        self._for_teachers = teachers_own(member.feed for member in members)
+        self._for_teachers = teacher_only_inputs(member.feed for member in members)
         self._asked_for = example_names.union(
             signature.names, *(member.feed.asks_for for member in members if member.feed)
         )

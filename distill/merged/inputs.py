@@ -58,7 +58,7 @@ def _check_complete(signature: Signature, arguments: Arguments, inputs: Inputs, 
         )
 
 
-class Feed:
+class TeacherInputs:
     """Makes one teacher's arguments from the inputs of a call."""
 
     def __init__(self, role: str, teacher: nn.Module, sources: Mapping[str, Source]) -> None:
@@ -123,7 +123,7 @@ class Feed:
         return moved
 
 
-def teachers_own(feeds: Iterable[Feed | None]) -> set[str]:
+def teacher_only_inputs(feeds: Iterable[TeacherInputs | None]) -> set[str]:
     """The inputs called `teacher_...` that data_name_map hands on. No `**kwargs` catches them."""
     named = (name for feed in feeds if feed is not None for name in feed.asks_for)
     return {name for name in named if name.startswith(TEACHER)}

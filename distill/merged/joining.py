@@ -12,10 +12,16 @@ from distill.arguments import Arguments, CallArgs, as_arguments
 from distill.errors import DistillError, InputError, NameClash
 from distill.graph import Model, Speedups, Teacher, preserved_random_state
 from distill.merged.input_router import InputRouter
-from distill.merged.inputs import Feed, Inputs, Source, name_inputs, student_arguments, teachers_own
-from distill.merged.members import Member, Members
+from distill.merged.inputs import (
+    Inputs,
+    Source,
+    TeacherInputs,
+    name_inputs,
+    student_arguments,
+    teacher_only_inputs,
+)
+from distill.merged.members import MergedModel, MergedModels
 from distill.merged.module import Merged
-from distill.merged.recipe.matcher import RecipeBuilder
 from distill.pruning.origins import origins_for
 from distill.pruning.plan import Plan
 from distill.routing import Signature
@@ -63,27 +69,29 @@ def merge(
     prefixes = _prefixes(list(teachers), name_prefix)
     roles = {key: f"the teacher '{key}'" if key else "the teacher" for key in teachers}
     sources = _sources(teachers, data_name_map)
-    feeds = {key: Feed(roles[key], module, sources[key]) for key, module in teachers.items()}
+    feeds = {
+        key: TeacherInputs(roles[key], module, sources[key]) for key, module in teachers.items()
+    }
     if debug:
         _show_log()
 
-    declared = Signature.of(student)
+    signature = Signature.of(student)
     # The example is kept, to find names later that only the student's other mode has.
     args, keywords = trees.copy_tensors(as_arguments(example_inputs), _kept)
-    inputs = name_inputs(declared, args, keywords, teachers_own(feeds.values()))
-    own = student_arguments(declared, inputs)
+    inputs = name_inputs(signature, args, keywords, teacher_only_inputs(feeds.values()))
+    arguments = student_arguments(signature, inputs)
     fed = {key: _fed(feed, inputs) for key, feed in feeds.items()}
-    model = Model(student, "the student", own, debug, speedups)
+    model = Model(student, "the student", arguments, debug, speedups)
     models: list[Model] = [
         Teacher(teachers[key], roles[key], fed[key], debug, speedups) for key in teachers
     ]
-    each = zip(teachers, models, origins_for(plan, models, model), strict=True)
-    members = Members(
-        Member(model),
-        [Member(x, prefixes[key], feeds[key], key, source) for key, x, source in each],
+    paired = zip(teachers, models, origins_for(plan, models, model), strict=True)
+    members = MergedModels(
+        MergedModel(model),
+        [MergedModel(x, prefixes[key], feeds[key], key, source) for key, x, source in paired],
     )
     members.check_names()
-    return Merged(members, InputRouter(members, declared, set(inputs.values)), check_finite)
+    return Merged(members, InputRouter(members, signature, set(inputs.values)), check_finite)
 
 
 def without_teacher(
@@ -99,11 +107,14 @@ def without_teacher(
     args, keywords = trees.copy_tensors(as_arguments(example), _kept)
     inputs = name_inputs(signature, args, keywords, ())
     arguments = student_arguments(signature, inputs)
-    recorded = Model(model, "the model", arguments, False, Speedups.of(optimize, False))
-    members = Members(Member(recorded), [])
-    merged = Merged(members, InputRouter(members, signature, set(inputs.values)), False)
-    (entry,) = RecipeBuilder(members, merged.fetch, mask, None).pairs(False, target, task).entries
-    merged.add_loss(entry.loss, entry.student, name=target, **entry.more)
+    recorded = Model(
+        model, "the model", arguments, debug=False, speedups=Speedups.of(optimize, False)
+    )
+    members = MergedModels(MergedModel(recorded), [])
+    merged = Merged(
+        members, InputRouter(members, signature, set(inputs.values)), check_finite=False
+    )
+    merged.add_default_losses(target, mask, task=task)
     return merged
 
 
@@ -112,7 +123,7 @@ def _kept(tensor: Tensor) -> Tensor:
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _fed(feed: Feed, inputs: Inputs) -> Arguments:
+def _fed(feed: TeacherInputs, inputs: Inputs) -> Arguments:
     with preserved_random_state():
         try:
             return feed(inputs)

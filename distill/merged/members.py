@@ -14,7 +14,7 @@ from distill.graph import (
     distinct_tensors,
 )
 from distill.matching import patterns
-from distill.merged.inputs import Feed
+from distill.merged.inputs import TeacherInputs
 from distill.pruning.origins import Origins
 
 
@@ -40,12 +40,12 @@ class BlockInfo:
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class MergedModel:
     """One model of a merged program. The student has no prefix and needs no feed."""
 
     model: Model
     prefix: str = ""
-    feed: Feed | None = None
+    feed: TeacherInputs | None = None
     # Its key in a dict of teachers.
     key: str = ""
     # If the student was pruned from this teacher.
@@ -87,15 +87,15 @@ class Member:
         return variable or described_by_sibling(name, self.model.names)
 
 
-class Members:
+class MergedModels:
     """The student and its teachers, and the look-up of merged names in them.
 
     It is not a module, which keeps the teachers out of `parameters()` and `state_dict()`.
     """
 
-    def __init__(self, student: Member, teachers: list[Member]) -> None:
+    def __init__(self, student: MergedModel, teachers: list[MergedModel]) -> None:
         self.student, self.teachers = student, teachers
-        self._owners: dict[str, tuple[Member, str]] = {}
+        self._owners: dict[str, tuple[MergedModel, str]] = {}
         self._listing: tuple[int, dict[str, Variable]] = 0, {}
         self._give_examples()
 
@@ -107,7 +107,7 @@ class Members:
         for member in self:
             member.model.names.inputs = distinct_tensors(member.model.example)
 
-    def __iter__(self) -> Iterator[Member]:
+    def __iter__(self) -> Iterator[MergedModel]:
         """The models in the order that they run: the teachers, then the student."""
         return iter((*self.teachers, self.student))
 
@@ -135,7 +135,7 @@ class Members:
 
     def check_names(self) -> None:
         """Raise if two models would share a merged name."""
-        owners: dict[str, Member] = {}
+        owners: dict[str, MergedModel] = {}
         for member in self:
             for name in (member.prefix + name for name in member.model.names.stems()):
                 other = owners.setdefault(name, member)
@@ -145,7 +145,7 @@ class Members:
                         f"{member.model.role}. Choose another name_prefix."
                     )
 
-    def owner(self, name: str) -> tuple[Member, str] | None:
+    def owner(self, name: str) -> tuple[MergedModel, str] | None:
         """The model that a merged name is about, and the name as that model knows it."""
         for member in self:
             local_name = name.removeprefix(member.prefix)
@@ -153,7 +153,7 @@ class Members:
                 return member, local_name
         return None
 
-    def find(self, name: str) -> tuple[Member, str]:
+    def find(self, name: str) -> tuple[MergedModel, str]:
         """The model that a merged name is about, and its name there. An unknown name raises."""
         if not isinstance(name, str):
             raise InputError(f"A variable's name is a string such as 'layer2', not {name!r}.")
@@ -171,7 +171,7 @@ class Members:
             self._owners[name] = owner
         return self._owners[name]
 
-    def find_teachers(self, name: str) -> dict[Member, str]:
+    def find_teachers(self, name: str) -> dict[MergedModel, str]:
         """The teachers meant by an own name, a merged name or `key.name`, with their own names."""
         if not isinstance(name, str):
             raise InputError(f"A variable's name is a string such as 'layer2', not {name!r}.")
@@ -189,16 +189,16 @@ class Members:
         raise self._unknown(name, self.teachers, "the teachers")
 
     @staticmethod
-    def _unknown(name: str, members: Iterable[Member], where: str) -> UnknownVariable:
+    def _unknown(name: str, members: Iterable[MergedModel], where: str) -> UnknownVariable:
         known = {x.name: x for m in members for x in m.variables() if x.kind in ("module", "op")}
         listed = ", ".join(str(known[near]) for near in nearest(name, known))
         return UnknownVariable(
             f"There is no variable '{name}' in {where}.\nNearest: {listed}. {ALL_VARIABLES}"
         )
 
-    def wanted(self, names: Iterable[str]) -> dict[Member, dict[str, str]]:
+    def wanted(self, names: Iterable[str]) -> dict[MergedModel, dict[str, str]]:
         """For each model, its own name of each merged name that is its."""
-        wanted: dict[Member, dict[str, str]] = {member: {} for member in self}
+        wanted: dict[MergedModel, dict[str, str]] = {member: {} for member in self}
         for name in names:
             member, local_name = self.find(name)
             wanted[member][name] = local_name

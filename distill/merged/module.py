@@ -1,6 +1,5 @@
 """The module that `merge()` returns."""
 
-import fnmatch
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,7 +23,7 @@ from distill.graph import (
 from distill.matching.patterns import is_pattern
 from distill.merged import steps
 from distill.merged.input_router import InputRouter
-from distill.merged.members import BlockInfo, Members
+from distill.merged.members import BlockInfo, MergedModels
 from distill.merged.recipe.listing import Pairs
 from distill.merged.recipe.matcher import RecipeBuilder
 from distill.merged.result import Result
@@ -36,8 +35,9 @@ from distill.merged.terms.term import Term, Terms
 from distill.merged.to_fx import build_graph
 from distill.merged.views import pictures, show
 from distill.merged.views.diagram import Diagram
+from distill.patterns import matches
 from distill.schedules import Setting, is_number, value_at
-from distill.store import Form, Store
+from distill.store import Compression, Store
 from distill.tasks import BaseTask
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Merged(nn.Module):
     Its parameters and state dict hold the student, adapters and losses, never a teacher.
     """
 
-    def __init__(self, members: Members, router: InputRouter, check_finite: bool) -> None:
+    def __init__(self, members: MergedModels, router: InputRouter, check_finite: bool) -> None:
         super().__init__()
         self.student = members.student.model.module
         self.terms = Terms(self.student)
@@ -120,7 +120,9 @@ class Merged(nn.Module):
             int8: Keep features as bytes.
             always: False leaves out a teacher that is about as quick as the store.
         """
-        self._runner.open_stores(path, gigabytes, Form(top_k, int8), requested=True, always=always)
+        self._runner.open_stores(
+            path, gigabytes, Compression(top_k, int8), requested=True, always=always
+        )
         return self
 
     def owning_teachers(self) -> AbstractContextManager[Callable[[], None]]:
@@ -251,7 +253,7 @@ class Merged(nn.Module):
     def remove_loss(self, pattern: str = "*") -> None:
         """Take out the terms with this name or pattern of names; by default, all."""
         known = {term.name: term for term in self.terms.all()}
-        names = [pattern] if pattern in known else fnmatch.filter(known, pattern)
+        names = [pattern] if pattern in known else [x for x in known if matches(pattern, x)]
         if not names and pattern != "*":
             raise InputError(f"No loss is named '{pattern}'. There are {list(known)}.")
         for name in names:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distill.errors import InputError, NonFiniteLoss
-from distill.graph import computed
+from distill.graph import materialize
 
 
 class DeferredOutput(NamedTuple):
@@ -26,7 +26,7 @@ class _Output:
         if result is None:
             raise AttributeError("it has no default")
         if isinstance(output := vars(result)["output"], DeferredOutput):
-            output = vars(result)["output"] = computed(output.output)
+            output = vars(result)["output"] = materialize(output.output)
         return output
 
     def __set__(self, result: Any, output: Any) -> None:

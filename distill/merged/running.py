@@ -14,12 +14,12 @@ from distill.arguments import Arguments
 from distill.batch import MASKS, padding_mask
 from distill.errors import NonFiniteLoss
 from distill.graph import Logits, Model, Teacher, first_non_finite, forked_stream, user_hook
-from distill.merged.members import Member, Members
+from distill.merged.members import MergedModel, MergedModels
 from distill.merged.result import Result
 from distill.merged.sharing import SharedOutput, shared_modules
 from distill.merged.terms.links import NEXT, Link
 from distill.routing import Inputs
-from distill.store import Form, SqliteStore, Store, Use
+from distill.store import Compression, SqliteStore, Store, ValueUse
 
 
 def _to_student_device(values: Any, student: nn.Module) -> Any:
@@ -43,14 +43,14 @@ def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
     return None if (ends.mask_from(mask) & (padding == 0)).any() else padding
 
 
-def _use(links: Sequence[Link], inputs: Inputs) -> Use:
+def _use(links: Sequence[Link], inputs: Inputs) -> ValueUse:
     """How the links read a teacher's variable, which tells the store what it may leave out."""
     first, *rest = [_mask_of(link, inputs) for link in links] or [None]
     on_logits = bool(links) and all(link.declared.on_logits for link in links)
-    return Use(first if all(mask is first for mask in rest) else None, on_logits)
+    return ValueUse(first if all(mask is first for mask in rest) else None, on_logits)
 
 
-def _shares_weights(members: Members) -> bool:
+def _shares_weights(members: MergedModels) -> bool:
     ours, *theirs = (
         {id(x) for x in (*member.model.module.parameters(), *member.model.module.buffers())}
         for member in (members.student, *members.teachers)
@@ -73,13 +73,13 @@ class _StepPlan:
     """What one step needs of each model, and which of its heads can wait for their losses."""
 
     # For each model, its own name of each merged one; and the links that read each of those.
-    wanted: dict[Member, dict[str, str]]
+    wanted: dict[MergedModel, dict[str, str]]
     readers: dict[str, Any]
     fusable: set[Link]
     # The student's variables whose heads wait for their losses.
     heads: Collection[str] = ()
 
-    def fusable_of(self, member: Member) -> dict[str, str]:
+    def fusable_of(self, member: MergedModel) -> dict[str, str]:
         """Those of a model's wanted names that only fusable links read."""
         names = self.wanted[member].items()
         return {name: local for name, local in names if self.fusable.issuperset(self.readers[name])}
@@ -88,12 +88,14 @@ class _StepPlan:
 class Runner:
     """Runs the models of a merged program, and holds the state of their speed-ups."""
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: MergedModels) -> None:
         self._members = members
         speedups = members.student.model.speedups
-        self.stores: dict[Member, Store] = {}
+        self.stores: dict[MergedModel, Store] = {}
         if speedups.store:
-            self.open_stores(path=None, gigabytes=None, form=Form(), requested=False, always=False)
+            self.open_stores(
+                path=None, gigabytes=None, form=Compression(), requested=False, always=False
+            )
         self._shared = {
             member: shared_modules(members.student, member) if speedups.share else []
             for member in members.teachers
@@ -106,7 +108,7 @@ class Runner:
         self,
         path: str | Path | None,
         gigabytes: float | None,
-        form: Form,
+        form: Compression,
         *,
         requested: bool,
         always: bool,
@@ -165,14 +167,14 @@ class Runner:
                 variables |= {name: values[local_name] for name, local_name in wanted.items()}
         return variables
 
-    def _placed(self, member: Member, values: Any) -> Any:
+    def _placed(self, member: MergedModel, values: Any) -> Any:
         if member.feed is None or member.feed.placement is None:
             return values
         return _to_student_device(values, self._members.student.model.module)
 
     def _run_teacher(
         self,
-        member: Member,
+        member: MergedModel,
         inputs: Inputs,
         wanted: Mapping[str, str],
         readers: Mapping[str, Sequence[Link]],
@@ -193,14 +195,14 @@ class Runner:
             # What no loss reads is for the student to use as its own, and so must be whole.
             for name, local_name in wanted.items():
                 if local_name in uses and not readers[name]:
-                    uses[local_name] = Use(mask=None, is_logits=False)
+                    uses[local_name] = ValueUse(mask=None, is_logits=False)
             values = store.run(arguments, uses, deferred, padding_mask(inputs.values))
             if rest := [name for name in links if name not in uses]:
                 values = values | model.run(arguments, rest)[1]
         return self._placed(member, values)  # type: ignore[no-any-return]
 
     def _teacher_step(
-        self, member: Member, inputs: Inputs, step: _StepPlan
+        self, member: MergedModel, inputs: Inputs, step: _StepPlan
     ) -> tuple[dict[str, Any], list[SharedOutput]]:
         """A teacher's variables, and its outputs of the modules that the student shares."""
         teacher = member.model
@@ -215,11 +217,11 @@ class Runner:
         shared = [x for x in self._shared[member] if is_here and x.is_frozen(tapped)]
         shared_names = {member.prefix + name: name for x in shared for name in x.variables}
         readers = step.readers | dict.fromkeys(shared_names, ())
-        teacher.followed = None
+        teacher.last_program = None
         heads = _with_heads(teacher, fusable)
         values = self._run_teacher(member, inputs, wanted | shared_names, readers, heads)
         outputs = [
-            module.output_for_student(teacher.followed, *map(values.get, module.variables))
+            module.output_for_student(teacher.last_program, *map(values.get, module.variables))
             for module in shared
         ]
         variables = {name: values[local_name] for name, local_name in wanted.items()}

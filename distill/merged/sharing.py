@@ -28,7 +28,7 @@ from distill.graph import (
     user_hook,
     why_unguardable,
 )
-from distill.merged.members import Member
+from distill.merged.members import MergedModel
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class SharedModule:
         theirs = _fingerprint(call.input, _ops_of(program, call), call.output)
         if (
             alone.obstacle
-            or alone.settles
+            or alone.filled_cache
             or "is_grad_enabled" in alone.names_read
             or ours != theirs
         ):
@@ -165,7 +165,7 @@ class SharedOutput:
         return trees.map_tensors(Tensor.clone, self._output) if is_same else plain(*args, **kwargs)
 
 
-def shared_modules(student: Member, teacher: Member) -> list[SharedModule]:
+def shared_modules(student: MergedModel, teacher: MergedModel) -> list[SharedModule]:
     """The student's modules that the teacher also has, and calls once, on one tensor."""
     names, shared = teacher.model.names, []
     if teacher.model.program.obstacle or student.model.program.obstacle:

@@ -13,15 +13,15 @@ from distill.graph import (
     Teacher,
     TrainingGraph,
     preserved_random_state,
-    require_steady,
+    require_traceable,
     trace,
 )
 from distill.merged.input_router import InputRouter
-from distill.merged.members import Member, Members
+from distill.merged.members import MergedModel, MergedModels
 from distill.merged.terms.term import Terms
 
 # A model, its arguments, and its own name of each merged name that is wanted of it.
-_ModelRun = tuple[Member, Arguments, dict[str, str]]
+_ModelRun = tuple[MergedModel, Arguments, dict[str, str]]
 
 
 def _run(model: Model, arguments: Arguments, names: list[str]) -> tuple[Any, dict[str, Any]]:
@@ -30,14 +30,14 @@ def _run(model: Model, arguments: Arguments, names: list[str]) -> tuple[Any, dic
     A store's values, or a guess at a loop, would hold for these inputs only.
     """
     if isinstance(model, Teacher):
-        return None, model.run_as_written(arguments, names)
+        return None, model.run_unoptimized(arguments, names)
     taps, stored = model.resolve(names)
     output, tapped = model.run_plainly(arguments, taps)
     return output, tapped | stored
 
 
 def of_merged(
-    members: Members, router: InputRouter, terms: Terms, arguments: Arguments, optimizer: Any
+    members: MergedModels, router: InputRouter, terms: Terms, arguments: Arguments, optimizer: Any
 ) -> TrainingGraph:
     """The training graph of a merged program on these arguments."""
 
@@ -61,7 +61,7 @@ def of_merged(
         raise InputError("A training graph needs a loss. Call add_loss first.")
     with preserved_random_state():
         for member, model_args, _ in runs_for(*arguments)[1]:
-            require_steady(member.model, model_args)
+            require_traceable(member.model, model_args)
     student = members.student.model.module
     models = {"student": ("", student), "losses": ("terms.", terms)}
     models |= {x.prefix.rstrip("_."): (x.prefix, x.model.module) for x in members.teachers}
@@ -87,7 +87,7 @@ def training_graph(
         raise InputError("training_graph takes a model, its loss function, and then the inputs.")
     no_speedups = Speedups.of(optimize=False, compile=False)
     recorded = Model(model, "the model", (inputs, keywords), debug=False, speedups=no_speedups)
-    require_steady(recorded, (inputs, keywords))
+    require_traceable(recorded, (inputs, keywords))
 
     def loss_of(*args: Any, **step_keywords: Any) -> Tensor:
         targets = [step_keywords.pop("target")] if "target" in step_keywords else []

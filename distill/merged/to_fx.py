@@ -20,7 +20,7 @@ from distill.graph import (
     preserved_random_state,
 )
 from distill.merged.inputs import student_arguments
-from distill.merged.members import Members
+from distill.merged.members import MergedModels
 from distill.merged.terms.term import Terms
 from distill.routing import Inputs, Signature
 
@@ -30,7 +30,7 @@ def _route(feed: Callable[[Inputs], Arguments], like: Inputs, values: dict[str, 
 
 
 def build_graph(
-    members: Members,
+    members: MergedModels,
     signature: Signature,
     terms: Terms,
     inputs: Inputs,

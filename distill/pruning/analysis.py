@@ -15,12 +15,12 @@ from distill.blocks import LAYER_LISTS
 from distill.errors import InputError, Unsupported
 from distill.graph import (
     OUTPUT,
-    Attribute,
-    Condition,
     Dimension,
     Formula,
     ModuleCall,
     Op,
+    SizeAttribute,
+    SizeCondition,
     SizeTracer,
     Value,
     first_keys,
@@ -72,7 +72,7 @@ def check_model(model: object) -> nn.Module:
     return module
 
 
-def _equation(condition: Condition) -> Equation:
+def _equation(condition: SizeCondition) -> Equation:
     formula, outcome, site = condition
     trouble = f"the code at {source_location(site)} depends on their number"
     if isinstance(formula, Formula) and (formula.function, outcome) in (
@@ -119,7 +119,7 @@ class Analysis:
             if not is_count(value):
                 return value
             self.sizes[path] = int(value)
-            return tracer.size(int(value), Attribute(path))
+            return tracer.size(int(value), SizeAttribute(path))
 
         rewrite_attributes(copy, traced)
         return copy
@@ -168,7 +168,7 @@ class Analysis:
                 if len(ends) == 2 and ends[0].shape == ends[1].shape:
                     tracker.broadcast(*map(tracker.axes, ends))
 
-    def _of_these_runs(self, conditions: list[Condition]) -> Iterator[Condition]:
+    def _of_these_runs(self, conditions: list[SizeCondition]) -> Iterator[SizeCondition]:
         """The conditions on the kept runs, not on one that filled a cache or on later trips."""
         bodies = {None, *(run.program.body for run in self.runs)}
         bodies.update(body for run in self.runs for op in run.ops for body in op.bodies)

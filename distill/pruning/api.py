@@ -14,7 +14,7 @@ from distill.pruning.amounts import Budget
 from distill.pruning.depth import LayerAmounts
 from distill.pruning.importance import BatchLoss
 from distill.pruning.listing import Groups, Pruned
-from distill.pruning.pruner import Amounts, Method, Pruner
+from distill.pruning.pruner import Amounts, Pruner, PruningOptions
 from distill.pruning.statistics import measure_norms
 
 USUAL_RATIO = 0.35
@@ -29,7 +29,7 @@ def check_amount(ratio: Ratio, budget: Budget) -> None:
             raise InputError("Give one ratio or a budget. Beside a budget, ratio is a dict.")
 
 
-def wanted_of(pruner: Pruner, ratio: Ratio, budget: Budget) -> Amounts:
+def amounts_for(pruner: Pruner, ratio: Ratio, budget: Budget) -> Amounts:
     """The amounts that `prune`'s ratio and budget ask for."""
     by_key = ratio if isinstance(ratio, Mapping) else {}
     amounts.check_keys(pruner.grouping.groups, by_key)
@@ -75,7 +75,7 @@ def prune(
         more_inputs: Further examples, for branches that the first does not take.
         progress: On a terminal, show a bar while layers are chosen on the batches.
     """
-    method = Method(
+    method = PruningOptions(
         layers=layers,
         importance=importance,
         batches=batches,
@@ -89,7 +89,7 @@ def prune(
     check_amount(ratio, budget)
     with torch.inference_mode(False):
         pruner = Pruner(model, example_inputs, method)
-        pruned = pruner.prune(wanted_of(pruner, ratio, budget))
+        pruned = pruner.prune(amounts_for(pruner, ratio, budget))
     if pruned.plan.kept and (reasons := pruned.groups.surprises()):
         warnings.warn("Some channels cannot be pruned.\n" + "\n".join(reasons), stacklevel=2)
     return pruned
@@ -99,7 +99,7 @@ def channel_groups(
     model: nn.Module, example_inputs: Any, more_inputs: Sequence[Any] = ()
 ) -> Groups:
     """The groups of channels that can shrink, and why others cannot."""
-    return Pruner(model, example_inputs, Method(more_inputs=more_inputs)).listing()
+    return Pruner(model, example_inputs, PruningOptions(more_inputs=more_inputs)).listing()
 
 
 def recalibrate(model: nn.Module, batches: Iterable[Any]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from distill.graph import Attribute, Dimension, Formula, evaluate, leaves_of
+from distill.graph import Dimension, Formula, SizeAttribute, evaluate_formula, leaves_of
 from distill.pruning.cells import Cells, Width
 from distill.pruning.tracking import ChannelFacts, KeptCount
 
@@ -32,7 +32,7 @@ class _WidthEquation(NamedTuple):
     @property
     def rank(self) -> tuple[bool, bool, int]:
         """The order of solving. Those that plainly give one attribute its value come first."""
-        is_direct = isinstance(self.left, Attribute) or isinstance(self.right, Attribute)
+        is_direct = isinstance(self.left, SizeAttribute) or isinstance(self.right, SizeAttribute)
         return self.is_comparison, not self.widths, len(self.attributes) + (0 if is_direct else 1)
 
 
@@ -46,7 +46,7 @@ class Equations:
             sides = self.in_widths(equation.left), self.in_widths(equation.right)
             if sides[0] != sides[1] and sides not in distinct:
                 leaves = dict.fromkeys((*leaves_of(sides[0]), *leaves_of(sides[1])))
-                attributes = tuple(str(x.key) for x in leaves if isinstance(x, Attribute))
+                attributes = tuple(str(x.key) for x in leaves if isinstance(x, SizeAttribute))
                 widths = tuple(x for x in leaves if isinstance(x, Width))
                 distinct[sides] = _WidthEquation(*sides, equation.trouble, attributes, widths)
         self._all = sorted(distinct.values(), key=lambda equation: equation.rank)
@@ -83,7 +83,7 @@ class Equations:
             return values[leaf.key] if leaf.key in values else self._sizes[leaf.key]
 
         try:
-            return evaluate(formula, read)
+            return evaluate_formula(formula, read)
         except ZeroDivisionError:
             return float("nan")
 

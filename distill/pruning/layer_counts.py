@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from distill.graph import held_values, is_count
+from distill.graph import attribute_values, is_count
 from distill.pruning import huggingface
 from distill.pruning.naming import is_of_other_side, owner_of
 from distill.pruning.plan import Plan
@@ -33,7 +33,7 @@ def renumbered(model: nn.Module, plan: Plan, depths: Mapping[str, int]) -> list[
     sizes: dict[str, int] = {}
     doubtful: dict[str, int] = {}
     lists: dict[str, list[int]] = {}
-    for path, value in held_values(shallow).items():
+    for path, value in attribute_values(shallow).items():
         name, owner = path.rpartition(".")[2], owner_of(path, modules)
         around = [x for x in depths if _is_within(x, owner) and not is_of_other_side(name, x)]
         if is_count(value) and _INDEX.search(name):

@@ -61,7 +61,7 @@ def run_without(model: nn.Module, layers: Iterable[nn.Module], arguments: Argume
 def _logits_in(output: Any) -> Tensor | None:
     """The main output if it has classes: it is named `logits`, or is a matrix returned bare."""
     try:
-        main = main_output(trees.parts_of(output) or output)
+        main = main_output(output)
     except InputError:
         return None
     is_named = main is trees.pick(output, ["logits"])

@@ -34,7 +34,7 @@ Amounts = Callable[[Sequence[Group]], dict[str, int]]
 
 
 @dataclass(frozen=True)
-class Method:
+class PruningOptions:
     """The options that pick channels, whatever their number. `prune` describes each field."""
 
     layers: LayerAmounts | None = None
@@ -60,7 +60,7 @@ class Method:
             raise InputError("more_inputs is a list of further examples.")
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Method":
+    def of(cls, options: Mapping[str, Any]) -> "PruningOptions":
         """The options from keywords. An unknown one is an error."""
         known = [option.name for option in fields(cls)]
         if unknown := options.keys() - known:
@@ -95,7 +95,7 @@ def _listed(batches: Any, example: Arguments) -> list[Any]:
 class Pruner:
     """Cuts students from one model, whose analysis and scores it keeps."""
 
-    def __init__(self, model: nn.Module, example_inputs: Any, method: Method) -> None:
+    def __init__(self, model: nn.Module, example_inputs: Any, method: PruningOptions) -> None:
         self.original, self.method = check_model(model), method
         self.example = as_arguments(example_inputs)
         self._examples = [self.example, *map(as_arguments, method.more_inputs)]

@@ -23,7 +23,7 @@ from distill.graph import (
     after_call,
     before_call,
     draws_read_by_python,
-    explanation,
+    explain_error,
     generators_of,
     in_mode,
     input_tensors,
@@ -89,7 +89,7 @@ def recorded(model: nn.Module, arguments: Arguments, sizes: SizeTracer | None = 
         raise
     except Exception as error:
         raise RecordingError(
-            f"The model fails on the example inputs: {explanation(error, model)}"
+            f"The model fails on the example inputs: {explain_error(error, model)}"
         ) from error
 
 

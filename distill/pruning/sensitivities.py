@@ -21,7 +21,7 @@ from distill.pruning.amounts import Budget
 from distill.pruning.groups import Group
 from distill.pruning.json_files import JsonFormat
 from distill.pruning.listing import Pruned, table
-from distill.pruning.pruner import Amounts, Method, Pruner
+from distill.pruning.pruner import Amounts, Pruner, PruningOptions
 
 if TYPE_CHECKING:
     from distill.figures import Figure
@@ -313,7 +313,7 @@ def sensitivity(
     if not sum(amounts.check_ratio(ratio, "A ratio") for ratio in listed):
         raise InputError(f"ratios is a list of shares above 0, such as {list(RATIOS)}.")
     with torch.inference_mode(False):
-        pruner = Pruner(model, example_inputs, Method.of(method | {"progress": progress}))
+        pruner = Pruner(model, example_inputs, PruningOptions.of(method | {"progress": progress}))
         keys = [groups] if isinstance(groups, str) else list(groups)
         path = None if file is None else Path(file).expanduser()
         return measure(pruner, evaluate, ratios, keys, lower_is_better, path, progress=progress)

@@ -5,7 +5,7 @@ from operator import mul
 
 from torch import nn
 
-from distill.graph import Attribute, Formula
+from distill.graph import Formula, SizeAttribute
 from distill.pruning.channels import Axis
 from distill.pruning.tracking import Equation, KeptCount
 
@@ -36,12 +36,14 @@ def equations(
             names = ("out_channels", "in_channels")[:: -1 if module.transposed else 1]
             widths = (
                 KeptCount(axes[0]),
-                Formula(mul, KeptCount(axes[1]), Attribute(prefix + "groups")),
+                Formula(mul, KeptCount(axes[1]), SizeAttribute(prefix + "groups")),
             )
             for attribute, width in zip(names, widths, strict=True):
-                yield Equation(Attribute(prefix + attribute), width, trouble)
+                yield Equation(SizeAttribute(prefix + attribute), width, trouble)
         attributes = next((table for kind, table in _SIZES.items() if isinstance(module, kind)), {})
         for attribute, (holders, place) in attributes.items():
             for axes in (stored.get(id(tensors.get(holder)), []) for holder in holders.split()):
                 if len(axes) > place and len(axes[place]) == sizes.get(prefix + attribute):
-                    yield Equation(Attribute(prefix + attribute), KeptCount(axes[place]), trouble)
+                    yield Equation(
+                        SizeAttribute(prefix + attribute), KeptCount(axes[place]), trouble
+                    )

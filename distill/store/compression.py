@@ -10,7 +10,7 @@ from distill.errors import InputError
 
 
 @dataclass(frozen=True)
-class Form:
+class Compression:
     """The lossy compression of stored values. The default is none."""
 
     # Of logits, keep this many, and spread the others' probability evenly over them.
@@ -45,7 +45,7 @@ class Form:
 
 
 def unpacked(parts: Mapping[str, Tensor]) -> Tensor:
-    """The value that `Form.packed` made these parts of."""
+    """The value that `Compression.packed` made these parts of."""
     if "bytes" in parts:
         return parts["bytes"] * parts["scale"]
     if "top" not in parts:

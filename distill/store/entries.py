@@ -7,7 +7,7 @@ import torch
 import xxhash
 from safetensors.torch import load, save
 
-from distill.store.compression import Form, unpacked
+from distill.store.compression import Compression, unpacked
 from distill.store.proof import BatchKeys
 from distill.store.rows import Values
 from distill.store.sqlite import SqliteStore
@@ -16,7 +16,9 @@ from distill.store.sqlite import SqliteStore
 class EntryTable:
     """Reads and writes the entries for one set of values, under one compression."""
 
-    def __init__(self, database: SqliteStore, form: Form, logits: Mapping[str, bool]) -> None:
+    def __init__(
+        self, database: SqliteStore, form: Compression, logits: Mapping[str, bool]
+    ) -> None:
         """`logits` has each value's name, and whether it is logits."""
         self._database, self._form, self._logits = database, form, logits
         self._salt = repr((list(logits.items()), form)).encode()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from distill.errors import GuardFailed
 from distill.graph import (
     Fingerprint,
-    Keep,
+    KeepGuards,
     KeptOps,
     Mark,
     Op,
@@ -174,12 +174,12 @@ class PathProof:
         self._schemes: list[_KeyScheme] = []
         sizes = sizes_of(program.body.inputs, teacher.names.batch_axis, request.mask)
         if self.is_checkable and sizes.batch:
-            kept = drop_dead_ops(program, taps, Keep.NO_GUARDS, head_ops)
+            kept = drop_dead_ops(program, taps, KeepGuards.NO_GUARDS, head_ops)
             for tried in dict.fromkeys([sizes, replace(sizes, tokens=None)]):
                 with suppress(MixesSamples):
                     self._schemes.append(_by_sample(program, kept, tried, request))
         if not self._schemes or self._schemes[-1].conditions:
-            kept = drop_dead_ops(program, taps, Keep.GUARDS, head_ops)
+            kept = drop_dead_ops(program, taps, KeepGuards.GUARDS, head_ops)
             self._schemes.append(_whole_batch(program, kept))
         self.fingerprint = self._schemes[0].fingerprint
         self.device = next((x.stored.device for x in program.stored if x.stored is not None), None)

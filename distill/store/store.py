@@ -12,7 +12,7 @@ from torch import Tensor
 from distill.arguments import Arguments
 from distill.errors import DistillError, InputError
 from distill.graph import Logits, Teacher, Thresholds, distinct_tensors, why_unguardable
-from distill.store.compression import Form
+from distill.store.compression import Compression
 from distill.store.entries import EntryTable
 from distill.store.proof import BatchKeys, PathProof, StoreRequest, sizes_of
 from distill.store.proof_cache import ProofCache, why_never_stored
@@ -27,7 +27,7 @@ _MAX_REMEMBERED = 2**17
 _MAX_CHANGES = 3
 
 
-class Use(NamedTuple):
+class ValueUse(NamedTuple):
     """The way that the losses read one of the teacher's values."""
 
     # An input mask outside which none of them does, if there is one.
@@ -55,7 +55,7 @@ class _Lookup:
 
 def _request(
     tensors: list[Tensor],
-    uses: Mapping[str, Use],
+    uses: Mapping[str, ValueUse],
     deferred: Collection[str],
     padding: Tensor | None,
 ) -> StoreRequest:
@@ -88,14 +88,19 @@ class Store:
         self,
         teacher: Teacher,
         database: SqliteStore,
-        form: Form,
-        told: bool,
-        worth_it: bool = False,
+        compression: Compression,
+        inputs_repeat: bool,
+        always: bool = False,
     ) -> None:
-        """`told` says that inputs will repeat. With `worth_it`, even a quick teacher is stored."""
-        self._arguments = teacher, database, form, told, worth_it
-        self._teacher, self.database, self._form, self._worth_it = teacher, database, form, worth_it
-        self.state, self._repeats, self._ended = "has not been used", told, False
+        """With `always`, even a quick teacher is stored."""
+        self._arguments = teacher, database, compression, inputs_repeat, always
+        self._teacher, self.database, self._compression, self._always = (
+            teacher,
+            database,
+            compression,
+            always,
+        )
+        self.state, self._repeats, self._ended = "has not been used", inputs_repeat, False
         # The samples that were served, and those that had to be computed while the store was on.
         self.hits = self.misses = 0
         self._proofs, self._written = ProofCache(teacher), 0
@@ -155,7 +160,7 @@ class Store:
         if any(x.is_meta for x in tensors):
             return False
         gain = self._gains[request.names]
-        if gain < Thresholds.storing and not self._worth_it:
+        if gain < Thresholds.storing and not self._always:
             self.state = "is off, since the teacher is quicker"
             return False
         if not self._repeats:
@@ -169,11 +174,11 @@ class Store:
         proof: PathProof,
         arguments: Arguments,
         run: Callable[[], Values],
-        uses: Mapping[str, Use],
+        uses: Mapping[str, ValueUse],
     ) -> _Lookup:
         keys = proof.keys(distinct_tensors(arguments), self._teacher.checksums.of)
         logits = {name: use.is_logits and name not in proof.heads for name, use in uses.items()}
-        table = EntryTable(self.database, self._form, logits)
+        table = EntryTable(self.database, self._compression, logits)
         return _Lookup(arguments, run, proof, keys, table, table.get(keys))
 
     def _batch(
@@ -181,7 +186,7 @@ class Store:
         request: StoreRequest,
         arguments: Arguments,
         run: Callable[[], Values],
-        uses: Mapping[str, Use],
+        uses: Mapping[str, ValueUse],
         is_made_up: bool = False,
     ) -> _Lookup | None:
         """Look a call up. None unless the teacher's path for these very inputs is known.
@@ -195,7 +200,7 @@ class Store:
         followed = None
         if not is_made_up:
             run()
-            followed = self._teacher.followed
+            followed = self._teacher.last_program
         proved = self._proofs.prove(request, arguments, followed, may_record=self._repeats)
         return None if proved is None else self._looked_up(proved, arguments, run, uses)
 
@@ -207,7 +212,7 @@ class Store:
         return fresh
 
     def _compute_missing(
-        self, batch: _Lookup, request: StoreRequest, uses: Mapping[str, Use]
+        self, batch: _Lookup, request: StoreRequest, uses: Mapping[str, ValueUse]
     ) -> None:
         """Run the teacher on a smaller batch, if that has the very keys that are missing."""
         missing, count = batch.missing, len(batch.keys.entries)
@@ -236,9 +241,9 @@ class Store:
         if self._changes > _MAX_CHANGES:
             self._end("the teacher keeps changing")
 
-    def _serve(self, batch: _Lookup, request: StoreRequest, uses: Mapping[str, Use]) -> Values:
+    def _serve(self, batch: _Lookup, request: StoreRequest, uses: Mapping[str, ValueUse]) -> Values:
         """A batch's values, from its entries where it has them and from the teacher elsewhere."""
-        missing, keys, is_exact = len(batch.missing), batch.keys, not self._form.is_lossy
+        missing, keys, is_exact = len(batch.missing), batch.keys, not self._compression.is_lossy
         self.hits, self.misses = self.hits + len(keys.entries) - missing, self.misses + missing
         self._note_weights(batch)
         if batch.entries:
@@ -261,7 +266,7 @@ class Store:
     def run(
         self,
         arguments: Arguments,
-        uses: Mapping[str, Use],
+        uses: Mapping[str, ValueUse],
         deferred: Collection[str],
         padding: Tensor | None,
     ) -> Values:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from distill.data.batches import Part
-from distill.losses import Loss
 from distill.merged import Merged
 from distill.merged.terms.term import Term
 
@@ -29,10 +28,6 @@ def stacked(counts: Sequence[Tensor | int], device: torch.device) -> Tensor:
 def fractions(counts: Tensor, totals: Tensor) -> Tensor:
     """Each count over its term's total; 0 where that is 0."""
     return counts / torch.where(totals > 0, totals, 1)
-
-
-def of_labels(loss: Loss, labels: object, mask: Tensor | None) -> Tensor | int | None:
-    return loss.count_labels(labels, mask) if isinstance(labels, Tensor) else None
 
 
 def _has_branches(merged: Merged) -> bool:

@@ -16,7 +16,7 @@ from distill.callbacks import Callback, TrainState
 from distill.data.batches import Part
 from distill.data.seeds import mixed, seed_everything
 from distill.errors import Interrupted, NonFiniteLoss
-from distill.graph import frozen, numbers_of, preserved_random_state
+from distill.graph import frozen, numeric_attributes, preserved_random_state
 from distill.loggers import Logger
 from distill.sharding import reshard
 from distill.train.console import Console
@@ -96,7 +96,7 @@ class Loop:
         saved = self._load("last") if self._has_begun() else Checkpoint({}, Progress())
         self._progress = saved.progress
         modules = dict(self.objective.model.named_modules())
-        self._first_numbers = {name: numbers_of(module) for name, module in modules.items()}
+        self._first_numbers = {name: numeric_attributes(module) for name, module in modules.items()}
         for name in modules.keys() & saved.progress.numbers.keys():
             vars(modules[name]).update(saved.progress.numbers[name])
         self._state = train_state(self.name, self.objective, self.spec, self.is_sharded)
@@ -246,7 +246,7 @@ class Loop:
         changed, saved = {}, self._progress.numbers
         for name, module in self.objective.model.named_modules():
             first = self._first_numbers.get(name, {})
-            numbers = numbers_of(module).items()
+            numbers = numeric_attributes(module).items()
             changed[name] = {
                 key: x for key, x in numbers if first.get(key) != x or key in saved.get(name, ())
             }

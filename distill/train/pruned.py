@@ -13,8 +13,8 @@ from distill.graph import frozen, preserved_random_state
 from distill.models import load_weights
 from distill.pruning import Plan, Pruned, recalibrate, sensitivities
 from distill.pruning.amounts import Budget
-from distill.pruning.api import check_amount, wanted_of
-from distill.pruning.pruner import Method, Pruner
+from distill.pruning.api import amounts_for, check_amount
+from distill.pruning.pruner import Pruner, PruningOptions
 from distill.pruning.scratch import reinitialise
 from distill.train.console import Console
 from distill.train.devices.ranks import Ranks
@@ -41,7 +41,7 @@ class PrunedStudentBuilder:
         self._calls = [CallArgs(*spec.task.inputs(teacher, batch)) for batch in self._batches]
         # Two samples show the channels as well as a whole batch does.
         self._example = CallArgs(*spec.task.inputs(teacher, first_rows(self._batches[0], 2)))
-        self._method = Method(
+        self._method = PruningOptions(
             layers=options.layers,
             importance=options.importance,
             batches=self._calls,
@@ -77,9 +77,9 @@ class PrunedStudentBuilder:
             return self._student(Plan.load(path))
         options = self._options
         pruner = Pruner(
-            self._teacher, self._example, Method(options.layers, multiple=options.multiple)
+            self._teacher, self._example, PruningOptions(options.layers, multiple=options.multiple)
         )
-        return self._student(pruner.prune(wanted_of(pruner, options.ratio, self._budget)).plan)
+        return self._student(pruner.prune(amounts_for(pruner, options.ratio, self._budget)).plan)
 
     def _outputs(self, model: nn.Module) -> list[Tensor]:
         with frozen(model), self._spec.hardware.autocast():
@@ -109,7 +109,7 @@ class PrunedStudentBuilder:
         options, path = self._options, self._folder.path
         pruner = Pruner(self._teacher, self._example, self._method)
         if not options.sensitivity:
-            return pruner.prune(wanted_of(pruner, options.ratio, self._budget)), ""
+            return pruner.prune(amounts_for(pruner, options.ratio, self._budget)), ""
         is_scored = LABELS in self._batches[0] and self._spec.task.metrics()
         measured = sensitivities.measure(
             pruner,

@@ -18,7 +18,7 @@ def hsic(x, y):
 
 
 def test_cka_over_batches_equals_its_definition():
-    similarity, sums = cka.Similarity(1, 1), torch.zeros(3, dtype=torch.float64)
+    similarity, sums = cka.CKAAccumulator(1, 1), torch.zeros(3, dtype=torch.float64)
     for count in (5, 9, 16):
         x = torch.randn(count, 3, 4, dtype=torch.float64) + 2
         y = torch.cat([x.flatten(1).tanh(), torch.randn(count, 3)], 1)

@@ -20,7 +20,7 @@ from distill.errors import (
     RecordingError,
     UnknownVariable,
 )
-from distill.graph.describe import described
+from distill.graph.describe import describe_value
 from distill.models import HRNet, ResNet, RowRNN
 from tests.models import TwoCells
 from tests.pruning.by_hand import Wired
@@ -99,7 +99,9 @@ def test_a_sharded_tensor_shows_its_mesh_and_placement():
             nn.Linear(2, 4), nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 4)), torch.ones(1, 2)
         )
         fully_shard(merged.student[1], mesh=init_device_mesh("cpu", (1,)))
-        assert described(merged.student[1].weight) == "[4, 4] float32 cpu mesh [0] Shard(dim=0)"
+        assert (
+            describe_value(merged.student[1].weight) == "[4, 4] float32 cpu mesh [0] Shard(dim=0)"
+        )
         assert "cpu mesh [0] Shard(dim=0)" in str(merged)
     finally:
         torch.distributed.destroy_process_group()

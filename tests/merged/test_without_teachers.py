@@ -11,7 +11,7 @@ from distill.data.batches import Part
 from distill.graph import Model, Speedups
 from distill.merged import Merged
 from distill.merged.input_router import InputRouter
-from distill.merged.members import Member, Members
+from distill.merged.members import MergedModel, MergedModels
 from distill.routing import Signature
 from distill.train.counts import planned
 from tests.by_hand import close
@@ -20,7 +20,7 @@ from tests.by_hand import close
 def alone(model, example):
     speedups = Speedups.of(optimize="all", compile=False)
     recorded = Model(model, "the model", ((example,), {}), debug=False, speedups=speedups)
-    members = Members(Member(recorded), [])
+    members = MergedModels(MergedModel(recorded), [])
     return Merged(members, InputRouter(members, Signature.of(model), {"input"}), False)
 
 

@@ -72,15 +72,22 @@ class OrderProbe:
         op: Op,
         source: Value,
         controls: Mapping[Value, Tensor | None],
-        steered: Sequence[Value],
+        varying: Sequence[Value],
     ) -> None:
-        """`controls` are its other tensors, or None where unknown. `steered` ones vary by batch."""
-        self.op, self.source, self._controls, self._steered = op, source, controls, steered
+        """`controls` are its other tensors, None where unknown; the `varying` follow the batch."""
+        self.op, self.source, self._controls, self._varying = (
+            op,
+            source,
+            controls,
+            varying,
+        )
         self.result = next(iter(op.results), op.reads[0])
         # Where no tensor has to fit the stand-ins, they need neither features nor a map's batch.
         meaning, idle = source.meaning, set()
         if not controls and op.name != "getitem":
-            is_map = len(source.shape) > 3 and not any(x.steered for x in meaning.orders)
+            is_map = len(source.shape) > 3 and not any(
+                x.data_dependent_moves for x in meaning.orders
+            )
             idle = {meaning.features, meaning.batch if is_map else None}
         self._shape = [1 if axis in idle else size for axis, size in enumerate(source.shape)]
 
@@ -96,17 +103,17 @@ class OrderProbe:
         if source.meaning.origin is None or len(source.shape) < 2 or source.dtype.is_complex:
             return None
         controls: dict[Value, Tensor | None] = {}
-        steered = []
+        varying = []
         for value in op.reads[1:-1] if writes else op.reads[1:]:
             if value.dtype.is_floating_point:
                 return None
             derivation = evaluator.derivation(value)
             controls[value] = None if derivation is None else evaluator.tensor(value, derivation)
             if derivation is None or derivation.reads_inputs or controls[value] is None:
-                steered.append(value)
+                varying.append(value)
         if writes:
             controls[op.reads[0]] = torch.zeros(op.reads[0].shape)
-        return cls(op, source, controls, steered)
+        return cls(op, source, controls, varying)
 
     @classmethod
     def _of_product(cls, op: Op, evaluator: Evaluator) -> "OrderProbe | None":
@@ -116,8 +123,8 @@ class OrderProbe:
             derivation = None if source.meaning.origin is None else evaluator.derivation(other)
             matrix = None if derivation is None else evaluator.tensor(other, derivation)
             if derivation is not None and matrix is not None and _is_selection(matrix):
-                steered = [other] if derivation.reads_inputs else []
-                return cls(op, source, {other: matrix.abs().float()}, steered)
+                varying = [other] if derivation.reads_inputs else []
+                return cls(op, source, {other: matrix.abs().float()}, varying)
         return None
 
     def _run(self, stand_in: Tensor, controls: Mapping[Value, Tensor]) -> Tensor:
@@ -152,7 +159,7 @@ class OrderProbe:
         # With every steered index at 0, the axes that they index are those that turn constant.
         known = {value: x for value, x in self._controls.items() if x is not None}
         neutral = dict(known)
-        for value in self._steered:
+        for value in self._varying:
             shape, is_matrix = value.shape, value.dtype.is_floating_point
             neutral[value] = torch.ones(shape) if is_matrix else torch.zeros(shape).long()
         weights, moves = self._run(torch.ones(()), neutral), []
@@ -171,13 +178,13 @@ class OrderProbe:
                     places = self._run(self._numbers(axis, before), neutral) / weights
                     order = self._order(places, axis, target, before)
                 moves.append(AxisMove(axis, order))
-            elif self._steered:
-                moves += self._steered_move(axis, before, known)
+            elif self._varying:
+                moves += self._varying_move(axis, before, known)
             elif (picked := indices[indices.isfinite()]).numel():
                 moves.append(AxisMove(axis, int(picked[0])))
         return moves
 
-    def _steered_move(
+    def _varying_move(
         self, axis: int, before: Order | None, known: Mapping[Value, Tensor]
     ) -> list[AxisMove]:
         shape = self.result.shape
@@ -188,7 +195,7 @@ class OrderProbe:
             places = self._run(self._numbers(axis, before), known)
             places = places / self._run(torch.ones(()), known)
         order = self._order(places, axis, axis, before)
-        return [AxisMove(axis, order._replace(steered=order.steered + 1))]
+        return [AxisMove(axis, order._replace(data_dependent_moves=order.data_dependent_moves + 1))]
 
     def _order(self, places: Tensor | None, axis: int, target: int, before: Order | None) -> Order:
         """The order on the result's axis `target`, which was the source's `axis`."""

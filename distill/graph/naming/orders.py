@@ -282,10 +282,10 @@ class _OrderTracker:
 
 def _only_regroups(source: Value, axis: int, order: Order) -> bool:
     """Whether a move sorts a batch, routes tokens to experts or drops padding. Those are undone."""
-    if not order.steered:
+    if not order.data_dependent_moves:
         return False
     if len(source.shape) == 2 and axis == 0:
-        return order.is_arbitrary or order._replace(steered=0).is_kept
+        return order.is_arbitrary or order._replace(data_dependent_moves=0).is_kept
     return axis == source.meaning.batch
 
 

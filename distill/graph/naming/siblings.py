@@ -3,14 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch import nn
-
+from distill.blocks import repeats_of
 from distill.graph.naming.draws import may_draw_its_path
 from distill.graph.naming.names import Names, Variable
-
-
-def _structure(module: nn.Module) -> tuple[object, ...]:
-    return type(module), [(name, x.shape) for name, x in module.named_parameters()]
 
 
 def may_skip_layers(names: Names) -> bool:
@@ -24,13 +19,9 @@ def same_name_in_siblings(name: str, names: Names) -> Iterator[str]:
     key = names.key_of(name) or ""
     parts = key.partition("/")[0].split(".") if name.startswith(key) else []
     for depth in range(len(parts), 0, -1):
-        layer, parent = ".".join(parts[:depth]), ".".join(parts[: depth - 1])
+        layer = ".".join(parts[:depth])
         if parts[depth - 1].isdigit() and layer in names.modules:
-            structure = _structure(names.modules[layer])
-            for other, module in names.modules.items():
-                container, _, number = other.rpartition(".")
-                if container == parent and number.isdigit() and _structure(module) == structure:
-                    yield other + name.removeprefix(layer)
+            yield from (x + name.removeprefix(layer) for x in repeats_of(layer, names.modules))
 
 
 def described_by_sibling(name: str, names: Names) -> Variable | None:

@@ -16,7 +16,7 @@ from distill.graph.naming.taps import Tap
 from distill.graph.program import Body, Mark, Op, Program, Value, values_in
 
 
-class Keep(Enum):
+class KeepGuards(Enum):
     """What to keep beside the ops that the taps' values come from."""
 
     # For a path that is known in some other way to be the one taken.
@@ -65,7 +65,7 @@ def _can_fail(op: Op) -> bool:
 class _Liveness:
     """Walks a program backwards, and adds each op that is needed to a `KeptOps`."""
 
-    def __init__(self, kept: KeptOps, program: Program, keep: Keep) -> None:
+    def __init__(self, kept: KeptOps, program: Program, keep: KeepGuards) -> None:
         self._kept = kept
         self._keep = keep
         self._read: set[int] = set()
@@ -73,7 +73,7 @@ class _Liveness:
         self._written = {value.storage for value in program.stored}
         # A later guard also matters if it could bring more calls of a tap.
         reached_taps = {index for parts in kept.tapped.values() for index, _ in parts}
-        self._every_guard = keep is Keep.GUARDS or len(reached_taps) < len(kept.taps)
+        self._every_guard = keep is KeepGuards.GUARDS or len(reached_taps) < len(kept.taps)
         self._tapped_loops: set[SourceLoop] = {
             loop
             for mark, parts in kept.tapped.items()
@@ -87,14 +87,14 @@ class _Liveness:
 
     def _is_needed(self, op: Op) -> bool:
         kept = self._kept
-        if self._keep is Keep.EVERYTHING or op.random or op.opaque or op.writes & self._read:
+        if self._keep is KeepGuards.EVERYTHING or op.random or op.opaque or op.writes & self._read:
             return True
         if not kept.values.isdisjoint((*op.results, *op.layers, *op.parts.values())):
             return True
         inner = [step for body in op.bodies for step in body.walk()]
         if any(step in kept.tapped for step in inner):
             return True
-        if self._keep is Keep.NO_GUARDS or not _can_fail(op):
+        if self._keep is KeepGuards.NO_GUARDS or not _can_fail(op):
             return False
         return self._every_guard or bool(self._tapped_loops & set(sites.loops_around(op.site)))
 
@@ -122,7 +122,7 @@ class _Liveness:
 def drop_dead_ops(
     program: Program,
     taps: Sequence[Tap],
-    keep: Keep = Keep.GUARDS,
+    keep: KeepGuards = KeepGuards.GUARDS,
     cut_at: Mapping[str, Op] | None = None,
 ) -> KeptOps:
     """The ops that the taps need, and those that `keep` adds.

@@ -70,7 +70,7 @@ def _record_and_undo(
             # Filling a cache on the first call is not the same as keeping state.
             second = _record_once(model, undo, options, trees.copy_tensors(arguments, copy))
             if second.program.obstacle is None:
-                second.program.settles = True
+                second.program.filled_cache = True
                 return second
     return first
 
@@ -108,7 +108,7 @@ def _record_once(
         for module, key in hooks.first_keys(hooks.module_keys(model)).items():
             hooks.on_call(stack, module, partial(recorder.enter_module, key, module))
             hooks.after_call(stack, module, recorder.leave_module, always=True)
-        _watch_fused_encoders(stack, model, recorder, options.frozen)
+        _watch_fused_encoders(stack, model, recorder, options.frozen and options.equals_fused_path)
         with recorder, recorder.python_tracer.installed():
             output = model(*arguments[0], **arguments[1])
     recorder.finish(output)

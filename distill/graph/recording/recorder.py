@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from distill import trees
 from distill.graph import operators, private, sites
-from distill.graph.describe import arguments_described, described
+from distill.graph.describe import describe_arguments, describe_value
 from distill.graph.hooks import OUTPUT, first_input
 from distill.graph.modes import Context, RandomState, autocast_state
 from distill.graph.ops import attention, control, recurrent
@@ -45,6 +45,8 @@ class RecordOptions:
     control_flow: bool = False
     # The program only has to give the same results, not leave the same attributes.
     for_graph: bool = False
+    # The program must also equal `nn.TransformerEncoder`'s fused path, which zeroes padding.
+    equals_fused_path: bool = True
     # Log each call.
     debug: bool = False
     # The calls whose real values to keep, by key.
@@ -112,7 +114,7 @@ class Recorder(TorchFunctionMode):
 
     def _in_words(self, name: str, args: Any, kwargs: Any) -> str:
         """A call's arguments in words, logged beforehand so that a failure leaves a trail."""
-        text = arguments_described(args, kwargs) if self._debug or self._describes else ""
+        text = describe_arguments(args, kwargs) if self._debug or self._describes else ""
         if self._debug:
             log.info("%s%s takes %s", "  " * len(self._open), name, text)
         return text
@@ -155,7 +157,7 @@ class Recorder(TorchFunctionMode):
         self._mark(call, "output", real)
         self.calls.append(call)
         if self._debug and not (real is None and sys.exception()):
-            text = described(output if real is None else real)
+            text = describe_value(output if real is None else real)
             log.info("%s%s gives %s", "  " * len(self._open), call.key, text)
 
     # Ops

@@ -90,7 +90,7 @@ class PinnedDraws(TorchFunctionMode):
 
 def generators_of(model: nn.Module) -> list[Any]:
     """The random generators that the model's modules hold."""
-    return [x for x in attributes.held_values(model).values() if isinstance(x, GENERATORS)]
+    return [x for x in attributes.attribute_values(model).values() if isinstance(x, GENERATORS)]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from distill.arguments import Arguments
 from distill.errors import GuardFailed, Unsupported
 from distill.graph import hooks
 from distill.graph.model import Model
-from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
+from distill.graph.passes.drop_dead_ops import KeepGuards, drop_dead_ops
 from distill.graph.program import Program
 from distill.graph.recording.snapshot import same
 from distill.graph.running import guards
@@ -83,5 +83,7 @@ def export_model(
 
         inputs = list(map(cloned, inputs))
         variables = {name: cloned(node) for name, node in variables.items()}
-    kept = drop_dead_ops(program, taps, Keep.GUARDS if model.frozen else Keep.EVERYTHING)
+    kept = drop_dead_ops(
+        program, taps, KeepGuards.GUARDS if model.frozen else KeepGuards.EVERYTHING
+    )
     return variables | copy_program(builder, program, kept, inputs, prefix, detach=model.frozen)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from distill import trees
 from distill.errors import DistillError, ModelError
 from distill.graph import hooks, sites
-from distill.graph.describe import arguments_described, described
+from distill.graph.describe import describe_arguments, describe_value
 
 _FORWARDS = ("forward", "_conv_forward")
 
@@ -42,7 +42,7 @@ def _operands(expression: str, frame: FrameType) -> str:
                 weights = owner._parameters | owner._buffers if isinstance(owner, nn.Module) else {}
                 values[ast.unparse(node)] = weights.get(node.attr)
     return ", ".join(
-        f"{name} {described(value)}"
+        f"{name} {describe_value(value)}"
         for name, value in values.items()
         if isinstance(value, Tensor | tuple | list) and trees.tensors_in(value, 0)
     )
@@ -62,7 +62,7 @@ def _location(error: BaseException, model: nn.Module) -> list[str]:
     keys = hooks.first_keys(hooks.module_keys(model)) | {model: "the model itself"}
     calls = [x.tb_frame.f_locals for x in steps if sites.is_module_call(x.tb_frame)]
     if call := next((call for call in reversed(calls) if call["self"] in keys), None):
-        module, arguments = call["self"], arguments_described(call["args"], call["kwargs"])
+        module, arguments = call["self"], describe_arguments(call["args"], call["kwargs"])
         lines.append(f"module: {keys[module]} ({type(module).__name__}), given {arguments}")
     # The op is the last thing that a `forward`, or the model's own code, called.
     callers = [x for x in steps if x in in_model or x.tb_frame.f_code.co_name in _FORWARDS]
@@ -74,7 +74,7 @@ def _location(error: BaseException, model: nn.Module) -> list[str]:
     return lines
 
 
-def explanation(error: BaseException, model: nn.Module) -> str:
+def explain_error(error: BaseException, model: nn.Module) -> str:
     """An error's type and message, and where in `model` it arose."""
     return "\n  ".join([f"{type(error).__name__}: {error}", *_location(error, model)])
 
@@ -90,4 +90,4 @@ def explained(role: str, model: nn.Module) -> Iterator[None]:
     except (DistillError, StopIteration):
         raise
     except Exception as error:
-        raise ModelError.like(error, f"{role} fails: {explanation(error, model)}") from error
+        raise ModelError.like(error, f"{role} fails: {explain_error(error, model)}") from error

@@ -10,7 +10,7 @@ from torch import Tensor
 from distill import trees
 from distill.arguments import Arguments
 from distill.graph import sites
-from distill.graph.describe import described
+from distill.graph.describe import describe_value
 from distill.graph.model import Model
 from distill.graph.program import Op
 from distill.graph.recording.tracker import is_ordinary
@@ -43,7 +43,7 @@ def first_non_finite(model: Model, arguments: Arguments, prefix: str) -> str | N
             fault = None if reports or "empty" in op.name else _fault(trees.tensors_in(result, 0))
             if fault == "NaN" or (fault and not is_mask):
                 variable = name if model.names.has_run(name) or not op.scope else op.scope
-                text = f"'{prefix}{variable}' {described(result)} is the first to be {fault}"
+                text = f"'{prefix}{variable}' {describe_value(result)} is the first to be {fault}"
                 if turn:
                     text += f", in its call {turn}"
                 text += f". It comes from {op.name} at {sites.source_location(op.site)}"

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from distill.graph.modes import autocast_state
 from distill.graph.naming.taps import Tap
-from distill.graph.passes.drop_dead_ops import Keep, drop_dead_ops
+from distill.graph.passes.drop_dead_ops import KeepGuards, drop_dead_ops
 from distill.graph.passes.find_heads import RecordedHead, defer_heads
 from distill.graph.passes.fold_weights import fold_weights
 from distill.graph.passes.run_loops_ahead import run_loops_ahead
@@ -86,7 +86,9 @@ class Replay:
     ) -> None:
         """Build the graph. Without `inputs`, feature maps keep their recorded memory layout."""
         builder = GraphBuilder()
-        kept = drop_dead_ops(program, taps, Keep.EARLIER_GUARDS if stops else Keep.GUARDS)
+        kept = drop_dead_ops(
+            program, taps, KeepGuards.EARLIER_GUARDS if stops else KeepGuards.GUARDS
+        )
         nodes = [builder.graph.placeholder(f"x{i}") for i in range(len(program.body.inputs))]
         tapped = copy_program(builder, program, kept, nodes, "teacher_")
         results, self._prepare = [tapped[tap.name] for tap in taps], None

@@ -49,7 +49,7 @@ class Deferred(Tensor):
     def is_pending(self) -> bool:
         return self._real is None
 
-    def computed(self) -> Tensor:
+    def materialize(self) -> Tensor:
         if self._make is not None:
             with torch.set_grad_enabled(self.requires_grad):
                 self._real, self._make = self._make(), None
@@ -71,7 +71,7 @@ class Deferred(Tensor):
                     return func(*args, **kwargs)
             if (later := first.follow(name, func, args, kwargs)) is not None:
                 return later
-        args, kwargs = computed((tuple(args), kwargs))
+        args, kwargs = materialize((tuple(args), kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -82,12 +82,12 @@ class Deferred(Tensor):
         arguments = tuple(args), kwargs or {}
         if any(x.requires_grad for x in trees.tensors_in(arguments, 0) if isinstance(x, Deferred)):
             _refuse()
-        args, kwargs = computed(arguments)
+        args, kwargs = materialize(arguments)
         return func(*args, **kwargs)
 
 
-def computed(value: Any) -> Any:
+def materialize(value: Any) -> Any:
     """`value` with plain tensors in place of deferred ones."""
     if not any(isinstance(tensor, Deferred) for tensor in trees.tensors_in(value)):
         return value
-    return trees.map_tensors(lambda x: x.computed() if isinstance(x, Deferred) else x, value)
+    return trees.map_tensors(lambda x: x.materialize() if isinstance(x, Deferred) else x, value)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from distill import trees
 from distill.errors import Unsupported
 from distill.graph import operators
-from distill.graph.speedups.deferred import computed
+from distill.graph.speedups.deferred import materialize
 from distill.graph.speedups.loop_fuser import FUSIBLE_OPS, LoopFuser
 
 # Every way to see the gradient of a tensor that is no leaf.
@@ -75,7 +75,7 @@ class LoopFusionMode(TorchFunctionMode):
         elif (kind is _OpKind.WRITE or kwargs) and (
             written := operators.written(func, name, args, kwargs)
         ):
-            self._fuser.before_write(computed(written))
+            self._fuser.before_write(materialize(written))
         if kind is _OpKind.LAYER and len(args) > 1:
             return self._fuser.op(name, func, *args, **kwargs)
         result = func(*args, **kwargs)

@@ -60,7 +60,7 @@ class _HeadResults:
         waiting, self.waiting = self.waiting, []
         for reference in waiting:
             if (member := reference()) is not None:
-                self.computed.append(weakref.ref(member.computed()))
+                self.computed.append(weakref.ref(member.materialize()))
 
 
 class _HeadResult(Deferred):
@@ -73,9 +73,9 @@ class _HeadResult(Deferred):
         results.waiting.append(weakref.ref(self))
         return self
 
-    def computed(self) -> Tensor:
+    def materialize(self) -> Tensor:
         self.results.compute()
-        return super().computed()
+        return super().materialize()
 
 
 class Logits(_HeadResult):
@@ -113,7 +113,7 @@ class Logits(_HeadResult):
         if (self.requires_grad and not torch.is_grad_enabled()) or not operators.is_stock(func):
             return None
         if name == "cross_entropy":
-            return OwnLoss.of(self, func, args, kwargs)
+            return DeferredCrossEntropy.of(self, func, args, kwargs)
         rest, head, steps = args[1:], self.head, self.steps
         if operators.written(func, name, args, kwargs) or trees.tensors_in((rest, kwargs)):
             return None
@@ -141,21 +141,21 @@ class Logits(_HeadResult):
             return None
 
         def make() -> Any:
-            return func(self.computed(), *rest, **kwargs)
+            return func(self.materialize(), *rest, **kwargs)
 
         logits = self.like(meta.shape, meta.dtype, head.hidden, self.requires_grad, make)
         logits.head, logits.steps = head, steps
         return logits.added_to(self.results)
 
 
-def finished(rows: Tensor, steps: Sequence[RowFunction]) -> Tensor:
+def apply_row_steps(rows: Tensor, steps: Sequence[RowFunction]) -> Tensor:
     """Some rows of a head's result, after the `steps` of its `Logits`."""
     for step in steps:
         rows = step(rows)
     return rows
 
 
-class OwnLoss(_HeadResult):
+class DeferredCrossEntropy(_HeadResult):
     """The deferred mean cross-entropy that a model takes of its own logits."""
 
     logits: Logits
@@ -164,7 +164,9 @@ class OwnLoss(_HeadResult):
     label_smoothing: float
 
     @classmethod
-    def of(cls, logits: Logits, func: Any, args: Sequence[Any], kwargs: Any) -> "OwnLoss | None":
+    def of(
+        cls, logits: Logits, func: Any, args: Sequence[Any], kwargs: Any
+    ) -> "DeferredCrossEntropy | None":
         options = dict(kwargs)
         ignored, smoothing = options.pop("ignore_index", -100), options.pop("label_smoothing", 0.0)
         if len(args) != 2 or trees.tensors_in(options):
@@ -176,7 +178,7 @@ class OwnLoss(_HeadResult):
         target = args[1].clone()
 
         def make() -> Any:
-            return func(logits.computed(), target, **kwargs)
+            return func(logits.materialize(), target, **kwargs)
 
         loss = cls.like((), logits.dtype, target, logits.requires_grad, make)
         loss.logits, loss.target = logits, target

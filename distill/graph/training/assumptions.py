@@ -14,7 +14,7 @@ from distill.graph import attributes
 
 def plain_attributes(model: nn.Module) -> dict[str, Any]:
     """The numbers, flags and texts that the model holds, by path."""
-    held = attributes.held_values(model)
+    held = attributes.attribute_values(model)
     return {path: value for path, value in held.items() if type(value) in trees.LITERALS}
 
 

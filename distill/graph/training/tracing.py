@@ -38,14 +38,14 @@ _JOINT = {
 Place = tuple[str, str, str]
 
 
-def require_steady(model: Model, arguments: Arguments) -> None:
+def require_traceable(model: Model, arguments: Arguments) -> None:
     """Refuse a model whose Python does more than its ops show."""
     with model.running_mode():
         is_known = guards.input_spec(arguments) == guards.input_spec(model.example)
         if is_known and model.program.obstacle is None and model.program.holds():
             return
-        obstacle = model.record(arguments, for_graph=True).obstacle
-    if obstacle is not None and "nested tensors" not in obstacle:
+        obstacle = model.record(arguments, for_graph=True, equals_fused_path=False).obstacle
+    if obstacle is not None:
         raise Unsupported(f"No training graph can stand for {model.role}, because {obstacle}.")
 
 

@@ -19,9 +19,9 @@ from distill.losses import KD, MSE, ModelLoss
 from distill.matching import tokens
 from distill.matching.pairs import Proposal
 from distill.matching.survey import Survey, family
-from distill.merged.members import Member, Members
+from distill.merged.members import MergedModel, MergedModels
 from distill.merged.recipe.listing import Entry
-from distill.merged.recipe.proposing import Match, fits
+from distill.merged.recipe.proposing import TeacherMatch, fits
 from distill.merged.terms.links import ANY, KNOWN
 from distill.routing import Signature
 from distill.schedules import Cosine, is_number
@@ -46,22 +46,24 @@ class Masks:
     """Gives each variable the mask of the input that its positions come from."""
 
     def __init__(self, survey: Survey, inputs: Mapping[str, Any], mask: str | None) -> None:
-        given = [name for name in _MASKS if isinstance(inputs.get(name), Tensor)]
-        given = [name for name in given if inputs[name].ndim == 2]
-        self.name = mask or next(iter(given), None)
-        self._others = [name for name in given if name != self.name]
+        masks = [name for name in _MASKS if isinstance(inputs.get(name), Tensor)]
+        masks = [name for name in masks if inputs[name].ndim == 2]
+        self.name = mask or next(iter(masks), None)
+        self._others = [name for name in masks if name != self.name]
         sequences = [group for group in survey.groups if group.family == "sequence"]
         lasts = (group.variables[-1] for group in sequences or survey.groups)
         origins = [last.origin for last in lasts if last.origin is not None]
-        example, own = distinct_tensors(survey.model.example), inputs.get(self.name or "")
+        example, padding = distinct_tensors(survey.model.example), inputs.get(self.name or "")
         # A decoder that is given no tokens makes them from its labels, which also mark its padding.
         labels = inputs.get(LABELS) if _MASKS[1] not in inputs else None
         is_tokens = (
             isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point()
         )
         self._decoded = next((i for i, x in enumerate(example) if is_tokens and x is labels), -1)
-        if isinstance(own, Tensor):
-            origins = [x for x in origins if example[x].shape[: own.ndim] == own.shape] or origins
+        if isinstance(padding, Tensor):
+            origins = [
+                x for x in origins if example[x].shape[: padding.ndim] == padding.shape
+            ] or origins
         self._origin = origins[-1 if self.name == _MASKS[1] else 0] if origins else None
 
     def of(self, variable: Variable) -> dict[str, str]:
@@ -90,7 +92,7 @@ def _model_loss(survey: Survey, target: str) -> ModelLoss | None:
     )
     has_field = hasattr(shell, "loss") or "loss" in (trees.parts_of(output) or {})
     # Boxes in eval mode, and losses in train mode.
-    detects = isinstance(output, list) and all(isinstance(each, dict) for each in output)
+    detects = isinstance(output, list) and all(isinstance(image, dict) for image in output)
     if not (has_field or detects or (values and not values[0].shape)):
         return None
     is_causal = type(shell).__name__.startswith("CausalLM")
@@ -118,11 +120,13 @@ def _task_entry(survey: Survey, masks: Masks, target: str, task: BaseTask) -> En
     return Entry("task", loss, ending.variable.name, "the labels", options)
 
 
-def _is_on_tokens(members: Members, pair: Proposal) -> bool:
+def _is_on_tokens(members: MergedModels, pair: Proposal) -> bool:
     return pair.role == "output" and tokens.predicts_tokens(members.student.model, pair.student)
 
 
-def _output_pair(members: Members, teacher: Member, pair: Proposal, labelled: bool) -> OutputPair:
+def _output_pair(
+    members: MergedModels, teacher: MergedModel, pair: Proposal, labelled: bool
+) -> OutputPair:
     output = pair.student
     has_features = len(output.shape) > 1
     return OutputPair(
@@ -135,7 +139,7 @@ def _output_pair(members: Members, teacher: Member, pair: Proposal, labelled: bo
     )
 
 
-def _shares(members: Members, matches: Sequence[Match], weights: Any) -> list[float]:
+def _shares(members: MergedModels, matches: Sequence[TeacherMatch], weights: Any) -> list[float]:
     keys = [member.key for member in members.teachers]
     weights = dict.fromkeys(keys, 1.0) if weights is None else weights
     known = isinstance(weights, Mapping) and set(weights) == set(keys)
@@ -145,13 +149,13 @@ def _shares(members: Members, matches: Sequence[Match], weights: Any) -> list[fl
         or (keys and not sum(weights.values()))
     ):
         raise InputError(f"teacher_weights needs a number from 0 for each of the teachers {keys}.")
-    own = [weights[match.teacher.key] for match in matches]
-    return [weight / sum(own) for weight in own]
+    parts = [weights[match.teacher.key] for match in matches]
+    return [weight / sum(parts) for weight in parts]
 
 
 def _distillation_entries(
-    members: Members,
-    match: Match,
+    members: MergedModels,
+    match: TeacherMatch,
     share: float,
     masks: Masks,
     task: BaseTask,
@@ -195,9 +199,9 @@ def _distillation_entries(
 
 
 def default_entries(
-    members: Members,
+    members: MergedModels,
     survey: Survey,
-    matches: Sequence[Match],
+    matches: Sequence[TeacherMatch],
     masks: Masks,
     task: BaseTask,
     target: str | None,

@@ -10,7 +10,7 @@ from distill.arguments import CallArgs, as_arguments, like_example
 from distill.graph import frozen, preserved_random_state
 from distill.matching.survey import Survey
 from distill.merged.inputs import name_inputs
-from distill.merged.members import Members
+from distill.merged.members import MergedModels
 from distill.merged.recipe.default import Masks, default_entries
 from distill.merged.recipe.listing import Pairs
 from distill.merged.recipe.proposing import propose, similarity
@@ -24,7 +24,7 @@ class RecipeBuilder:
 
     def __init__(
         self,
-        members: Members,
+        members: MergedModels,
         fetch: Callable[..., dict[str, Any]],
         mask: str | None,
         batches: Any,

@@ -13,9 +13,9 @@ from distill.errors import InputError, ShapeMismatch
 from distill.graph import Variable
 from distill.losses import MSE, Loss, masks
 from distill.matching import cka, pairs, tokens
-from distill.matching.pairs import Proposal, Run
+from distill.matching.pairs import PairSequence, Proposal
 from distill.matching.survey import Survey
-from distill.merged.members import Member, Members
+from distill.merged.members import MergedModel, MergedModels
 from distill.merged.terms.adapting import AdapterOptions, choose
 from distill.merged.terms.pairing import unpacked
 from distill.merged.views.pictures import Similarity
@@ -26,15 +26,17 @@ Fetch = Callable[[list[str], Any], tuple[dict[str, Any], Tensor | None]]
 
 
 @dataclass(frozen=True)
-class Match:
+class TeacherMatch:
     """The pairs between the student and one teacher."""
 
-    teacher: Member
+    teacher: MergedModel
     surveys: tuple[Survey, Survey]
     proposals: list[Proposal]
 
 
-def fits(members: Members, teacher: Member, loss: Loss, ours: Variable, theirs: Variable) -> bool:
+def fits(
+    members: MergedModels, teacher: MergedModel, loss: Loss, ours: Variable, theirs: Variable
+) -> bool:
     """Whether `add_loss` would take the pair, and its positions mean the same on both sides."""
     models = members.student.model, teacher.model
     if len(ours.shape) > 2 and tokens.compare(models, (ours, theirs)).differ:
@@ -47,26 +49,30 @@ def fits(members: Members, teacher: Member, loss: Loss, ours: Variable, theirs: 
     return True
 
 
-def _by_patterns(student: Member, teacher: Member, ours: str, theirs: str) -> Run:
+def _by_patterns(
+    student: MergedModel, teacher: MergedModel, ours: str, theirs: str
+) -> PairSequence:
     sides = []
     for member, pattern in ((student, ours), (teacher, theirs)):
         names = member.expand(pattern)
         sides.append([x for name in names if (x := member.variable(name)) is not None])
     if teacher.origins is not None and ours == theirs:
         return _by_origin(teacher, sides[0], "hint")
-    return Run(pairs.by_order(sides[0], sides[1], "layer", "layer"), sides[1])
+    return PairSequence(pairs.by_order(sides[0], sides[1], "layer", "layer"), sides[1])
 
 
-def _by_origin(teacher: Member, variables: Iterable[Variable], role: pairs.Role) -> Run:
+def _by_origin(
+    teacher: MergedModel, variables: Iterable[Variable], role: pairs.PairRole
+) -> PairSequence:
     """Each variable of a pruned student with the one that it was cut from."""
     assert teacher.origins is not None
     named = ((x, teacher.origins.plan.origin(x.name)) for x in variables)
     origins = [(x, teacher.variable(name)) for x, name in named if teacher.knows(name)]
     proposals = [Proposal(x, theirs, role, "pruned from it") for x, theirs in origins if theirs]
-    return Run(proposals, [proposal.teacher for proposal in proposals])
+    return PairSequence(proposals, [proposal.teacher for proposal in proposals])
 
 
-def _role(kind: str) -> pairs.Role:
+def _role(kind: str) -> pairs.PairRole:
     return "memory" if kind == "memory" else "hint"
 
 
@@ -95,10 +101,10 @@ def _measure_cka(
     student_counts: list[int],
     batches: list[Any],
     fetch: Fetch,
-) -> list[cka.Similarity]:
+) -> list[cka.CKAAccumulator]:
     """The CKA within each group, between its first `student_counts` variables and the rest."""
     measures = [
-        cka.Similarity(count, len(group) - count)
+        cka.CKAAccumulator(count, len(group) - count)
         for count, group in zip(student_counts, groups, strict=True)
     ]
     enough = False
@@ -117,8 +123,12 @@ def _measure_cka(
 
 
 def _by_similarity(
-    runs: list[Run], teacher: Member, fit: pairs.Fits, batches: list[Any], fetch: Fetch
-) -> Iterator[Run]:
+    runs: list[PairSequence],
+    teacher: MergedModel,
+    fit: pairs.Fits,
+    batches: list[Any],
+    fetch: Fetch,
+) -> Iterator[PairSequence]:
     sides = [([x.student for x in run.proposals], run.candidates) for run in runs]
     named = [
         [*((x.name, x) for x in ours), *((teacher.prefix + x.name, x) for x in theirs)]
@@ -139,7 +149,9 @@ def _by_similarity(
         yield replace(run, proposals=proposals)
 
 
-def similarity(student: Survey, matches: list[Match], batches: Any, fetch: Fetch) -> Similarity:
+def similarity(
+    student: Survey, matches: list[TeacherMatch], batches: Any, fetch: Fetch
+) -> Similarity:
     """The CKA of each of the student's layers with each of the teachers'."""
 
     def layers(survey: Survey, prefix: str) -> list[tuple[str, Variable]]:
@@ -164,13 +176,13 @@ def _as_batches(batches: Any) -> list[Any]:
 
 
 def propose(
-    members: Members,
+    members: MergedModels,
     survey: Survey,
     fetch: Fetch,
     batches: Any,
     ours: str | None,
     theirs: str | None,
-) -> list[Match]:
+) -> list[TeacherMatch]:
     """The pairs for each teacher: by the patterns `ours` and `theirs`, or else by structure."""
     student = members.student
     ours, theirs = ours or theirs, theirs or ours
@@ -201,5 +213,5 @@ def propose(
         paired = [proposal.student for proposal in inner]
         taken = {x.value for x in paired if x.value and x.shape == x.value.shape}
         outputs = [x for x in outputs if x.role == "output" or x.student.value not in taken]
-        matches.append(Match(teacher, surveys, inner + outputs))
+        matches.append(TeacherMatch(teacher, surveys, inner + outputs))
     return matches

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from distill import adapters
-from distill.adapters import Adapter, Described, Heads, Needs
+from distill.adapters import Adapter, AdapterNeeds, AttentionAdapter, ShapeAndLayout
 from distill.errors import InputError, ShapeMismatch, VocabularyMismatch, WouldBroadcast
 from distill.graph import OUTPUT, Model, Variable, frozen, preserved_random_state
 from distill.layout import ATTENTION, UNKNOWN, Layout
@@ -65,7 +65,7 @@ class AdapterOptions:
         return cls(adapter, (ours, theirs), vocabulary, linear)
 
 
-def _described(variable: Variable, told: Layout | None, loss: Loss) -> Described:
+def _described(variable: Variable, told: Layout | None, loss: Loss) -> ShapeAndLayout:
     """A variable's shape and layout, after what the user and the loss say about its axes."""
     layout, rank = variable.layout, len(variable.shape)
     if told is not None:
@@ -82,7 +82,7 @@ def _described(variable: Variable, told: Layout | None, loss: Loss) -> Described
             layout = Layout("b" + UNKNOWN * (rank - 1)).with_features(axis)
         elif loss.on_logits and layout.features is None:
             layout = layout.with_features(rank - 1)
-    return Described(variable.shape, layout)
+    return ShapeAndLayout(variable.shape, layout)
 
 
 def _are_like_outputs(variables: Sequence[Variable]) -> bool:
@@ -121,7 +121,9 @@ def _with_strides(
     return replace(plan, student=sides[0], teacher=sides[1])
 
 
-def _agreeing(sides: list[Described], variables: tuple[Variable, Variable]) -> list[Described]:
+def _agreeing(
+    sides: list[ShapeAndLayout], variables: tuple[Variable, Variable]
+) -> list[ShapeAndLayout]:
     """The sides with one layout if their shapes are equal, and moving axes would part them.
 
     A forecaster's last layer may run over time, and its output is still laid out as the other's.
@@ -135,10 +137,10 @@ def _agreeing(sides: list[Described], variables: tuple[Variable, Variable]) -> l
     ):
         return sides
     axes = max(sides, key=lambda side: side.layout.axes.index("c")).layout.axes
-    return [Described(shape, replace(layout, axes=axes)) for shape, layout in sides]
+    return [ShapeAndLayout(shape, replace(layout, axes=axes)) for shape, layout in sides]
 
 
-def _repadding(sides: list[Described]) -> Repadding | None:
+def _repadding(sides: list[ShapeAndLayout]) -> Repadding | None:
     """Where just one side was packed, describe it at its length before that."""
     packed = [side.layout.padded is not None for side in sides]
     if packed[0] == packed[1] or any(len(side.shape) != 3 for side in sides):
@@ -146,29 +148,32 @@ def _repadding(sides: list[Described]) -> Repadding | None:
     side, axes = packed.index(True), [described.layout.positions[0] for described in sides]
     shape, layout = list(sides[side].shape), sides[side].layout
     shape[axes[side]] = span = layout.padded or 0
-    sides[side] = Described(shape, layout)
+    sides[side] = ShapeAndLayout(shape, layout)
     return Repadding(side, (axes[0], axes[1]), span / sides[1 - side].shape[axes[1 - side]])
 
 
 def _needs(
-    loss: Loss, options: AdapterOptions, sides: Sequence[Described], ids: tokens.Comparison
-) -> Needs:
+    loss: Loss,
+    options: AdapterOptions,
+    sides: Sequence[ShapeAndLayout],
+    ids: tokens.TokenComparison,
+) -> AdapterNeeds:
     widths = [side.shape[side.layout.features or -1] for side in sides]
     over_tokens = ids.predicted and min(widths) > _WIDEST_FEATURES
     on_logits = loss.on_logits or options.vocabulary is not None or over_tokens
     padded = ids.predicted and widths[0] != widths[1] and adapters.is_padding(*widths)
-    return Needs(
+    return AdapterNeeds(
         same_width=loss.same_width,
         same_positions=loss.same_positions,
         on_logits=on_logits,
         classes=options.vocabulary or (min(widths) if on_logits and padded else None),
-        told=any(options.axes),
+        axes_named=any(options.axes),
         linear=options.linear,
     )
 
 
-def _check_tokens(plan: adapters.AdapterPlan, ids: tokens.Comparison) -> None:
-    if plan.needs.told or not plan.needs.same_positions or not ids.both:
+def _check_tokens(plan: adapters.AdapterPlan, ids: tokens.TokenComparison) -> None:
+    if plan.needs.axes_named or not plan.needs.same_positions or not ids.both:
         return
     if ids.differ and (plan.resizes or (plan.needs.on_logits and ids.predicted)):
         raise VocabularyMismatch(
@@ -198,7 +203,7 @@ def _width_alone(
     ours, theirs = (side.example for side in plan.sides)
     shape = list(ours.shape)
     shape[ours.layout.axes.index("c")] = theirs.width
-    if plan.needs.told or plan.needs.on_logits or _broadcast(shape, theirs.shape):
+    if plan.needs.axes_named or plan.needs.on_logits or _broadcast(shape, theirs.shape):
         return None
     device, dtype = (None, None) if like is None else (like.device, like.dtype)
     with frozen(loss if isinstance(loss, nn.Module) else nn.Module()), preserved_random_state():
@@ -206,7 +211,7 @@ def _width_alone(
             loss(*(torch.randn(x, device=device, dtype=dtype) for x in (shape, theirs.shape)))
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
             return None
-    alike = adapters.plan(ours, Described(shape, ours.layout), plan.needs)
+    alike = adapters.plan(ours, ShapeAndLayout(shape, ours.layout), plan.needs)
     return Pairing(Adapter(alike), ours.layout.features, two_sided=False)
 
 
@@ -223,7 +228,7 @@ def _automatic(
     plan = adapters.plan(sides[0], sides[1], _needs(declared, options, sides, ids))
     equal = plan.needs.same_width and plan.needs.same_positions
     if plan.on_attention:
-        return Pairing(Heads(plan), equal=equal)
+        return Pairing(AttentionAdapter(plan), equal=equal)
     if not declared.declares_shapes and options.plain_call and sides[0].sizes != sides[1].sizes:
         like = next(models[0].module.parameters(), None)
         if (pairing := _width_alone(loss, plan, like)) is not None:
@@ -232,7 +237,7 @@ def _automatic(
     if len(plan.teacher.sizes) < declared.least_positions:
         declared.check_shapes(sides[1].shape[:2], sides[1].shape[:2], 1)
     plan = _with_strides(plan, variables)
-    adapter = Adapter(plan, models[0].names.batch_axis, for_built_in=declared.forward_is_tally)
+    adapter = Adapter(plan, models[0].names.batch_axis, for_tally=declared.forward_is_tally)
     packed = all(side.layout.padded is not None and len(side.shape) == 3 for side in sides)
     return Pairing(adapter, equal=equal, repadding=repadding, packed=packed)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
-from distill.adapters import Adapter, Selection
+from distill.adapters import Adapter, ChannelSelector
 from distill.adapters.mask_axes import FlatRows
 from distill.errors import InputError, ShapeMismatch
 from distill.graph import Variable, batch_axis_of, frozen, unflattened
@@ -19,7 +19,7 @@ from distill.losses.base import declarations
 from distill.losses.several import check_count
 from distill.matching import patterns
 from distill.merged.inputs import name_inputs
-from distill.merged.members import Member, Members
+from distill.merged.members import MergedModel, MergedModels
 from distill.merged.terms.adapting import AdapterOptions, choose
 from distill.merged.terms.direction import with_direction
 from distill.merged.terms.links import Link, LinkNames
@@ -37,7 +37,7 @@ _CARRIED = "__closure__", "__defaults__", "__kwdefaults__"
 class TeacherVariables:
     """One teacher's variables in a term, by its own names, and its share of the term."""
 
-    member: Member
+    member: MergedModel
     names: list[str]
     share: float = 1.0
 
@@ -80,7 +80,7 @@ def _listed(names: Any) -> list[str]:
     return listed
 
 
-def _sources(members: Members, teacher: Any, as_list: bool) -> list[TeacherVariables]:
+def _sources(members: MergedModels, teacher: Any, as_list: bool) -> list[TeacherVariables]:
     if teacher is None:
         return []
     if as_list and not isinstance(teacher, Mapping):
@@ -101,14 +101,14 @@ def _sources(members: Members, teacher: Any, as_list: bool) -> list[TeacherVaria
     return sources
 
 
-def _logits_of(member: Member, name: str) -> str:
+def _logits_of(member: MergedModel, name: str) -> str:
     """The name that a loss on logits reads: `output` means its `logits`, if it has them."""
     parts = trees.parts_of(member.model.names.program.calls[-1].output) or {}
     return "output[logits]" if name == "output" and "logits" in parts else name
 
 
 def expand_names(
-    members: Members, loss: Callable[..., Any], student: str | Sequence[str], teacher: Any
+    members: MergedModels, loss: Callable[..., Any], student: str | Sequence[str], teacher: Any
 ) -> tuple[list[tuple[list[str], list[TeacherVariables]]], bool]:
     """The student's names and the teachers' for each term, and whether the loss takes lists.
 
@@ -197,7 +197,9 @@ def copy_if_sized(loss: Callable[..., Any]) -> Callable[..., Any]:
     return copy.deepcopy(loss) if declarations(loss).needs_widths else loss
 
 
-def _flat_rows(student: Member, ours: Variable | None, theirs: Variable | None) -> FlatRows | None:
+def _flat_rows(
+    student: MergedModel, ours: Variable | None, theirs: Variable | None
+) -> FlatRows | None:
     """How masks fit a student's variable of `[batch * tokens, ...]`, as a router's logits are."""
     sources = [unflattened(x) if x else None for x in (ours, theirs)]
     if ours is None or sources[0] is None:
@@ -212,7 +214,7 @@ def _flat_rows(student: Member, ours: Variable | None, theirs: Variable | None) 
     return FlatRows(None if student.model.names.batch_axis else orders[0])
 
 
-def _note_example_mask(student: Member, link: Link, variable: Variable | None) -> None:
+def _note_example_mask(student: MergedModel, link: Link, variable: Variable | None) -> None:
     model = student.model
     if link.ends.mask is not None and variable is not None and variable.shape:
         example = name_inputs(Signature.of(model.module), *model.example, ()).values
@@ -221,7 +223,7 @@ def _note_example_mask(student: Member, link: Link, variable: Variable | None) -
 
 
 def _variable(
-    member: Member, name: str, options: AdapterOptions, is_paired: bool
+    member: MergedModel, name: str, options: AdapterOptions, is_paired: bool
 ) -> Variable | None:
     variable = member.variable(name)
     is_lined_up = is_paired and options.adapter == "auto"
@@ -230,8 +232,8 @@ def _variable(
 
 def _paired(
     loss: Callable[..., Any],
-    student: Member,
-    teacher: Member | None,
+    student: MergedModel,
+    teacher: MergedModel | None,
     ours: Variable | None,
     theirs: Variable | None,
     options: AdapterOptions,
@@ -243,7 +245,10 @@ def _paired(
     if teacher and teacher.origins and ours and theirs and by_channel and automatic:
         original = replace(theirs, name=theirs.name.removeprefix(teacher.prefix))
         if kept := teacher.origins.between(ours, original):
-            selection, theirs = Selection(kept, theirs.shape), replace(theirs, shape=ours.shape)
+            selection, theirs = (
+                ChannelSelector(kept, theirs.shape),
+                replace(theirs, shape=ours.shape),
+            )
     pairing = choose(
         loss, (student.model, teacher.model if teacher else None), ours, theirs, options
     )
@@ -252,7 +257,7 @@ def _paired(
 
 
 def build_links(
-    members: Members,
+    members: MergedModels,
     loss: Callable[..., Any],
     ends: LinkNames,
     sources: Sequence[TeacherVariables],
@@ -293,7 +298,7 @@ def build_links(
         ]
         for pairing, *_ in pairs:
             for part in (pairing.adapter, pairing.selection):
-                if isinstance(part, Adapter | Selection) and like is not None:
+                if isinstance(part, Adapter | ChannelSelector) and like is not None:
                     part.to(like.device, like.dtype)
         declared = declarations(link_loss)
         if declared.needs_widths:

@@ -46,7 +46,7 @@ def _against_teacher(
     link: Link, student: Logits, teacher: object, keep: Tensor | None
 ) -> ChunkedLoss | None:
     if isinstance(teacher, Logits) and not teacher.is_pending:  # it may have been changed since
-        teacher = teacher.computed()
+        teacher = teacher.materialize()
     if not isinstance(teacher, Tensor) or teacher.shape[:-1] != student.shape[:-1]:
         return None
     loss, classes, hidden = link.declared, link.classes, student.head.hidden

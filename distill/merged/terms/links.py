@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from distill.adapters import Adapter, Aligned, Heads
+from distill.adapters import Adapter, Aligned, AttentionAdapter
 from distill.adapters.mask_axes import MaskOrientation
 from distill.batch import IGNORED
 from distill.errors import InputError
@@ -141,7 +141,7 @@ class Link(nn.Module):
         adapters = []
         for pairing in self._pairings:
             adapter = pairing.adapter
-            is_idle = isinstance(adapter, Adapter | Heads) and not adapter.notes()
+            is_idle = isinstance(adapter, Adapter | AttentionAdapter) and not adapter.notes()
             adapters.append(pairing.selection if adapter is None or is_idle else adapter)
         return adapters
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from distill.adapters import Adapter, Aligned, Heads, Selection
+from distill.adapters import Adapter, Aligned, AttentionAdapter, ChannelSelector
 from distill.adapters.mask_axes import FlatRows
 from distill.errors import ShapeMismatch
 from distill.losses import masks
@@ -61,10 +61,10 @@ class Pairing(nn.Module):
         super().__init__()
         self.adapter, self.axis = adapter, axis
         # For a pruned student: what picks the teacher's channels, before any adapter.
-        self.selection: Selection | None = None
+        self.selection: ChannelSelector | None = None
         # If the variables have their batch and tokens flattened into one axis.
         self.flat_rows: FlatRows | None = None
-        self._aligns = two_sided and isinstance(adapter, Adapter | Heads)
+        self._aligns = two_sided and isinstance(adapter, Adapter | AttentionAdapter)
         self._equal, self._repadding, self._packed = equal, repadding, packed
 
     @property
@@ -107,7 +107,7 @@ class Pairing(nn.Module):
         if self.selection is not None:
             other = self.selection(other)
         adapter = self.adapter
-        if self._aligns and isinstance(adapter, Adapter | Heads):
+        if self._aligns and isinstance(adapter, Adapter | AttentionAdapter):
             aligned = adapter.align(student, other, mask)
         elif adapter is not None:
             aligned = Aligned(adapter(self._zeroed(student, mask)), other, mask, self.axis)
@@ -124,7 +124,11 @@ class Pairing(nn.Module):
     def plain_mask(self, aligned: Aligned, mask: Tensor) -> Tensor:
         """The mask as it was given, if it still fits; else one entry for each new position."""
         adapter, keep, shape = self.adapter, aligned.keep, aligned.student.shape
-        if not isinstance(adapter, Adapter | Heads) or keep is None or aligned.axis is None:
+        if (
+            not isinstance(adapter, Adapter | AttentionAdapter)
+            or keep is None
+            or aligned.axis is None
+        ):
             return mask
         covered = [size for axis, size in enumerate(shape) if axis != aligned.axis][: mask.ndim]
         if not adapter.moves_positions and (list(mask.shape) == covered or mask.ndim == len(shape)):

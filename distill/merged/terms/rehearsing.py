@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from distill.graph import all_modules, numbers_of, preserved_random_state
+from distill.graph import all_modules, numeric_attributes, preserved_random_state
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def rehearsal(*models: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.layout is torch.strided and 0 not in buffer.stride()  # else it is not writable
     ]
-    numbers = [(module, numbers_of(module)) for module in modules]
+    numbers = [(module, numeric_attributes(module)) for module in modules]
     try:
         with preserved_random_state():
             yield

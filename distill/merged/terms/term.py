@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from distill import trees
 from distill.errors import DistillError, InputError, NameClash
-from distill.graph import Logits, computed
+from distill.graph import Logits, materialize
 from distill.losses import Tally
 from distill.merged.result import DeferredOutput, Result
 from distill.merged.terms.balance import Balance, squares
@@ -147,7 +147,7 @@ class Term(nn.Module):
         if links[0] in fused:
             factor = self.balance(tally, tensors, fused[links[0]][1])
         else:
-            factor = self.balance(tally, computed(tensors))
+            factor = self.balance(tally, materialize(tensors))
         return tally, factor * self._weight(counter)
 
 

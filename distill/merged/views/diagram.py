@@ -11,7 +11,7 @@ from pathlib import Path
 from distill.errors import InputError, MissingPackage
 from distill.files import write_text
 from distill.graph import OUTPUT, Mark, ModuleCall, Op, Value, values_in
-from distill.merged.members import Member, Members
+from distill.merged.members import MergedModel, MergedModels
 from distill.merged.terms.term import Term
 from distill.merged.views import outline, show
 from distill.merged.views.outline import TreeNode
@@ -40,7 +40,7 @@ def _shape(node: TreeNode) -> str:
 class _ModelBoxes:
     """One model's boxes, and the flow between them."""
 
-    def __init__(self, member: Member, names: Sequence[str], number: int, room: int) -> None:
+    def __init__(self, member: MergedModel, names: Sequence[str], number: int, room: int) -> None:
         self.member, self._number, whole = member, number, outline.tree_of(member)
         self.root = outline.fitted(
             whole, outline.pinned_by(whole, show.keys_of(member, names)), room
@@ -140,7 +140,7 @@ class _ModelBoxes:
 class Diagram:
     """A picture of the merged models and their losses. It shows by itself in a notebook."""
 
-    def __init__(self, members: Members, terms: Sequence[Term], boxes: int) -> None:
+    def __init__(self, members: MergedModels, terms: Sequence[Term], boxes: int) -> None:
         if type(boxes) is not int or boxes < 2:
             raise InputError(f"boxes is a whole number from 2, not {boxes!r}.")
         names, self._members, self._terms = show.tapped(members, terms), members, terms

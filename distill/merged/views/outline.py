@@ -6,8 +6,16 @@ from functools import cached_property
 from itertools import count
 
 from distill import blocks
-from distill.graph import OUTPUT, Block, ModuleCall, Variable, described, sized, values_in
-from distill.merged.members import Member
+from distill.graph import (
+    OUTPUT,
+    Block,
+    ModuleCall,
+    Variable,
+    describe_shape,
+    describe_value,
+    values_in,
+)
+from distill.merged.members import MergedModel
 
 # A run of repeats may have this many members in each.
 _LONGEST_PERIOD = 4
@@ -65,10 +73,10 @@ class TreeNode:
         texts = []
         for variable in shallow[:4]:
             label = "" if variable.name == self.name else f"{prefix}{variable.name} "
-            texts.append(label + sized(variable.shape, variable.dtype))
+            texts.append(label + describe_shape(variable.shape, variable.dtype))
         if more := len(self.variables) - len(texts):
             texts.append(f"{more} more")
-        return ", ".join(texts) or described(self.calls[0].output)
+        return ", ".join(texts) or describe_value(self.calls[0].output)
 
 
 def _within(block: Block | None, outer: Block | None) -> list[Block]:
@@ -82,7 +90,7 @@ def _within(block: Block | None, outer: Block | None) -> list[Block]:
     return chain
 
 
-def tree_of(member: Member) -> TreeNode:
+def tree_of(member: MergedModel) -> TreeNode:
     """A model's recorded calls as a tree, in which each loop's body stands once."""
     names, calls = member.model.names, member.model.names.program.calls
     variables: dict[ModuleCall, list[Variable]] = {}

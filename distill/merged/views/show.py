@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from distill.errors import InputError, UnknownVariable, nearest
-from distill.graph import Op, arguments_described, described, drop_dead_ops, placement_of
-from distill.merged.members import Member, Members
+from distill.graph import Op, describe_arguments, describe_value, drop_dead_ops, placement_of
+from distill.merged.members import MergedModel, MergedModels
 from distill.merged.terms.links import Link
 from distill.merged.terms.term import Term
 from distill.merged.views import outline
@@ -20,18 +20,18 @@ _SCREEN, _LEAST_ROOM = 60, 16
 EVERYTHING = "all"
 
 
-def tapped(members: Members, terms: Sequence[Term]) -> dict[Member, list[str]]:
+def tapped(members: MergedModels, terms: Sequence[Term]) -> dict[MergedModel, list[str]]:
     """Each model's variables that the terms read, by their names in that model."""
     names = (name for term in terms for link in term.all_links() for name in link.ends.variables)
     return {member: list(wanted.values()) for member, wanted in members.wanted(names).items()}
 
 
-def keys_of(member: Member, names: Collection[str]) -> set[str]:
+def keys_of(member: MergedModel, names: Collection[str]) -> set[str]:
     """The keys of the modules and ops that make these variables."""
     return {tap.key for tap in member.model.resolve(list(names))[0]}
 
 
-def heading(member: Member) -> str:
+def heading(member: MergedModel) -> str:
     model = member.model
     count = sum(parameter.numel() for parameter in model.module.parameters())
     return f"{model.role.removeprefix('the ')}: {type(model.module).__name__}, {count:,} parameters"
@@ -52,7 +52,7 @@ def block_note(node: TreeNode) -> str:
 class _Printer:
     """Turns one model's tree into rows of a name, a kind and a description."""
 
-    member: Member
+    member: MergedModel
     # The device that goes without saying; the modules and ops that no loss needs.
     usual: str
     dropped: Collection[str]
@@ -66,7 +66,7 @@ class _Printer:
             for kind, table in (("parameter", part._parameters), ("buffer", part._buffers)):
                 for name, tensor in table.items():
                     if tensor is not None:
-                        yield f"{path}.{name}".lstrip("."), kind, described(tensor, self.usual)
+                        yield f"{path}.{name}".lstrip("."), kind, describe_value(tensor, self.usual)
             inner = ((f"{path}.{name}".lstrip("."), x) for name, x in part.named_children())
             pending += [(name, x) for name, x in inner if not names.has_run(names.keys.get(x, ""))]
 
@@ -93,7 +93,7 @@ class _Printer:
             yield from self.rows(child, depth + 1)
 
 
-def _dropped(member: Member, names: Sequence[str]) -> tuple[set[str], str]:
+def _dropped(member: MergedModel, names: Sequence[str]) -> tuple[set[str], str]:
     """The calls that a copied teacher leaves out, and how many ops that is."""
     model = member.model
     if model.live or not names:
@@ -115,7 +115,11 @@ def _dropped(member: Member, names: Sequence[str]) -> tuple[set[str], str]:
 
 
 def _member(
-    member: Member, names: Sequence[str], depth: int | str | None, pattern: str | None, room: int
+    member: MergedModel,
+    names: Sequence[str],
+    depth: int | str | None,
+    pattern: str | None,
+    room: int,
 ) -> Iterator[str]:
     model, root = member.model, outline.tree_of(member)
     is_whole = depth == EVERYTHING or pattern is not None
@@ -131,7 +135,7 @@ def _member(
     yield f"{heading(member)} on {usual}, {'live' if model.live else 'copied'} ({model.why}){count}"
     if not root.calls:
         return
-    yield f"  takes {arguments_described(*model.example, usual)}"
+    yield f"  takes {describe_arguments(*model.example, usual)}"
     rows = list(_Printer(member, usual, dropped, with_weights=is_whole).rows(root, 0))
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
     for name, kind, text in rows:
@@ -185,7 +189,7 @@ def describe_losses(terms: Sequence[Term], skipped: Mapping[str, int]) -> str:
 
 
 def describe(
-    members: Members, terms: Sequence[Term], depth: int | str | None, pattern: str | None
+    members: MergedModels, terms: Sequence[Term], depth: int | str | None, pattern: str | None
 ) -> str:
     """The printout's lines for the models."""
     if depth not in (None, EVERYTHING) and (type(depth) is not int or depth < 1):
