@@ -17,9 +17,11 @@ _BRACKETS = r"\((?:[^()]|\([^()]*\))*\)"
 # A call such as `KD(sigmoid=True)`; or `name=`, with any value that a shell spells otherwise.
 _ADVICE = re.compile(
     rf"\b(?P<callee>[A-Za-z_]\w*)(?P<arguments>{_BRACKETS})"
-    rf"|(?<![^\s`])(?P<name>\w+)=(?P<value>{_BRACKETS}|\{{[^{{}}]*\}}|(?:True|False|None)\b)?"
+    r"|(?<![^\s`])(?P<name>\w+)="
+    rf"(?P<value>{_BRACKETS}|\{{[^{{}}]*\}}|\[[^][]*\]|(?:True|False|None)\b)?"
 )
 _ONE_KEYWORD = re.compile(r"\((?P<name>\w+)=(?P<value>[^,()]+)\)")
+_NEEDLESS_QUOTES = re.compile(r'"(?!(?:true|false|null|inf|nan)")([a-z]\w*)"', re.I | re.ASCII)
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -33,13 +35,13 @@ def _plain(node: ast.expr) -> Any:
 
 
 def _override(key: str, value: str) -> str:
-    if not value.startswith(("(", "{")):
+    if not value.startswith(("(", "[", "{")) or value == "[...]":
         return f"{key}={_WORDS.get(value, value)}"
     try:
         typed = as_typed(_plain(ast.parse(value, mode="eval").body))
     except (SyntaxError, ValueError, IndexError):
         return f"{key}=[{value[1:-1]}]" if value[0] == "(" else f"{key}={value}"  # a description
-    return shlex.quote(key + "=" + re.sub(r"'(\w+)'", r"\1", typed))
+    return shlex.quote(key + "=" + _NEEDLESS_QUOTES.sub(r"\1", typed))
 
 
 def for_shell(message: str, keys: Mapping[str, str], classes: Mapping[str, str]) -> str:

@@ -1,18 +1,25 @@
 """Turn a checked config into the objects of a run."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
-from inspect import signature
 from typing import Any
 
-from hydra.utils import get_object
 from torch import nn
 from torch.optim import Optimizer
 
-from distill.cli.instantiate import build, build_callable
+from distill.callbacks import Callback
+from distill.cli.instantiate import (
+    build,
+    build_callable,
+    build_function,
+    check_section,
+    parameters_of,
+)
 from distill.cli.models import models_and_data
 from distill.cli.schema import AUTO, AutoConfig, Config, TermConfig, checked
-from distill.errors import ConfigError
+from distill.tasks import BaseTask, first_known
 from distill.train.attaching import Losses
 from distill.train.settings import Stage
 from distill.train.trainer import Trainer
@@ -26,10 +33,7 @@ def _optimizer(section: dict[str, Any], parameters: Iterable[Any]) -> Optimizer:
 
 
 def _scheduler(section: dict[str, Any], optimizer: Optimizer, steps: int) -> Any:
-    try:
-        takes = signature(get_object(section.get("_target_", ""))).parameters
-    except (ImportError, ValueError) as error:
-        raise ConfigError(f"scheduler needs the _target_ of a scheduler: {error}") from error
+    takes = parameters_of(section["_target_"]) or {}
     lengths = {name: steps for name in _LENGTHS if name in takes}
     return build(lengths | section, "scheduler", object, optimizer)
 
@@ -42,34 +46,61 @@ def _term(section: Any, where: str) -> dict[str, Any]:
     return arguments
 
 
+def _entries(
+    sections: dict[str, Any], where: str, make: Callable[[Any, str], Any]
+) -> dict[str, Any]:
+    """What `make` gives for each entry of a named section. Null drops an entry."""
+    return {
+        name: make(section, f"{where}.{name}")
+        for name, section in sections.items()
+        if section is not None
+    }
+
+
 def _losses(config: Config) -> Losses:
-    sections = {name: section for name, section in config.losses.items() if section is not None}
-    auto = None
-    if AUTO in sections and not (isinstance(sections[AUTO], dict) and "loss" in sections[AUTO]):
-        auto = vars(checked(AutoConfig, sections.pop(AUTO), f"losses.{AUTO}"))
-    return Losses({name: _term(x, f"losses.{name}") for name, x in sections.items()}, auto)
+    terms, auto = dict(config.losses), config.losses.get(AUTO)
+    if auto is None or (isinstance(auto, dict) and "loss" in auto):
+        return Losses(_entries(terms, "losses", _term), auto=None)
+    auto = vars(checked(AutoConfig, terms.pop(AUTO), f"losses.{AUTO}"))
+    return Losses(_entries(terms, "losses", _term), auto=auto)
+
+
+def _models_and_data(config: Config) -> dict[str, Any]:
+    """`models_and_data`, with `data.task` set on the data if its reader takes no task."""
+    if "task" not in config.data or "task" in (parameters_of(config.data["_target_"]) or {}):
+        return models_and_data(config)
+    section = config.data.pop("task")
+    task = build(section, "data.task", BaseTask) if isinstance(section, dict) else section
+    arguments = models_and_data(config)
+    config.data["task"], data = section, arguments["data"]
+    return arguments | {"data": replace(data, task=first_known(task or AUTO, data.task))}
 
 
 def build_trainer(config: Config) -> Trainer:
+    """The run's trainer. What needs no data is built first, to show its mistakes at once."""
+    check_section(config.optimizer, "optimizer")
+    if config.scheduler:
+        check_section(config.scheduler, "scheduler")
     losses = _losses(config)
-    stages = {
-        name: checked(Stage, x, f"stages.{name}")
-        for name, x in config.stages.items()
-        if x is not None
-    }
+    stages = _entries(config.stages, "stages", partial(checked, Stage))
+    metrics = _entries(config.metrics, "metrics", build_function)
+    callbacks = _entries(config.callbacks, "callbacks", partial(build, kind=Callback))
+    collate_fn = build_function(config.collate_fn, "collate_fn") if config.collate_fn else None
+    models = _models_and_data(config)
+    # A logger may open a file or start a run at its service, and only the first rank logs.
+    loggers = config.loggers if os.environ.get("RANK", "0") == "0" else {}
     return Trainer(
-        **models_and_data(config),
+        **models,
         losses=losses if config.command in ("train", "inspect") else None,
         output_dir=config.output_dir,
         optimizer=partial(_optimizer, config.optimizer),
         scheduler=partial(_scheduler, config.scheduler) if config.scheduler else None,
         stages=stages,
         baseline=config.baseline,
-        metrics={
-            name: build_callable(section, f"metrics.{name}")
-            for name, section in config.metrics.items()
-            if section is not None
-        },
+        metrics=metrics,
+        callbacks=callbacks,
+        loggers=_entries(loggers, "loggers", partial(build, kind=object)),
+        collate_fn=collate_fn,
         seed=config.seed,
         **vars(config.trainer),
     )

@@ -1,4 +1,4 @@
-"""Keep `command=export` from replacing a file that the config reads, or any run's student."""
+"""Keep `command=export` from replacing a file that the config reads."""
 
 import os
 from dataclasses import asdict
@@ -29,10 +29,11 @@ def _inputs(config: Config) -> dict[str, Path]:
 
 
 def require_inputs_kept(config: Config) -> None:
+    """Refuse such an export. The trainer refuses one that would replace a run's files."""
     if config.export.format not in FORMATS:
         return  # the trainer names the formats
     folder = _real(config.export.folder or Path(config.output_dir, "export"))
-    model_file, advice = FORMATS[config.export.format], "Give another export.folder=FOLDER."
+    model_file = FORMATS[config.export.format]
     replaced = [
         _real(folder / x) for x in (model_file, *_BESIDE_THE_MODEL) if (folder / x).exists()
     ]
@@ -41,7 +42,7 @@ def require_inputs_kept(config: Config) -> None:
             # A folder is replaced whole. And a model's folder may hold weights under any name.
             in_model_folder = not key.startswith("data.") and source == folder
             if source.is_relative_to(target) or (in_model_folder and target.name == model_file):
-                raise ExportError(f"The export would replace {target}, which {key} reads. {advice}")
-    is_run = any((folder / name).exists() for name in ("config.yaml", "run.json", "checkpoints"))
-    if is_run and model_file == "student.safetensors" and (folder / model_file).exists():
-        raise ExportError(f"The export would replace the trained student in {folder}. {advice}")
+                raise ExportError(
+                    f"The export would replace {target}, which {key} reads. Give another "
+                    "export.folder=FOLDER."
+                )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from inspect import Parameter, signature
+from inspect import Parameter, isroutine, signature
 from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
@@ -24,10 +24,15 @@ _COMMAND_KEYS = {
 _BUILD_ERRORS = (InstantiationException, TypeError, ValueError, RuntimeError, OSError, KeyError)
 
 
+def _located(target: object) -> Callable[..., Any]:
+    located: Callable[..., Any] = instantiate({"_target_": target}, _partial_=True).func
+    return located
+
+
 def parameters_of(target: object) -> Mapping[str, Parameter] | None:
     """The parameters of the class or function with this dotted name; None if they are unknown."""
     try:
-        return signature(instantiate({"_target_": target}, _partial_=True).func).parameters
+        return signature(_located(target)).parameters
     except _BUILD_ERRORS:
         return None
 
@@ -40,7 +45,10 @@ def section_keys(target: object, where: str) -> list[str]:
     return [*arguments, *_COMMAND_KEYS.get(where, ()), *_HYDRA_KEYS]
 
 
-def _check_arguments(section: dict[str, Any], where: str) -> None:
+def check_section(section: object, where: str) -> None:
+    """Refuse a section without a `_target_`, or with a key that its `_target_` does not take."""
+    if not isinstance(section, dict) or "_target_" not in section:
+        raise ConfigError(f"{where} needs {where}._target_=NAME: a class or a function.")
     parameters = parameters_of(section["_target_"])
     if parameters is None or any(x.kind is Parameter.VAR_KEYWORD for x in parameters.values()):
         return
@@ -60,12 +68,12 @@ def _typo_hint(section: dict[str, Any], where: str, message: str) -> str:
 
 def build(section: dict[str, Any], where: str, kind: type[Built], *args: Any) -> Built:
     """Call the section's `_target_` with `args` and its other keys. `where` is its dotted key."""
-    if not isinstance(section, dict) or "_target_" not in section:
-        raise ConfigError(f"{where} needs {where}._target_=NAME: a class or a function.")
-    _check_arguments(section, where)
+    check_section(section, where)
     try:
         # By `partial`, or Hydra would turn the parameter groups into configs.
         maker = instantiate(section, _convert_="all", _partial_=True)
+        # A report then shows it by name, and not by its arguments, which may hold a secret.
+        maker.__name__ = str(section["_target_"]).rpartition(".")[2]
         built = maker if section.get("_partial_") else maker(*args)
     except DistillError as error:
         reason = for_shell(str(error), under(where, section_keys(section["_target_"], where)), {})
@@ -88,3 +96,14 @@ def build_callable(
     """Build a function or a callable object. With `_partial_: true`, that is the `_target_`."""
     built: Callable[..., Any] = build(section, where, kind)
     return built
+
+
+def build_function(section: dict[str, Any], where: str) -> Callable[..., Any]:
+    """Like `build_callable`, but a function whose first argument is left open is not called."""
+    check_section(section, where)
+    first = next(iter((parameters_of(section["_target_"]) or {}).values()), None)
+    if first is not None and first.default is Parameter.empty and first.name not in section:
+        is_plain = first.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        if is_plain and "_args_" not in section and isroutine(_located(section["_target_"])):
+            section = {"_partial_": True} | section
+    return build_callable(section, where)

@@ -92,6 +92,10 @@ def _command(config: schema.Config, interpolations: Interpolations) -> float:
 
 
 def _run(composed: DictConfig) -> float:
+    if composed.command not in schema.RUNS:
+        composed.loggers = {}  # building one may start a run at its service
+        if composed.command != "inspect":
+            composed.callbacks = {}
     environment.require_variables(composed)
     if composed.command in schema.RUNS:
         environment.require_unchanged(composed)

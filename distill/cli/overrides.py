@@ -65,5 +65,5 @@ def as_typed(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(as_typed, value)) + "]"
     if isinstance(value, str):
-        return QuotedString(value, Quote.single).with_quotes()
+        return QuotedString(value, Quote.double).with_quotes()
     return "null" if value is None else str(value).lower()

@@ -13,7 +13,7 @@ from omegaconf.resolvers import oc
 
 from distill.cli.leaves import KeyPath, leaves, map_leaves, parent_of
 from distill.cli.schema import Config
-from distill.cli.secrets import hidden
+from distill.cli.secrets import hidden, hidden_in_argument
 
 # An interpolation that holds no other.
 _INNERMOST = re.compile(r"(?<!\\)\$\{[^${}]*\}")
@@ -77,9 +77,11 @@ def escaped(text: str) -> str:
 
 
 def _as_saved(path: KeyPath, value: Any) -> Any:
+    if path[0] == "overrides" and isinstance(value, str):
+        return escaped(hidden_in_argument(value))  # an older run's may hold a secret
     if isinstance(value, str):
         value = escaped(value)
-    return value if path[0] in ("overrides", "environment") else hidden(path, value)
+    return value if path[0] == "environment" else hidden(path, value)
 
 
 def config_text(config: Config, interpolations: Interpolations, folder: str) -> str:

@@ -17,9 +17,9 @@ RUNS = ("train", "prune")
 AUTO = "auto"
 PRUNED = "distill.Pruning"
 # The open sections. Each of these is a `_target_` with its arguments,
-BUILT_SECTIONS = ("optimizer", "scheduler", "data", "teacher", "student")
+BUILT_SECTIONS = ("optimizer", "scheduler", "data", "teacher", "student", "collate_fn")
 # and each of these holds entries under names that the user chooses.
-NAMED_SECTIONS = ("losses", "stages", "metrics")
+NAMED_SECTIONS = ("losses", "stages", "metrics", "callbacks", "loggers")
 Schema = TypeVar("Schema")
 
 
@@ -91,9 +91,12 @@ class Config:
     data: dict[str, Any] = field(default_factory=dict)
     teacher: dict[str, Any] = field(default_factory=dict)
     student: dict[str, Any] = field(default_factory=dict)
+    collate_fn: dict[str, Any] = field(default_factory=dict)
     losses: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    loggers: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.command not in COMMANDS:
@@ -129,7 +132,7 @@ def field_names(schema: type) -> list[str]:
 
 
 def checked(schema: type[Schema], values: Any, where: str) -> Schema:
-    """`values` as an instance of `schema`."""
+    """The section `where`, with these `values`, as an instance of `schema`."""
     if not isinstance(values, dict):
         raise ConfigError(f"{where} must be a mapping, not {values!r}.")
     if unknown := values.keys() - field_names(schema):

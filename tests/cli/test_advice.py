@@ -27,12 +27,17 @@ ONE_OUTPUT = "teacher.outputs=1 student.outputs=1"
 FILES = {
     "plain.csv": "a,b,label\n" + "1,2,0\n3,4,1\n" * 10,
     "commas.csv": "a;b;label\n" + "1,5;2;0\n3,5;4;1\n" * 10,
+    "marked.csv": "a,b,label\n" + "1,2,0\n3,4,1\n" * 10 + "1,1,-1\n",
+    "legacy.csv": "\xe9,b,label\n" + "1,2,0\n3,4,1\n" * 10,
     "numbers.csv": "a,b,label\n" + "1,2,0.5\n3,4,1.25\n" * 10,
 }
 # A command that fails, and the start of the advice to take from its message.
 CASES = [
+    (f"{CUSTOM} data.train=plain.csv", "teacher.pretrain"),
     (f"{CUSTOM} data.train=plain.csv", "teacher.allow_untrained="),
     (f"{READY} data.train=commas.csv", "data.decimal="),
+    (f"{READY} data.train=legacy.csv", "data.encoding="),
+    (f"{READY} teacher.outputs=3 student.outputs=3 data.train=marked.csv", "data.classes="),
     (f"{READY} {ONE_OUTPUT} data.train=numbers.csv", "data.task="),
     (
         f"{READY} {ONE_OUTPUT} data.train=plain.csv losses=kd losses.labels=null",
@@ -53,7 +58,7 @@ def words_in_a_shell(text):
 def test_a_failed_command_runs_with_the_advice_added(distill, tmp_path, command, start):
     write(tmp_path / "advised.py", MODELS)
     for name, text in FILES.items():
-        write(tmp_path / name, text)
+        (tmp_path / name).write_text(text, "cp1252")
     with pytest.raises(SystemExit) as stopped:
         distill(*command.split(), *QUICK)
     advised = re.search(rf"\S*{re.escape(start)}\S*", stopped.value.code)
@@ -69,6 +74,7 @@ def test_a_failed_command_runs_with_the_advice_added(distill, tmp_path, command,
         ("accumulate=1", "trainer.accumulate", 1),
         ("label=None", "data.label", None),
         ("decimal=','", "data.decimal", ","),
+        ('classes=["a b","1","NaN","it\'s","c"]', "data.classes", ["a b", "1", "NaN", "it's", "c"]),
         ("multiple=1", "student.multiple", 1),
         ("ratio={'*': 0.35, 'layer.0': 0}", "student.ratio", {"*": 0.35, "layer.0": 0}),
         ("axes=('btc', 'bct')", "losses.x.axes", ["btc", "bct"]),
@@ -84,7 +90,7 @@ def test_a_failed_command_runs_with_the_advice_added(distill, tmp_path, command,
 def test_a_python_argument_becomes_an_override(python, key, value):
     losses = {"x": {"loss": {"_target_": "distill.losses.RKD"}}}
     config = Config(student={"_target_": PRUNED}, losses=losses)
-    message = advice.for_run(f"In losses.x: {python}", config, ["label", "decimal"])
+    message = advice.for_run(f"In losses.x: {python}", config, ["label", "decimal", "classes"])
     (word,) = words_in_a_shell(message.removeprefix("In losses.x: "))
     (override,) = overrides.parse([overrides.lenient(word)])
     assert (override.key_or_group, override.value()) == (key, value)

@@ -125,7 +125,7 @@ def test_unlabelled_images_between_timm_and_torchvision(distill, tmp_path):
     with pytest.raises(SystemExit, match="nothing to teach"):
         distill(*arguments)
     distill(*arguments, "+teacher.allow_untrained=true", "data.augment.mixup=0.2", *QUICK)
-    assert list(metrics(tmp_path / "run")) == ["teacher", "student"]
+    assert list(metrics(tmp_path / "run")) == ["teacher", "start", "student"]
     assert "agreement" in metrics(tmp_path / "run")["student"]
     distill("command=export", "resume=run", "checkpoint=best")
     assert (

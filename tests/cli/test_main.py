@@ -35,10 +35,11 @@ def test_a_run_writes_its_folder(distill, tmp_path, capsys):
     distill("trainer.epochs=2", "trainer.device=cpu", "output_dir=run", "seed=3")
     folder, printed = tmp_path / "run", capsys.readouterr()
     scores = metrics(folder)
-    assert list(scores) == ["teacher", "student", "baseline"]
+    assert list(scores) == ["teacher", "start", "student", "baseline"]
     assert scores["teacher"]["parameters"] >= 10 * scores["student"]["parameters"]
     for name, score in scores.items():
-        assert f"{score['accuracy']:.2%}" in printed.out and f"{name:<8}: 100%" in printed.err
+        assert f"{score['accuracy']:.2%}" in printed.out
+        assert name == "start" or f"{name:<8}: 100%" in printed.err
 
     model = student().eval()
     model.load_state_dict(load_file(folder / "student.safetensors"))
@@ -50,7 +51,7 @@ def test_a_run_writes_its_folder(distill, tmp_path, capsys):
     text = (folder / "config.yaml").read_text()
     assert "${" not in text and OmegaConf.create(text).seed == 3
     with safe_open(folder / "checkpoints" / "last.safetensors", "pt") as checkpoint:
-        assert checkpoint.metadata()["distill_checkpoint"] == "3"
+        assert checkpoint.metadata()["distill_checkpoint"] == "4"
         assert "terms.term_state.links.0.pairings.0.adapter.projection.weight" in set(
             checkpoint.keys()
         )

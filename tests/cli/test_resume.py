@@ -53,9 +53,8 @@ def test_a_typed_path_leads_from_where_it_was_typed(distill, configs, tmp_path, 
 def test_an_export_replaces_no_trained_student(distill, tmp_path):
     distill(*FIRST)
     shutil.copytree("run", "other")
-    (tmp_path / "kept").mkdir()
-    shutil.copy("run/student.safetensors", "kept")
     (tmp_path / "link").symlink_to("kept")
+    distill("command=export", "resume=run", "export.folder=kept")  # only the config protects it
     before = contents(tmp_path)
     for typed in (
         "resume=run export.folder=run checkpoint=best",
@@ -65,7 +64,7 @@ def test_an_export_replaces_no_trained_student(distill, tmp_path):
         "student.weights=run/student.safetensors teacher.weights=link/student.safetensors "
         "export.folder=kept",
     ):
-        with pytest.raises(SystemExit, match=r"would replace.*export.folder="):
+        with pytest.raises(SystemExit, match=r"would (replace|be overwritten).*export.folder"):
             distill("command=export", *typed.split())
     assert contents(tmp_path) == before
     for _ in range(2):  # an earlier export may be replaced
@@ -81,3 +80,11 @@ def test_an_export_replaces_no_hugging_face_folder_that_it_reads(distill, tmp_pa
     with pytest.raises(SystemExit, match="which student.name reads"):
         distill("command=export", "resume=run", "export.format=huggingface", "export.folder=models")
     assert contents("models") == before
+
+
+def test_evaluation_takes_the_runs_task_and_refuses_another_teacher(distill):
+    distill(*FIRST, "losses=auto", "losses.auto.task=classes")
+    distill("resume=run", "command=evaluate")
+    distill(*FIRST[1:], "output_dir=other", "seed=1")
+    with pytest.raises(SystemExit, match="teacher"):
+        distill("resume=run", "command=evaluate", "teacher.weights=other/teacher.safetensors")

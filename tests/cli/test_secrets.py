@@ -25,6 +25,12 @@ MODELS = """
         if fail:
             raise OSError(f"{options} was refused")
         return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+    def prepare(images, token):
+        return images
+
+    def loss(student, teacher, token):
+        return (student - teacher).square().mean()
 """
 
 
@@ -112,6 +118,25 @@ def test_values_from_the_environment_stay_interpolations(
     monkeypatch.delenv("MINE")
     with pytest.raises(SystemExit, match="set the environment variable MINE"):
         configs("resume=run")
+
+
+def test_the_record_and_the_report_hold_no_secret_of_a_function(distill, custom, tmp_path):
+    typed = ["losses.mine.teacher=output"]
+    for key, function in (("teacher.preprocess", "prepare"), ("losses.mine.loss", "loss")):
+        typed += [f"{key}={{_target_:private_models.{function},_partial_:true,token:{SECRET}}}"]
+    distill(*custom, *typed)
+    distill("resume=run", "command=export", *(text.replace(SECRET, SECRET + "2") for text in typed))
+    assert not leaks(tmp_path / "run")
+
+
+def test_a_secret_in_a_saved_config_is_gone_after_a_resume(distill, custom, tmp_path):
+    distill(*custom)
+    config = OmegaConf.load("run/config.yaml")
+    config.teacher.token = SECRET
+    config.overrides.append(f"+teacher.token={SECRET}")
+    OmegaConf.save(config, "run/config.yaml")
+    distill("resume=run")
+    assert not leaks(tmp_path / "run")
 
 
 def test_a_secret_in_a_file_and_a_swept_one(distill, custom, tmp_path):
