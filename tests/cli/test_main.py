@@ -228,13 +228,18 @@ MISTAKES = {
 }
 
 
+def refusal(distill, folder, *arguments):
+    """The message of a command that must stop, and leave `folder` empty."""
+    with pytest.raises(SystemExit) as stopped:
+        distill("output_dir=run", *arguments)
+    assert not list(folder.iterdir())
+    return stopped.value.code
+
+
 @pytest.mark.parametrize("override", MISTAKES)
 def test_a_mistake_gives_a_short_message_before_any_work(distill, tmp_path, override):
-    with pytest.raises(SystemExit) as stopped:
-        distill("output_dir=run", *override.split())
-    message = stopped.value.code
+    message = refusal(distill, tmp_path, *override.split())
     assert MISTAKES[override] in message and len(message.splitlines()) <= 7, message
-    assert not list(tmp_path.iterdir())
 
 
 def test_broken_yaml_and_wrong_weights(distill, tmp_path):

@@ -6,7 +6,7 @@ pytest.importorskip("hydra")
 
 from omegaconf import OmegaConf
 
-from tests.cli.test_main import QUICK, write
+from tests.cli.test_main import QUICK, refusal, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:The teacher's accuracy")
 MODELS = ("teacher=timm", "teacher.name=a", "student=huggingface", "student.name=b")
@@ -82,10 +82,7 @@ TYPOS = {
 
 @pytest.mark.parametrize("typed", TYPOS)
 def test_a_typo_is_refused_with_the_nearest_key(distill, tmp_path, typed):
-    with pytest.raises(SystemExit) as stopped:
-        distill("output_dir=run", *QUICK, *typed.split())
-    assert TYPOS[typed] in stopped.value.code
-    assert not list(tmp_path.iterdir())
+    assert TYPOS[typed] in refusal(distill, tmp_path, *QUICK, *typed.split())
 
 
 def experiment(folder, text):
