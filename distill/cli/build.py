@@ -78,9 +78,9 @@ def _models_and_data(config: Config) -> dict[str, Any]:
 
 def build_trainer(config: Config) -> Trainer:
     """The run's trainer. What needs no data is built first, to show its mistakes at once."""
-    check_section(config.optimizer, "optimizer")
-    if config.scheduler:
-        check_section(config.scheduler, "scheduler")
+    for where, section in (("optimizer", config.optimizer), ("scheduler", config.scheduler)):
+        if section:
+            check_section(section, where)
     losses = _losses(config)
     stages = _entries(config.stages, "stages", partial(checked, Stage))
     metrics = _entries(config.metrics, "metrics", build_function)
