@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 # Height and width.
 Size = tuple[int, int]
+# Left, top, right and bottom, in pixels.
+Box = tuple[float, float, float, float]
 # Pillow's filters, with PyTorch's nearest match for each.
 _FILTERS = {
     "nearest": "nearest-exact",
@@ -29,6 +33,33 @@ _FILTERS = {
 _ROUNDINGS: dict[str, Callable[[float], int]] = {"round": round, "floor": math.floor}
 # Of a longer picture only the centre is resized, which saves memory but may round otherwise.
 _LONGEST_ASPECT = 8
+
+
+def _span(start: float, end: float, first_share: float, last_share: float) -> tuple[int, int]:
+    """The whole pixels between two shares of the way from `start` to `end`; at least one."""
+    first = min(round(start + first_share * (end - start)), math.ceil(end) - 1)
+    return first, max(round(start + last_share * (end - start)), first + 1)
+
+
+class Region(NamedTuple):
+    """A part of a picture, by shares of its width and height, and whether it is mirrored."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+    mirrored: bool
+
+    def cut(self, picture: "Image", box: Box, size: Size) -> Tensor:
+        """This part of an RGB picture's `box`, to the nearest pixel, as bytes of `size`."""
+        left, right = _span(box[0], box[2], self.left, self.right)
+        top, bottom = _span(box[1], box[3], self.top, self.bottom)
+        picture = picture.crop((left, top, right, bottom))
+        if self.mirrored:
+            picture = picture.transpose(require("PIL.Image").Transpose.FLIP_LEFT_RIGHT)
+        # With the channels last, PyTorch resamples bytes over twice as fast as Pillow.
+        pixels = torch.from_numpy(np.array(picture)[None]).permute(0, 3, 1, 2)
+        return resized(pixels, size, "bilinear")[0]
 
 
 def as_size(size: int | Sequence[int], name: str = "size") -> Size:
@@ -51,12 +82,16 @@ def resized(images: Tensor, size: Size, interpolation: str) -> Tensor:
     if images.shape[2:] == size:
         return images
     mode = _FILTERS[interpolation]
-    if mode == "bicubic" and images.min() >= 0 and images.max() <= 1:
-        # The filter overshoots, and Pillow clips after each axis.
-        for step in ((images.shape[2], size[1]), size):
-            images = functional.interpolate(images, step, mode=mode, antialias=True).clamp(0, 1)
+    if mode != "bicubic":
+        images = functional.interpolate(images, size, mode=mode, antialias=mode == "bilinear")
         return images
-    images = functional.interpolate(images, size, mode=mode, antialias=mode.startswith("bi"))
+    # The filter overshoots, and Pillow clips after each axis. Values that are no pixels from 0
+    # to 1 are not clipped; that is decided in tensors, so that the host waits for no device.
+    are_pixels = (images.min() >= 0) & (images.max() <= 1)
+    slack = torch.where(are_pixels, 0, images.new_full((), math.inf))
+    for step in ((images.shape[2], size[1]), size):
+        images = functional.interpolate(images, step, mode=mode, antialias=True)
+        images = images.clamp_(0 - slack, 1 + slack)
     return images
 
 
@@ -88,26 +123,37 @@ class CentreCrop:
         whole = _ROUNDINGS[self.rounding]
         return whole((outer[0] - self.size[0]) / 2), whole((outer[1] - self.size[1]) / 2)
 
+    def only_cuts(self, height: int, width: int) -> bool:
+        """Whether images of this size need no resizing."""
+        return self._scaled(height, width) == (height, width)
+
     def __call__(self, images: Tensor) -> Tensor:
         scaled = self._scaled(*images.shape[2:])
         (top, left), (height, width) = self._corner(scaled), self.size
         images = resized(images, scaled, self.interpolation)
         return images[:, :, top : top + height, left : left + width]
 
-    def prepare(self, picture: "Image") -> "Image":
-        """A picture of any shape at the size `uncropped`, which a call then only has to crop."""
+    def _window(self, picture: "Image") -> tuple[Size, Box]:
+        """A picture's size once it is resized, and the box of the size `uncropped` in that."""
         scaled, (height, width) = self._scaled(picture.height, picture.width), self.uncropped
         (top, left), margin = self._corner(scaled), self._corner(self.uncropped)
         top, left = top - margin[0], left - margin[1]
-        method = require("PIL.Image").Resampling[self.interpolation.upper()]
-        if scaled[0] * scaled[1] <= _LONGEST_ASPECT * height * width:
-            return picture.resize(scaled[::-1], method).crop(
-                (left, top, left + width, top + height)
-            )
-        box = (
-            left * picture.width / scaled[1],
-            top * picture.height / scaled[0],
-            (left + width) * picture.width / scaled[1],
-            (top + height) * picture.height / scaled[0],
+        return scaled, (left, top, left + width, top + height)
+
+    def box(self, picture: "Image") -> Box:
+        """The part of a picture that `prepare` keeps."""
+        (height, width), (left, top, right, bottom) = self._window(picture)
+        return (
+            left * picture.width / width,
+            top * picture.height / height,
+            right * picture.width / width,
+            bottom * picture.height / height,
         )
-        return picture.resize((width, height), method, box)
+
+    def prepare(self, picture: "Image") -> "Image":
+        """A picture of any shape at the size `uncropped`, which a call then only has to crop."""
+        scaled, window = self._window(picture)
+        method = require("PIL.Image").Resampling[self.interpolation.upper()]
+        if math.prod(scaled) <= _LONGEST_ASPECT * math.prod(self.uncropped):
+            return picture.resize(scaled[::-1], method).crop(window)
+        return picture.resize(self.uncropped[::-1], method, self.box(picture))

@@ -90,7 +90,7 @@ class _ImageFolder(PictureDataset):
         return len(self._files)
 
     def where(self, index: int) -> str:
-        return str(self._root / self._files[index])
+        return os.path.join(self._root, self._files[index])
 
     def fingerprint(self) -> str:
         """A hash of the pictures' relative paths and file sizes, which moving the folder keeps."""

@@ -1,10 +1,14 @@
 """Bringing pictures of any shape to one size as they are read, so that they make batches."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from distill.data.cropping import CentreCrop
+from torch import Tensor
+
+from distill.data.cropping import Box, CentreCrop, Region, as_size
 from distill.data.preprocess import Images, Preprocess
 from distill.data.samples import in_eight_bits
 from distill.data.splits import DerivedDataset, Selection, Splits
@@ -17,6 +21,21 @@ if TYPE_CHECKING:
 USUAL_SIZE = 224
 # A student that would enlarge the teacher's view by more than this gets the pictures read for it.
 _MOST_ENLARGEMENT = 1.5
+_EXIF_ORIENTATION = 0x0112
+
+
+def _upright_rgb(picture: "Image") -> "Image":
+    """A picture turned upright and in RGB. One that is both already is not copied."""
+    picture.load()
+    if picture.getexif().get(_EXIF_ORIENTATION, 1) != 1:
+        picture = require("PIL.ImageOps").exif_transpose(picture)
+    return picture if picture.mode == "RGB" else in_eight_bits(picture).convert("RGB")
+
+
+def _central_square(picture: "Image") -> Box:
+    side = min(picture.size)
+    left, top = (picture.width - side) / 2, (picture.height - side) / 2
+    return left, top, left + side, top + side
 
 
 class PictureDataset:
@@ -32,17 +51,29 @@ class PictureDataset:
         self.crop: CentreCrop | None = None
         # Whether a large JPEG is decoded at a fraction of its size, which is faster but not exact.
         self.drafts = True
+        self._region: Region | None = None
 
-    def fitted(self, picture: "Image") -> "Image":
-        operations, size = require("PIL.ImageOps"), self.size or USUAL_SIZE
+    @contextmanager
+    def showing(self, region: Region) -> Iterator[None]:
+        """Meanwhile, a picture is a tensor of only this region of it, at the usual size."""
+        self._region = region
+        try:
+            yield
+        finally:
+            self._region = None
+
+    def fitted(self, picture: "Image") -> "Image | Tensor":
+        """A picture as the data set gives it."""
+        size = self.crop.uncropped if self.crop else as_size(self.size or USUAL_SIZE)
         if self.drafts:
-            side = max(self.crop.uncropped) if self.crop else size
-            picture.draft("RGB", (side, side))
-        picture = in_eight_bits(operations.exif_transpose(picture)).convert("RGB")
+            picture.draft("RGB", (max(size), max(size)))
+        picture = _upright_rgb(picture)
+        box = self.crop.box(picture) if self.crop else _central_square(picture)
+        if self._region is not None:
+            return self._region.cut(picture, box, size)
         if self.crop is not None:
             return self.crop.prepare(picture)
-        square: Image = operations.fit(picture, (size, size))
-        return square
+        return picture.resize(size, require("PIL.Image").Resampling.BICUBIC, box)
 
 
 def picture_dataset(samples: Any) -> PictureDataset | None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,12 +11,19 @@ from torch import Tensor, nn
 
 from distill.data.cropping import CentreCrop, Size, as_size, check_methods, resized
 from distill.data.model_inputs import image_settings, token_limit, tokenizer_name
+from distill.data.samples import scaled
 from distill.errors import InputError
 from distill.optional import require
 
 # From the batch's input, a tensor or a list of texts, to a tensor or a dict of arguments.
 Preprocess = Callable[[Any], Any]
 USUAL_TOKEN_LIMIT = 512
+
+
+@lru_cache(maxsize=64)
+def _by_channel(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """A number for each channel, which is sent to a device only once."""
+    return torch.tensor(values, dtype=torch.float32).view(-1, 1, 1).to(device, non_blocking=True)
 
 
 class Images:
@@ -74,6 +81,12 @@ class Images:
             )
         return cls(**settings)
 
+    def _statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        mean, std = (
+            _by_channel(tuple(x.flatten().tolist()), device) for x in (self.mean, self.std)
+        )
+        return mean, std
+
     def __call__(self, images: Any) -> Tensor:
         if not isinstance(images, Tensor) or images.ndim != 4:
             raise InputError("size, mean and std are for images, and the data has none.")
@@ -82,7 +95,19 @@ class Images:
         elif self.size is not None:
             images = resized(images, self.size, self.interpolation)
         # A grey image broadcasts to the three channels of a colour model.
-        return torch.div((images.flip(1) if self.bgr else images) - self.mean, self.std)
+        mean, std = self._statistics(images.device)
+        return torch.div((images.flip(1) if self.bgr else images) - mean, std)
+
+    def of_bytes(self, images: Tensor) -> Tensor:
+        """What a call gives for `images / 255`. Without resizing, it makes one tensor of floats."""
+        channels, height, width = images.shape[1:]
+        keeps_size = self.size in (None, (height, width))
+        resizes = not (self.crop.only_cuts(height, width) if self.crop else keeps_size)
+        if resizes or self.bgr or {len(self.mean), len(self.std)} - {1, channels}:
+            return self(scaled(images))
+        mean, std = self._statistics(images.device)
+        pixels: Tensor = scaled(self.crop(images) if self.crop else images)
+        return pixels.sub_(mean).div_(std)
 
 
 class Tokens:

@@ -1,7 +1,7 @@
 """From a sample in any form to a dict of tensors."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,12 +10,15 @@ from torch import Tensor
 from distill.batch import INPUT, LABELS, Batch
 from distill.errors import DataError
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 
 def _is_picture(value: Any) -> bool:
     return type(value).__module__.startswith("PIL.")
 
 
-def in_eight_bits(picture: Any) -> Any:
+def in_eight_bits(picture: "Image") -> "Image":
     """A picture, with any 16-bit pixels scaled down to 8 bits. `convert` would clip them."""
     if not picture.mode.startswith("I"):
         return picture
@@ -27,7 +30,7 @@ def _value(key: str, value: Any) -> Any:
         if key == LABELS:  # a palette's indices are the classes
             return torch.from_numpy(np.array(value))
         value = in_eight_bits(value)
-        pixels = np.array(value if value.mode == "L" else value.convert("RGB"))
+        pixels = np.array(value if value.mode in ("L", "RGB") else value.convert("RGB"))
         return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
     if isinstance(value, np.ndarray | np.number | np.bool_):
         value = torch.from_numpy(np.array(value))
@@ -50,7 +53,18 @@ def as_sample(sample: Any) -> Batch:
     return {key: _value(key, value) for key, value in sample.items() if value is not None}
 
 
+def are_bytes(images: Any) -> bool:
+    """Whether this is a batch of images with pixels from 0 to 255."""
+    return isinstance(images, Tensor) and images.dtype is torch.uint8 and images.ndim == 4
+
+
+def scaled(images: Any) -> Any:
+    """A batch's input, with images in bytes as new floats from 0 to 1."""
+    return images.to(torch.get_default_dtype()).div_(255) if are_bytes(images) else images
+
+
 def check_finite(batch: Batch, where: Callable[[int], str]) -> None:
+    """Refuses a batch with a NaN, and names the sample."""
     for key, value in batch.items():
         if isinstance(value, Tensor) and value.is_floating_point() and value.sum().isnan():
             rows = value.reshape(len(value), -1).isnan().any(1).nonzero()

@@ -1,25 +1,36 @@
-"""Make one batch: load the samples, augment them, and give each model its own form."""
+"""Make one batch: load the samples, augment them, and give each model its own form.
+
+The first half, `Views.begin`, runs on the host. For images, `Views.finish` may run on the device.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from distill.batch import IGNORED, INDEX, INPUT, LABELS, Batch, teacher_prefix
-from distill.data.preprocess import Preprocess
-from distill.data.samples import as_sample, check_finite
+from distill.data.augment import Augment
+from distill.data.cropping import Region
+from distill.data.pictures import picture_dataset
+from distill.data.preprocess import Images, Preprocess
+from distill.data.samples import are_bytes, as_sample, check_finite, scaled
 from distill.data.seeds import Draws, mixed, seed_everything
-from distill.data.splits import Splits, where
+from distill.data.splits import Indices, Splits, where
 from distill.errors import DataError, DistillError, InputError
 from distill.graph import preserved_random_state
 from distill.tasks import BaseTask, as_task
 from distill.tasks.collation import SampleError
+
+# In a batch that is only begun: its `_Remainder`.
+UNFINISHED = "unfinished"
 
 
 def _as_it_is(sample: Any) -> Any:
@@ -66,6 +77,11 @@ class Preprocessing:
     def of_teacher(self, name: str) -> Preprocess | None:
         return self.teachers.get(name, self.teachers.get(""))
 
+    @property
+    def runs_on_any_device(self) -> bool:
+        """Whether it only resizes and standardises images. A user's function stays on the host."""
+        return all(x is None or type(x) is Images for x in (self.student, *self.teachers.values()))
+
     def __call__(self, batch: Batch) -> Batch:
         """The batch with the student's form of the input, and each teacher's where that differs."""
         raw = batch.get(INPUT)
@@ -74,17 +90,31 @@ class Preprocessing:
             batch |= _preprocessed(self.student, raw)
         elif isinstance(raw, list) and isinstance(raw[0], str | tuple):
             raise InputError("Text needs a tokeniser. Give student.preprocess.tokenizer=NAME.")
+        elif are_bytes(raw):
+            batch = batch | {INPUT: scaled(raw)}
         for name, preprocess in self.teachers.items():
             if preprocess is self.student or (preprocess is None and not isinstance(raw, Tensor)):
                 continue
-            form = {INPUT: raw} if preprocess is None else _preprocessed(preprocess, raw)
+            form = {INPUT: scaled(raw)} if preprocess is None else _preprocessed(preprocess, raw)
             batch = batch | {teacher_prefix(name) + key: value for key, value in form.items()}
         return batch
 
 
 def _preprocessed(preprocess: Preprocess, raw: Any) -> Batch:
-    form = preprocess(raw)
+    if type(preprocess) is Images and are_bytes(raw):
+        return {INPUT: preprocess.of_bytes(raw)}
+    form = preprocess(scaled(raw))
     return dict(form) if isinstance(form, Mapping) else {INPUT: form}
+
+
+@dataclass(frozen=True)
+class _Remainder:
+    """What finishing a batch takes, besides its samples."""
+
+    # The samples' seeds, if they are to be augmented.
+    keys: NDArray[np.uint64] | None = None
+    # The samples to mix them with. Without any, as in a stream, each takes its neighbour.
+    partners: Batch | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +127,8 @@ class Views:
     padded: bool
     # If set, each sample has only so many views, which the epochs take in turn.
     count: int | None = None
+    # Whether random crops are cut from pictures as they are read, which resamples them only once.
+    crops_when_reading: bool = False
 
     @cached_property
     def _task(self) -> BaseTask:
@@ -106,24 +138,31 @@ class Views:
         """A loaded sample: as a dict, unless a `collate_fn` takes it as it is."""
         return checked_sample(load, place, as_sample if self.data.collate_fn is None else _as_it_is)
 
-    def keys(self, epoch: int | None, indices: Any) -> Any:
+    def keys(self, epoch: int | None, indices: Indices | int) -> NDArray[np.uint64]:
         """The seed of each sample in an epoch. Evaluation has no epoch."""
         turn = 0 if epoch is None else epoch % (self.count or epoch + 1) + 1
         return mixed(self.seed, turn, indices)
 
-    def load(self, samples: Any, epoch: int | None, indices: Any) -> list[Batch]:
-        """These samples. A data set's own randomness is seeded by sample and epoch too."""
-        loaded = []
+    def load(
+        self, samples: Any, epoch: int | None, indices: Indices, regions: Sequence[Region] = ()
+    ) -> list[Batch]:
+        """These samples, or these regions of their pictures.
+
+        A data set's own randomness is seeded by sample and epoch too.
+        """
+        loaded, keys = [], self.keys(epoch, indices).tolist()
+        pictures = picture_dataset(samples) if regions else None
         with preserved_random_state():
-            for index, key in zip(
-                indices.tolist(), self.keys(epoch, indices).tolist(), strict=True
-            ):
-                seed_everything(key)
+            for row, index in enumerate(indices.tolist()):
+                seed_everything(keys[row])
                 load, place = partial(samples.__getitem__, index), partial(where, samples, index)
-                loaded.append(self.sample(load, place))
+                with pictures.showing(regions[row]) if pictures is not None else nullcontext():
+                    loaded.append(self.sample(load, place))
         return loaded
 
-    def _collated(self, samples: Any, epoch: int | None, indices: Any, loaded: Any = None) -> Batch:
+    def _collated(
+        self, samples: Any, epoch: int | None, indices: Indices, loaded: list[Batch] | None = None
+    ) -> Batch:
         def place(row: int) -> str:
             return where(samples, int(indices[row]))
 
@@ -146,52 +185,92 @@ class Views:
         labels, void = batch.get(LABELS), self.data.void
         if void is not None and isinstance(labels, Tensor) and not labels.is_floating_point():
             batch[LABELS] = labels.long().masked_fill(labels.long() == void, IGNORED)
-        images = batch.get(INPUT)
-        if isinstance(images, Tensor) and images.dtype is torch.uint8 and images.ndim == 4:
-            batch[INPUT] = images / 255
         return batch
 
-    def _moved(self, batch: Batch, draw: Draws) -> Batch:
+    def _read(self, samples: Any, epoch: int, indices: Indices, draw: Draws) -> Batch:
+        """A batch to augment, with any random crop that is made in reading."""
         assert self.data.augment is not None
-        if not isinstance(batch.get(INPUT), Tensor):
-            raise InputError("Augmenting needs samples that are images, or (image, labels).")
-        images, labels = self.data.augment.moved(batch[INPUT], batch.get(LABELS), draw)
-        return batch | {INPUT: images} | ({} if labels is None else {LABELS: labels})
+        if not self.crops_when_reading:
+            return self._collated(samples, epoch, indices)
+        loaded = self.load(samples, epoch, indices, self.data.augment.regions(draw))
+        return self._collated(samples, epoch, indices, loaded)
 
-    def _soft(self, labels: Tensor) -> Tensor:
-        if labels.is_floating_point():
-            return labels
+    def _with_soft_labels(self, batch: Batch) -> Batch:
+        labels = batch.get(LABELS)
+        if labels is None or labels.is_floating_point():
+            return batch
         if labels.ndim > 1 or self.data.class_count is None:
             raise InputError("mixup and cutmix need one class a sample, and Splits(classes=...).")
-        return functional.one_hot(labels.long(), self.data.class_count).float()
+        return batch | {LABELS: functional.one_hot(labels.long(), self.data.class_count).float()}
 
-    def _augmented(
-        self, samples: Any, epoch: int, indices: Any, batch: Batch, streamed: bool
+    def begin(
+        self, samples: Any, epoch: int | None, indices: Indices, loaded: list[Batch] | None = None
     ) -> Batch:
-        augment, draw = self.data.augment, Draws(self.keys(epoch, indices))
+        """These samples as they are read, for `finish`. A stream gives them as `loaded`."""
+        augment = self.data.augment
+        if epoch is None or augment is None:
+            batch, remainder = self._collated(samples, epoch, indices, loaded), _Remainder()
+        else:
+            keys, partners = self.keys(epoch, indices), None
+            draws = augment.stages(Draws(keys), picks_partners=loaded is None)
+            if loaded is None:
+                batch = self._read(samples, epoch, indices, draws.move)
+            else:
+                batch = self._collated(samples, epoch, indices, loaded)
+            if not isinstance(batch.get(INPUT), Tensor):
+                raise InputError("Augmenting needs samples that are images, or (image, labels).")
+            if augment.mixes:
+                batch = self._with_soft_labels(batch)
+            if augment.mixes and loaded is None:
+                # From the whole data set, so that a view does not depend on its batch.
+                picked = (draws.partner(1)[:, 0] * len(samples)).long().numpy()
+                partners = self._read(samples, epoch, picked, draws.partner_move)
+                partners = self._with_soft_labels(_input_and_labels(partners))
+            remainder = _Remainder(keys, partners)
+        return batch | {INDEX: torch.from_numpy(np.asarray(indices)), UNFINISHED: remainder}
+
+    def can_finish_on_device(self, batch: Batch) -> bool:
+        """Whether a begun batch holds images, and none of the user's code has yet to see it."""
+        images = batch.get(INPUT)
+        return (
+            isinstance(images, Tensor)
+            and images.ndim == 4
+            and self.preprocessing.runs_on_any_device
+            and type(self._task).add_labels is BaseTask.add_labels
+        )
+
+    def _moved(self, augment: Augment, batch: Batch, draw: Draws) -> Batch:
+        if self.crops_when_reading:
+            return batch
+        images, labels = augment.moved(scaled(batch[INPUT]), batch.get(LABELS), draw)
+        return batch | {INPUT: images} | ({} if labels is None else {LABELS: labels})
+
+    def _augmented(self, batch: Batch, keys: NDArray[np.uint64], partners: Batch | None) -> Batch:
+        augment = self.data.augment
         assert augment is not None
-        batch = self._moved(batch, draw)
+        draws = augment.stages(Draws(keys), picks_partners=partners is not None)
+        batch = self._moved(augment, batch, draws.move)
         if not augment.mixes:
             return batch
-        if streamed:
-            others = {key: batch[key].roll(1, 0) for key in (INPUT, LABELS) if key in batch}
-        else:  # a partner from the whole data set, so that a view does not depend on its batch
-            partners = (draw(1)[:, 0] * len(samples)).long().numpy()
-            others = self._moved(self._collated(samples, epoch, partners), draw)
-        batch[INPUT], shares = augment.mixed(batch[INPUT], others[INPUT], draw)
-        if LABELS in batch:
-            first, second = self._soft(batch[LABELS]), self._soft(others[LABELS])
-            batch[LABELS] = second.lerp(
-                first, shares.view(-1, *[1] * (first.ndim - 1)).to(first.dtype)
-            )
-        return batch
+        if partners is None:
+            partners = {key: x.roll(1, 0) for key, x in _input_and_labels(batch).items()}
+        else:
+            partners = self._moved(augment, partners, draws.partner_move)
+        images, shares = augment.mixed(scaled(batch[INPUT]), scaled(partners[INPUT]), draws.mix)
+        if LABELS not in batch:
+            return batch | {INPUT: images}
+        labels = batch[LABELS]
+        shares = shares.view(-1, *[1] * (labels.ndim - 1)).to(labels.dtype)
+        return batch | {INPUT: images, LABELS: partners[LABELS].lerp(labels, shares)}
 
-    def make(
-        self, samples: Any, epoch: int | None, indices: Any, loaded: Sequence[Batch] | None = None
-    ) -> Batch:
-        """The batch of these samples in that epoch. A stream gives them as `loaded`."""
-        batch = self._collated(samples, epoch, indices, loaded)
-        if epoch is not None and self.data.augment is not None:
-            batch = self._augmented(samples, epoch, indices, batch, loaded is not None)
-        batch = self._task.add_labels(self.preprocessing(batch))
-        return batch | {INDEX: torch.from_numpy(np.asarray(indices))}
+    def finish(self, begun: Batch) -> Batch:
+        """A begun batch, augmented and in each model's form, on the device where it is."""
+        batch = dict(begun)
+        indices, remainder = batch.pop(INDEX), batch.pop(UNFINISHED)
+        if remainder.keys is not None:
+            batch = self._augmented(batch, remainder.keys, remainder.partners)
+        return self._task.add_labels(self.preprocessing(batch)) | {INDEX: indices}
+
+
+def _input_and_labels(batch: Batch) -> Batch:
+    return {key: batch[key] for key in (INPUT, LABELS) if key in batch}

@@ -1,12 +1,17 @@
 """Orders, parts, padding and views."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import IterableDataset, TensorDataset
 
-from distill import DistillError
-from distill.data import Augment, Splits
+from distill import DistillError, trees
+from distill.data import Augment, Images, Splits
 from distill.data.batches import Batches, Division
+from distill.data.views import Preprocessing
+from distill.tasks import BaseTask
 from tests.by_hand import close
 from tests.train.problems import Sequences
 
@@ -38,8 +43,8 @@ def test_every_sample_counts_once_an_epoch_over_ranks_and_parts(
         Batches(Splits(samples), Division(size, accumulate, rank, ranks)) for rank in range(ranks)
     ]
     steps = -(-count // size)
-    trained = [part for own in every for parts in own.training(steps, 2 * steps) for part in parts]
-    scored = [part for own in every for part in own.evaluation(samples)]
+    trained = [part for x in every for parts in x.training(steps, 2 * steps) for part in parts]
+    scored = [part for x in every for part in x.evaluation(samples)]
     assert sorted(counted(trained)) == sorted(counted(scored)) == list(range(count))
     assert len(trained) == len(scored) == steps * accumulate * ranks
 
@@ -118,3 +123,115 @@ def test_a_bad_sample_is_named(workers):
     batches = Batches(Splits(Broken(200, 0)), Division(50), workers=workers)
     with pytest.raises(DistillError, match=r"^Cannot load sample 98: ZeroDivisionError"):
         list(batches.training(0, 4))
+
+
+class Recorded(list):
+    """A data set that notes which samples are read."""
+
+    def __init__(self, samples):
+        super().__init__(samples)
+        self.read = []
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return super().__getitem__(index)
+
+
+def pixels(count=12):
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(256, (count, 3, 8, 8), dtype=torch.uint8, generator=generator)
+    return list(zip(images, range(count), strict=True))
+
+
+@pytest.mark.parametrize("mixup", [0, 1])
+def test_a_rank_reads_only_its_samples_and_their_partners(mixup):
+    samples = Recorded(pixels(24))
+    data = Splits(samples, augment=Augment(flip=True, mixup=mixup), classes=24)
+    batches = Batches(data, Division(12, rank=1, ranks=3))
+    samples.read.clear()
+    (parts,) = batches.training(0, 1)
+    assert samples.read[:4] == counted(parts) and len(samples.read) == 4 * (1 + mixup)
+    samples.read.clear()
+    assert counted(batches.evaluation(samples)) == samples.read == [4, 5, 6, 7, 16, 17, 18, 19]
+
+
+def test_only_the_wait_for_training_batches_is_counted(monkeypatch):
+    samples = Recorded(pixels())
+    batches, thought = Batches(Splits(samples), Division(4)), []
+    # A clock that a sample moves by a second, and the consumer by a hundred.
+    clock = "distill.data.batches.perf_counter"
+    monkeypatch.setattr(clock, lambda: len(samples.read) + sum(thought))
+    for _ in batches.training(0, 2):
+        thought.append(100)
+        list(batches.evaluation(samples))
+    assert batches.waited == 8
+
+
+AUGMENTS = [
+    None,
+    Augment(mixup=1),
+    Augment(crop=0.3, shift=1, warp=0.1, flip=True, mixup=0.5, cutmix=1, fill=-1),
+]
+FORMS = [
+    Preprocessing(),
+    Preprocessing(Images(6, (0.4, 0.5, 0.6), 0.2, resize=8), {"": None}),
+    Preprocessing(Images(4, bgr=True), {"a": Images(11, interpolation="bicubic"), "b": Images()}),
+]
+
+
+@pytest.mark.parametrize("forms", FORMS)
+@pytest.mark.parametrize("augment", AUGMENTS)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_images_move_once_as_bytes_and_end_as_on_the_host(forms, augment, streamed):
+    data = Splits(dict(enumerate(pixels())).values() if streamed else pixels(), classes=12)
+    data = replace(data, augment=augment)
+    deferred, plain = (Batches(data, Division(6), 1, forms, defers=x) for x in (True, False))
+    close(deferred.examples(), plain.examples())
+    for take in (lambda x: next(x.training(3, 4))[0], lambda x: next(x.evaluation(data.train))):
+        begun, expected = take(deferred).batch, take(plain).batch
+        sent = [x.dtype for x in trees.tensors_in(begun) if x.ndim == 4]
+        has_partners = expected["labels"].ndim == 2 and not streamed
+        assert sent == [torch.uint8] * (1 + has_partners)
+        torch.testing.assert_close(deferred.on_device(begun, dict), expected, rtol=0, atol=0)
+
+
+class NoWaits(TorchDispatchMode):
+    """Fails at a blocking copy to the device. The meta device itself fails at any read."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._to_copy.default and args[0].is_cpu:
+            assert kwargs.get("device", args[0].device).type == "cpu" or kwargs["non_blocking"]
+        return op(*args, **kwargs)
+
+
+def test_finishing_on_a_device_reads_nothing_back():
+    def move(batch):
+        return trees.map_tensors(lambda x: x.to("meta", non_blocking=True), batch, 0)
+
+    data = Splits(pixels(), augment=AUGMENTS[-1], classes=12)
+    batches = Batches(data, Division(6), preprocessing=FORMS[-1], defers=True)
+    (part,) = next(batches.training(0, 1))
+    with NoWaits():
+        batch = batches.on_device(part.batch, move)
+    assert all(x.is_meta for x in batch.values()) and batch["teacher_a:input"].shape[2] == 11
+
+
+class Brightness(BaseTask):
+    def add_labels(self, batch):
+        return batch | {"labels": torch.tensor(batch["input"].numpy().mean((1, 2, 3)))}
+
+
+def test_a_users_code_gets_scaled_images_on_the_host():
+    images = torch.stack([image for image, _ in pixels()]) / 255
+
+    def finished(forms=None, **options):
+        batches = Batches(Splits(pixels(), **options), Division(12), 0, forms, defers=True)
+        batch = next(batches.evaluation(batches.data.train)).batch
+        return batch, batches.on_device(batch, dict)
+
+    before, after = finished(Preprocessing(Images(std=0.5), {"": torch.neg}))
+    close((before["input"], before["teacher_input"], after), (2 * images, -images, before))
+    close(finished(task=Brightness())[0]["labels"], images.mean((1, 2, 3)))
+    flipped = finished(collate_fn=lambda rows: torch.stack([x.flip(2) for x, _ in rows]))
+    close(flipped[1]["input"], images.flip(3))

@@ -3,14 +3,22 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from distill import DistillError
-from distill.data import Images, Tokens, huggingface_dataset, image_folder, torchvision_dataset
-from distill.data.batches import first_sample
+from distill.data import (
+    Augment,
+    Images,
+    Tokens,
+    huggingface_dataset,
+    image_folder,
+    torchvision_dataset,
+)
+from distill.data.batches import Batches, Division, first_sample
 from distill.data.pictures import read_for
 from distill.data.preprocess import describe
 
@@ -174,9 +182,45 @@ def test_a_hugging_face_model_gets_its_processors_input(photos, tmp_path, family
     assert_same_input(photos, ours, theirs, std=float(ours.std.min()))
 
 
+@pytest.mark.parametrize("teacher", [None, Images(40, resize=48), Images(30, resize=(36, 48))])
+@pytest.mark.parametrize("mixup", [0, 1])
+def test_a_crop_made_in_reading_shows_what_a_crop_of_the_whole_view_would(tmp_path, teacher, mixup):
+    for index, shape in enumerate(SHAPES[:3] * 2):
+        exif = Image.Exif()
+        exif[0x0112] = index + 1  # its orientation
+        smooth = noise(5 + index, 5).resize(shape, Image.Resampling.BICUBIC)
+        smooth.save(tmp_path / f"{index}.png", exif=exif, compress_level=0)
+    augment = Augment(crop=0.2, flip=True, mixup=mixup)
+    data = replace(read_for(image_folder(str(tmp_path), None, size=48), teacher), augment=augment)
+    whole = replace(data, train=[data.train[index] for index in range(6)])
+    ours, expected = (next(Batches(x, Division(6)).training(1, 2))[0].batch for x in (data, whole))
+    errors = (ours["input"] - expected["input"]).abs().mean((1, 2, 3)) * 255
+    assert 0 < errors.max() < 2
+    assert torch.equal(*(first_sample(x.train)["input"] for x in (data, whole)))
+
+
+def test_the_least_crop_of_the_least_picture_stays_within_it(tmp_path):
+    for index, shape in enumerate([(1, 1), (1, 40), (3, 2), (40, 1)]):
+        Image.new("L", shape, 255).save(tmp_path / f"{index}.png")
+    data = replace(image_folder(str(tmp_path), None, size=4), augment=Augment(crop=1e-4))
+    for (part,) in Batches(data, Division(4)).training(0, 30):
+        assert torch.equal(part.batch["input"], torch.ones(4, 3, 4, 4))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("options", [{}, {"size": 6, "resize": 8}, {"size": 5}, {"bgr": True}])
+def test_bytes_give_the_same_bits_as_floats(channels, options):
+    images = Images(mean=(0.4, 0.5, 0.6), std=0.3, **options)
+    pixels = torch.randint(256, (2, channels, 8, 8), dtype=torch.uint8)
+    assert torch.equal(images.of_bytes(pixels), images(pixels / 255))
+
+
 def test_bicubic_resizing_stays_between_black_and_white():
     resized = Images(20, interpolation="bicubic")(torch.eye(8).expand(1, 3, 8, 8).cumsum(3))
     assert (resized.min(), resized.max()) == (0, 1)
+    values = torch.randn(2, 3, 8, 8)
+    expected = torch.nn.functional.interpolate(values, 20, mode="bicubic", antialias=True)
+    assert torch.equal(Images(20, interpolation="bicubic")(values), expected)
 
 
 def test_a_model_that_does_not_tell_its_preprocessing_is_refused():
