@@ -17,6 +17,16 @@ def _new_file_mode(path: Path) -> int:
     return stat.S_IMODE(path.stat().st_mode)
 
 
+def follow_umask(folder: Path) -> None:
+    """Gives the files that a library wrote into `folder` the permissions of any new file."""
+    probe = folder / ".permissions"
+    mode = _new_file_mode(probe)
+    probe.unlink()
+    for path in folder.rglob("*"):
+        if path.is_file() and stat.S_IMODE(path.stat().st_mode) != mode:
+            path.chmod(mode)
+
+
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Has `write` make the file, with the permissions of any new file.
 

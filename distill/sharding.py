@@ -1,5 +1,6 @@
 """Spread a model's weights over ranks with FSDP, and read them back."""
 
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -30,11 +31,36 @@ def laid_out_like(tensor: Tensor, model: Any) -> Tensor:
     return distribute_tensor(tensor.to(model.device), mesh, placements, src_data_rank=None)
 
 
-def shard(root: nn.Module, model: nn.Module, device: torch.device, trains: bool) -> None:
-    """FSDP2 on each of the model's repeated blocks, and on all else in `root` together."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+def _leave_weights_apart() -> None:
+    """Stands in for an RNN's `flatten_parameters`."""
 
+
+def shard(
+    root: nn.Module,
+    model: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    *,
+    trains: bool,
+) -> None:
+    """FSDP2 on each of the model's repeated blocks, and on all else in `root` together.
+
+    Blocks go to the device one at a time. They are gathered in `dtype`, if the model allows it,
+    while gradients are still added up in float32.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            # cuDNN would point the weights at a buffer of its own, which no later gather fills.
+            vars(module)["flatten_parameters"] = _leave_weights_apart
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+    # A BatchNorm's weights must have the dtype of its statistics.
+    has_statistics = any(getattr(x, "running_mean", None) is not None for x in root.modules())
+    policy = MixedPrecisionPolicy()
+    if dtype is not None and not has_statistics:
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
     uses = Counter(id(x) for _, x in root.named_parameters(remove_duplicate=False))
     blocks = [
@@ -45,7 +71,7 @@ def shard(root: nn.Module, model: nn.Module, device: torch.device, trains: bool)
     # A loss may read a variable inside a block whose output no loss reads. The backward pass then
     # enters the block without FSDP's notice, so a trained block stays gathered until that is over.
     for module in (*blocks, root):
-        fully_shard(module, mesh=mesh, reshard_after_forward=not trains)
+        fully_shard(module, mesh=mesh, reshard_after_forward=not trains, mp_policy=policy)
 
 
 def reshard(root: nn.Module) -> None:

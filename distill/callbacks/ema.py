@@ -13,7 +13,7 @@ from distill.sharding import laid_out_like
 
 
 class EMA(Callback):
-    """Keeps a moving average of the model's parameters, which is what is scored and saved."""
+    """Keeps a moving average of the parameters that train, which is what is scored and saved."""
 
     def __init__(self, decay: float) -> None:
         if not 0 <= decay < 1:
@@ -21,7 +21,9 @@ class EMA(Callback):
         self.decay = decay
 
     def on_train_start(self, state: TrainState) -> None:
-        self._parameters: dict[str, Tensor] = dict(state.model.named_parameters("student"))
+        self._parameters: dict[str, Tensor] = {
+            name: x for name, x in state.model.named_parameters("student") if x.requires_grad
+        }
         self._average = self._copied()
 
     def on_step_end(self, state: TrainState) -> None:

@@ -3,6 +3,8 @@
 Agarwal et al., "On-Policy Distillation of Language Models" (2024).
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -47,6 +49,19 @@ def _students_key(key: str) -> str:
     return key.removeprefix(TEACHER).rpartition(":")[2]
 
 
+@contextmanager
+def _sampling_plainly(student: Any) -> Iterator[None]:
+    """Generate from the model's own distribution, without its penalties, cut-offs or beams."""
+    usual = student.generation_config
+    plain = type(usual)(do_sample=True, top_k=0, pad_token_id=0, eos_token_id=usual.eos_token_id)
+    with ExitStack() as undo:
+        for module in student.modules():  # a LoRA model wraps the one that generates
+            if "generation_config" in vars(module):
+                undo.callback(setattr, module, "generation_config", module.generation_config)
+                module.generation_config = plain
+        yield
+
+
 def sampled(student: Any, batch: Batch) -> Batch:
     """Each sample up to its first label, or its first quarter, and then what the student says.
 
@@ -63,20 +78,14 @@ def sampled(student: Any, batch: Batch) -> Batch:
         for x in (prompts, list(map(torch.ones_like, prompts)))
     )
     # The last prompt's end plus the longest answer may not pass the model's last position.
-    most = getattr(student.config, "max_position_embeddings", None) or prompt_ids.shape[1] + max(
-        room
-    )
-    with frozen(student):
+    longest = prompt_ids.shape[1]
+    most = getattr(student.config, "max_position_embeddings", None) or longest + max(room)
+    with frozen(student), _sampling_plainly(student):
         written = student.generate(
             input_ids=prompt_ids,
             attention_mask=mask,
-            max_new_tokens=max(min(max(room), most - prompt_ids.shape[1]), 1),
-            pad_token_id=0,
-            do_sample=True,
-            top_k=0,
-            top_p=1.0,
-            temperature=1.0,
-        )[:, prompt_ids.shape[1] :]
+            max_new_tokens=max(min(max(room), most - longest), 1),
+        )[:, longest:]
     stops = student.generation_config.eos_token_id
     ended = torch.isin(written, ids.new_tensor([] if stops is None else stops)).int()
     counts = (ended.cumsum(1) - ended == 0).sum(1).tolist()

@@ -9,7 +9,7 @@ from torch import nn
 from distill.arguments import CallArgs
 from distill.batch import LABELS, Batch, main_output
 from distill.losses import KD, MSE, Loss
-from distill.routing import route
+from distill.routing import Signature, route
 from distill.tasks.collation import collate
 from distill.tasks.metrics import Metric
 
@@ -42,6 +42,14 @@ class OutputTerm(NamedTuple):
     # Its part of the pair's weight.
     share: float = 1.0
     balance: bool = True
+
+
+def _keeps_a_cache(model: nn.Module) -> bool:
+    """Whether it is a Hugging Face decoder, whose cache only serves generating."""
+    signature = Signature.of(model)
+    return "use_cache" in signature.names or (
+        signature.more_keywords and hasattr(model, "generate")
+    )
 
 
 class BaseTask:
@@ -78,7 +86,10 @@ class BaseTask:
 
     def inputs(self, model: nn.Module, batch: Batch) -> CallArgs:
         """The arguments of the model's forward, as `(args, keywords)`."""
-        return route(model, batch, self.passes_labels)
+        args, keywords = route(model, batch, self.passes_labels)
+        if _keeps_a_cache(model):
+            keywords.setdefault("use_cache", False)
+        return CallArgs(args, keywords)
 
     def resolve(self, model: nn.Module, batch: Batch) -> "BaseTask":
         """The task that a run takes, having seen its student and one batch. It is asked once."""

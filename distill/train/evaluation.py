@@ -16,7 +16,6 @@ from distill.errors import ConfigError, InputError
 from distill.graph import frozen, preserved_random_state
 from distill.sharding import reshard
 from distill.tasks import Mean, Metric
-from distill.train.devices.hardware import DTYPES
 from distill.train.metrics import MetricAccumulator, Scores, is_lower_better
 from distill.train.objective import Objective, View, role_of
 from distill.train.spec import RunSpec
@@ -46,8 +45,6 @@ class Evaluator:
         self._functions = {name: x for name, x in spec.metrics.items() if name not in self._objects}
         self._cached: dict[tuple[str, int, int], Any] = {}
         self._room = 0
-        # Whether `teacher_device` and `teacher_precision` have been applied.
-        self.teachers_are_placed = False
 
     @contextmanager
     def caching_teachers(self) -> Iterator[None]:
@@ -60,12 +57,7 @@ class Evaluator:
             self._cached, self._room = {}, 0
 
     def _teacher_predictions(self, name: str, batch: Batch) -> Any:
-        view, settings = teacher_view(batch, name), self._spec.settings
-        if self.teachers_are_placed:
-            device, dtype = settings.teacher_device, DTYPES[settings.teacher_precision]
-            view = trees.map_tensors(
-                lambda x: x.to(device, dtype if x.is_floating_point() else None), view, 0
-            )
+        view = self._spec.teacher_batch(self._teachers[name], name, batch)
         with frozen(self._teachers[name]):
             return self._on_device(self._task.predict(self._teachers[name], view))
 

@@ -23,6 +23,7 @@ from distill.train.console import Console
 from distill.train.evaluation import Evaluator
 from distill.train.files.checkpoints import Checkpoint, Progress
 from distill.train.files.folder import RunFolder
+from distill.train.files.frozen import FrozenWeights
 from distill.train.objective import Objective
 from distill.train.settings import Stage
 from distill.train.signals import ReceivedSignal
@@ -73,10 +74,18 @@ class Loop:
     received: ReceivedSignal
     is_sharded: bool = False
 
-    def _write(self, kind: str, progress: Progress, *more: Any) -> None:
+    def _write(
+        self,
+        kind: str,
+        progress: Progress,
+        moments: dict[str, Tensor] | None = None,
+        callbacks: dict[str, dict[str, Any]] | None = None,
+    ) -> None:
         weights = self.objective.merged.state_dict(keep_vars=True)
-        path = self.folder.checkpoint(kind, self.name)
-        Checkpoint(weights, progress, *more).save(path, self.spec.ranks)
+        for key in self._frozen.left_out(weights):
+            del weights[key]
+        saved = Checkpoint(weights, progress, moments or {}, callbacks or {}, self._frozen.checksum)
+        saved.save(self.folder.checkpoint(kind, self.name), self.spec.ranks)
 
     def _load(self, kind: str) -> Checkpoint:
         saved = Checkpoint.load(self.folder.checkpoint(kind, self.name), self.objective.merged)
@@ -89,12 +98,13 @@ class Loop:
     def save_start(self) -> None:
         """Keep the starting weights, unless there is a checkpoint already."""
         if not self._has_begun():
+            self._frozen = FrozenWeights(self.objective.model)
             self._write("last", Progress())
 
     def _restore(self) -> dict[str, Tensor]:
         """Take up the last checkpoint, if there is one. Returns its optimiser's tensors."""
         saved = self._load("last") if self._has_begun() else Checkpoint({}, Progress())
-        self._progress = saved.progress
+        self._progress, self._frozen = saved.progress, FrozenWeights(self.objective.model)
         modules = dict(self.objective.model.named_modules())
         self._first_numbers = {name: numeric_attributes(module) for name, module in modules.items()}
         for name in modules.keys() & saved.progress.numbers.keys():

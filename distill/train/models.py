@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from distill.batch import LABELS, Batch, first_rows, student_view, teacher_view
@@ -15,8 +16,10 @@ from distill.graph import Speedups, frozen, preserved_random_state
 from distill.merged.terms.splitting import check_splittable
 from distill.models import costs
 from distill.pruning import Plan
+from distill.sharding import shard
 from distill.train.attaching import attach
 from distill.train.devices.hardware import DTYPES, usable
+from distill.train.devices.placement import placed_for
 from distill.train.evaluation import Evaluator
 from distill.train.labels import class_count
 from distill.train.loop import train_state
@@ -36,8 +39,10 @@ class RunModels:
         teachers: Mapping[str, nn.Module],
         student: nn.Module,
         plan: Plan | None,
+        placement: tuple[torch.device, torch.dtype | None],
     ) -> None:
-        """`teachers` are by name, where a single one's is empty."""
+        """`teachers` are by name, where a single one's is empty. `placement` is theirs by now."""
+        self._placement = placement
         self._spec, self.teachers = spec, teachers
         self.evaluator = Evaluator(spec, teachers)
         # The run itself knows whether inputs repeat. Copies for some lengths and not for others
@@ -95,11 +100,14 @@ class RunModels:
             spec.task,
             spec.example,
             spec.batches.padded,
+            place=partial(placed_for, settings=spec.settings),
             plan=plan,
             optimize=self._optimize,
             compile=spec.hardware.compiles,
             check_finite=spec.settings.check_finite,
         )
+        if self._placement != (spec.hardware.device, None):
+            self.distilled.merged.place_teachers(*self._placement)
         self.distilled.merged.total_steps = spec.total_steps
         self._attached: list[str] = []
         self.baseline = None
@@ -120,7 +128,8 @@ class RunModels:
         self.recipe = None
         if spec.losses is not None:
             with preserved_random_state():
-                seed_everything(spec.seed)  # the same adapters on every rank, and on a resume
+                # The same adapters on every rank, and on a resume.
+                seed_everything(spec.seed, spec.hardware.device)
                 self.recipe = attach(
                     self.distilled, spec.losses, spec.task, spec.batches, saved_recipe
                 )
@@ -178,12 +187,26 @@ class RunModels:
         device, dtype = settings.teacher_device, DTYPES[settings.teacher_precision]
         if device is not None or dtype is not None:
             self.distilled.merged.place_teachers(device, dtype)
-            self.evaluator.teachers_are_placed = True
+
+    def shard(self, objective: Objective) -> None:
+        """Spread an objective's model over the ranks, and any teachers, from wherever they are."""
+        hardware, merged = self._spec.hardware, objective.merged
+        # The scaler of fp16 needs weights in fp32.
+        dtype = hardware.dtype if hardware.dtype is torch.bfloat16 else None
+        if objective is self.distilled:
+            merged.keep_live(to_the_end=True)
+            for teacher in self.teachers.values():
+                shard(teacher.requires_grad_(False), teacher, hardware.device, dtype, trains=False)
+            if self._placement[0] != hardware.device:
+                merged.place_teachers(hardware.device, self._placement[1])
+        shard(objective, objective.model, hardware.device, dtype, trains=True)
 
     def views(self, batch: Batch) -> dict[str, tuple[nn.Module, Batch]]:
         """By role: each model, and its own form of the batch."""
-        teachers = self.teachers.items()
-        views = {role_of(name): (model, teacher_view(batch, name)) for name, model in teachers}
+        views = {
+            role_of(name): (teacher, self._spec.teacher_batch(teacher, name, batch))
+            for name, teacher in self.teachers.items()
+        }
         return views | {"student": (self.student, student_view(batch))}
 
     def costs(self) -> dict[str, Scores]:

@@ -99,12 +99,21 @@ class Objective(nn.Module):
         task: BaseTask,
         example: Batch,
         padded: bool,
+        place: Callable[[nn.Module, Any], Any] = lambda _, inputs: inputs,
         **options: Any,
     ) -> "Objective":
-        """The student with its teachers, and no losses yet. `options` are those of `merge`."""
+        """The student with its teachers, and no losses yet. `options` are those of `merge`.
+
+        `place` brings a teacher's inputs to where that teacher is.
+        """
         feeder = Feeder(task, student, teachers)
         sources = feeder.data_name_map(example)
-        merged = merge(teachers, student, feeder.inputs(example), data_name_map=sources, **options)
+        args, keywords = feeder.inputs(example)
+        for name, teacher in teachers.items():
+            keywords |= place(teacher, {key: keywords[key] for key in sources[name].values()})
+        merged = merge(
+            teachers, student, CallArgs(args, keywords), data_name_map=sources, **options
+        )
         return cls(merged, feeder, example, padded)
 
     @classmethod

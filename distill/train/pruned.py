@@ -67,7 +67,7 @@ class PrunedStudentBuilder:
                 recalibrate(student, self._calls)
             return student, plan
         with preserved_random_state():
-            seed_everything(self._spec.seed)
+            seed_everything(self._spec.seed, self._spec.hardware.device)
             reinitialise(student)
         return student, None
 

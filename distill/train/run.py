@@ -16,7 +16,6 @@ from distill.loggers import Logger, LoggerGroup, TensorBoardLogger
 from distill.merged.views.show import describe_losses
 from distill.models import costs
 from distill.models.weights import load_weights
-from distill.sharding import shard
 from distill.train import signals
 from distill.train.attaching import pairs_differ
 from distill.train.console import Console
@@ -208,10 +207,7 @@ class Run:
         sizes = models.costs()
         models.place_teachers()
         if spec.is_sharded:
-            distilled.merged.keep_live(to_the_end=True)
-            for teacher in models.teachers.values():
-                shard(teacher.requires_grad_(False), teacher, spec.hardware.device, trains=False)
-            shard(distilled, models.student, spec.hardware.device, trains=True)
+            models.shard(distilled)
         self._score_teachers(sizes)
         if not is_resumed:
             self._note("start", evaluator.final(distilled), sizes["student"])
@@ -230,7 +226,7 @@ class Run:
         if baseline is not None:
             alone = baseline.objective
             if spec.is_sharded:
-                shard(alone, alone.model, spec.hardware.device, trains=True)
+                models.shard(alone)
             with recomputing(alone.model, spec.settings.recompute):
                 curves["baseline"] = baseline.run().curves
             self._note("baseline", evaluator.final(alone, compares=False), sizes["student"])

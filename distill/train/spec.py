@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from distill.batch import Batch
+from distill.batch import Batch, teacher_view
 from distill.callbacks import Callback
 from distill.data.batches import Batches
 from distill.errors import ConfigError
@@ -16,6 +16,7 @@ from distill.merged import Merged
 from distill.tasks import BaseTask
 from distill.train.attaching import Losses
 from distill.train.devices.hardware import Hardware
+from distill.train.devices.placement import placed_for
 from distill.train.devices.ranks import Ranks
 from distill.train.optimisation import MakeOptimizer, MakeScheduler, Optimisation
 from distill.train.settings import Stage, TrainerSettings
@@ -48,6 +49,10 @@ class RunSpec:
     def example(self) -> Batch:
         """The first training batch, on the device."""
         return self.hardware.moved(self.batches.examples()[0])
+
+    def teacher_batch(self, teacher: nn.Module, name: str, batch: Batch) -> Batch:
+        """A teacher's form of a batch, on its device and in its precision."""
+        return placed_for(teacher, teacher_view(batch, name), self.settings)
 
     @property
     def is_sharded(self) -> bool:

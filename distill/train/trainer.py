@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from distill.batch import student_view
@@ -26,6 +27,7 @@ from distill.tasks import Metric, first_known
 from distill.train import labels
 from distill.train.attaching import Losses
 from distill.train.devices.hardware import Hardware
+from distill.train.devices.placement import first_placement
 from distill.train.devices.ranks import Ranks
 from distill.train.devices.tuning import tuned
 from distill.train.files import export, inspecting
@@ -74,6 +76,11 @@ def _teachers(teacher: Any, student: Any) -> dict[str, nn.Module]:
     if isinstance(student, Pruning) and len(teachers) > 1:
         raise InputError("Pruning cuts one teacher. Call distill.prune on it, and give its plan.")
     return teachers
+
+
+def _share_weights(teachers: Iterable[nn.Module], student: nn.Module) -> bool:
+    students = set(map(id, student.parameters()))
+    return any(id(weight) in students for teacher in teachers for weight in teacher.parameters())
 
 
 def _splits(data: Any, collate_fn: Any, losses: Any) -> Splits:
@@ -193,8 +200,13 @@ class Trainer:
         self._folder = RunFolder(path, ranks)
         # Until it is pruned, the teacher stands in for its student.
         model = next(iter(teachers.values())) if isinstance(student, Pruning) else student
-        for module in (*teachers.values(), model):
-            module.to(hardware.device)
+        model.to(hardware.device)
+        placement: tuple[torch.device, torch.dtype | None] = hardware.device, None
+        if pretrain is None and not _share_weights(teachers.values(), model):
+            shards = self.settings.strategy == "fsdp" and ranks.grouped
+            placement = first_placement(teachers.values(), self.settings, hardware.device, shards)
+        for module in teachers.values():
+            module.to(*placement)
 
         forms = Preprocessing.of(student_preprocess, teacher_preprocess, list(teachers))
         data = read_for(
@@ -242,7 +254,7 @@ class Trainer:
         if isinstance(student, Pruning):
             self._pruner = PrunedStudentBuilder(student, teachers, self._spec, self._folder)
             student, plan = self._pruner.draft()
-        self._models = RunModels(self._spec, teachers, student.to(hardware.device), plan)
+        self._models = RunModels(self._spec, teachers, student.to(hardware.device), plan, placement)
         self._provenance = Provenance(self._spec, self._folder, teachers)
         # The name of the score that counts most; None if there is none, or no data to score on.
         self.main_score = self._models.check()

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distill import trees
+from distill.batch import Batch
 from distill.errors import ConfigError
 from distill.graph import channels_last
 from distill.train.settings import TrainerSettings
@@ -32,6 +34,10 @@ def threads_for(parameters: int, inputs: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _images_channels_last(tensor: Tensor) -> Tensor:
+    return channels_last(tensor) if tensor.ndim == 4 and tensor.is_floating_point() else tensor
 
 
 def usable(name: str, setting: str) -> torch.device:
@@ -56,13 +62,19 @@ class Hardware:
 
     @classmethod
     def choose(cls, settings: TrainerSettings) -> "Hardware":
-        """Each rank of a machine takes the GPU of its own number."""
+        """A machine's ranks take its GPUs in order."""
         name = settings.device
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cuda" and "LOCAL_RANK" in os.environ:
-            name = f"cuda:{os.environ['LOCAL_RANK']}"
-        return cls(usable(name, "device"), DTYPES.get(settings.precision))
+        kind, _, first = name.partition(":")
+        # Where the command starts the ranks, an index is the first one's. A script names its own.
+        is_shared = not first or (first.isdigit() and settings.devices > 1)
+        if kind == "cuda" and "LOCAL_RANK" in os.environ and is_shared:
+            name = f"cuda:{int(first or 0) + int(os.environ['LOCAL_RANK'])}"
+        device = usable(name, "device")
+        if device.type == "cuda":  # or pinning, timing and collectives would all use the first
+            torch.cuda.set_device(device)
+        return cls(device, DTYPES.get(settings.precision))
 
     def __str__(self) -> str:
         precision = next(name for name, dtype in DTYPES.items() if dtype is self.dtype)
@@ -84,16 +96,18 @@ class Hardware:
             return ShardedGradScaler(self.device.type)
         return torch.amp.GradScaler(self.device.type, enabled=enabled)
 
-    def _moved(self, tensor: Tensor) -> Tensor:
-        moved = tensor.to(self.device, non_blocking=True)
-        is_map = self.channels_last and moved.ndim == 4 and moved.is_floating_point()
-        return channels_last(moved) if is_map else moved
-
-    def moved(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Without waiting: on CUDA the batches are pinned."""
-        if self.device.type == "cpu" and not self.channels_last:
+    def laid_out(self, batch: Batch) -> Batch:
+        """The batch with its images in the run's memory format."""
+        if not self.channels_last:
             return batch
-        return {key: trees.map_tensors(self._moved, value, 0) for key, value in batch.items()}
+        return {key: trees.map_tensors(_images_channels_last, x, 0) for key, x in batch.items()}
+
+    def moved(self, batch: Batch) -> Batch:
+        """The batch on the device, without waiting for it: on CUDA the batches are pinned."""
+        if self.device.type != "cpu":
+            move = partial(Tensor.to, device=self.device, non_blocking=True)
+            batch = {key: trees.map_tensors(move, value, 0) for key, value in batch.items()}
+        return self.laid_out(batch)
 
     def peak_megabytes(self) -> float | None:
         if self.device.type == "cuda":

@@ -5,6 +5,8 @@ import gc
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -13,9 +15,18 @@ from torch import Tensor, distributed
 from distill.errors import DistillError
 
 Value = TypeVar("Value")
+# A rank that dies ends the wait at once, so this only bounds one that hangs.
+_PATIENCE = timedelta(days=7)
+
+
+@lru_cache(maxsize=1)
+def _patient_group(world: Any) -> Any:
+    """The ranks of `world`, on the host, to wait for the first while it measures or writes."""
+    return distributed.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 def _leave() -> None:
+    _patient_group.cache_clear()
     gc.collect()  # wrappers that outlive the group abort the process
     if distributed.is_initialized():
         distributed.destroy_process_group()
@@ -37,8 +48,6 @@ class Ranks:
             distributed.is_initialized() or "RANK" in os.environ
         ):
             return cls()
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         if not distributed.is_initialized():
             distributed.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
@@ -47,6 +56,7 @@ class Ranks:
                 rank=int(os.environ["RANK"]),
             )
             atexit.register(_leave)
+        _patient_group(distributed.group.WORLD)  # all ranks must make it together
         return cls(distributed.get_rank(), distributed.get_world_size(), grouped=True)
 
     @property
@@ -79,7 +89,10 @@ class Ranks:
             if self.count == 1:
                 raise
             outcome = error
-        shared: Value = self.gathered(outcome)[0]
+        outcomes = [outcome]
+        if self.count > 1:
+            distributed.broadcast_object_list(outcomes, 0, _patient_group(distributed.group.WORLD))
+        shared: Value = outcomes[0]
         if isinstance(shared, DistillError):
             raise shared
         return shared

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from distill import trees
-from distill.batch import Batch, first_rows, student_view, teacher_view
+from distill.batch import Batch, first_rows, student_view
 from distill.graph import has_bfloat16, in_mode, preserved_random_state, runnable_copy
 from distill.models.costs import parameter_count
 from distill.tasks import BaseTask
-from distill.train.devices.hardware import Hardware
+from distill.train.devices.hardware import DTYPES, Hardware
 from distill.train.settings import AUTO
 from distill.train.spec import RunSpec
 
@@ -29,7 +29,7 @@ _LONG = 5_000
 def _runs(model: nn.Module, trains: bool, batch: Batch, task: BaseTask, hardware: Hardware) -> bool:
     """Whether a copy gives finite outputs, and if it trains a gradient, with these choices."""
     model = runnable_copy(model)
-    args, keywords = task.inputs(model, hardware.moved(batch))
+    args, keywords = task.inputs(model, hardware.laid_out(batch))
     try:
         with (
             preserved_random_state(),
@@ -48,13 +48,15 @@ def _runs(model: nn.Module, trains: bool, batch: Batch, task: BaseTask, hardware
 def tuned(spec: RunSpec, teachers: Mapping[str, nn.Module], student: nn.Module) -> Hardware:
     """The run's hardware, with what its settings leave open chosen for these models."""
     settings, hardware, example = spec.settings, spec.hardware, first_rows(spec.example, 2)
-    trials = [(teacher, False, teacher_view(example, name)) for name, teacher in teachers.items()]
+    trials = [(x, False, spec.teacher_batch(x, name, example)) for name, x in teachers.items()]
     trials.append((student, True, student_view(example)))
     models = [*teachers.values(), student]
     layers = [module for model in models for module in model.modules()]
     device, size = hardware.device, sum(map(parameter_count, models))
     is_recurrent = any(isinstance(x, nn.RNNBase | nn.RNNCellBase) for x in layers)
-    is_plain = all(x.dtype is torch.float32 for model in models for x in model.parameters())
+    dtypes = {x.dtype for teacher in teachers.values() for x in teacher.parameters()}
+    dtypes -= {DTYPES[settings.teacher_precision]}
+    is_plain = dtypes.union(x.dtype for x in student.parameters()) <= {torch.float32}
 
     def tried(**choice: object) -> Hardware:
         chosen = replace(hardware, **choice)  # type: ignore[arg-type]

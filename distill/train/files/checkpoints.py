@@ -4,7 +4,9 @@ Format 4 has the trained module's state dict under its own keys, the optimiser's
 `optimizer/`, and each callback's under `callbacks/<class>/`. Its metadata has `step`, `progress`
 and the rest of the `callbacks`' state as JSON, and a `checksum` of all else. Under FSDP, `shards`
 names a folder beside it with the sharded tensors, `shapes` lists them, and `shards_checksum` is of
-its files. Format 3 has no checksums, and of callbacks only the moving average, under `average/`.
+its files. `frozen` is the checksum of frozen parameters that were left out.
+
+Format 3 has no checksums, and of callbacks only the moving average, under `average/`.
 """
 
 import json
@@ -20,10 +22,12 @@ from torch import Tensor, nn
 
 from distill.data.fingerprints import digest
 from distill.errors import InputError, NonFiniteLoss
+from distill.files import follow_umask
 from distill.models.weights import check_fit, save_weights
 from distill.sharding import is_sharded, laid_out_like
 from distill.train.devices.ranks import Ranks
 from distill.train.files import shards
+from distill.train.files.frozen import frozen_checksum
 
 VERSION, _OLDEST = 4, 3
 _SHARDS = ".shards"
@@ -74,6 +78,8 @@ class Checkpoint:
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     # Each callback's state, by the name of its class.
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # If the frozen parameters are not among the weights, their checksum.
+    frozen: str | None = None
 
     def _check_finite(self, ranks: Ranks) -> None:
         def is_bad(tensor: Tensor) -> bool:
@@ -110,6 +116,8 @@ class Checkpoint:
             "progress": json.dumps(asdict(self.progress)),
             "callbacks": callbacks,
         }
+        if self.frozen is not None:
+            metadata["frozen"] = self.frozen
         if sharded:
             metadata["shards"] = ranks.gathered(f"{path.stem}.{uuid4().hex[:8]}{_SHARDS}")[0]
             metadata["shapes"] = json.dumps({key: x.shape for key, x in sharded.items()})
@@ -117,6 +125,7 @@ class Checkpoint:
 
         def write() -> None:
             if sharded:
+                follow_umask(path.with_name(metadata["shards"]))
                 metadata["shards_checksum"] = shards.checksum(path.with_name(metadata["shards"]))
             on_host = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
             save_weights(on_host, path, metadata | {"checksum": _checksum(on_host, metadata)})
@@ -151,23 +160,33 @@ class Checkpoint:
             callbacks.setdefault(callback, {})[name] = tensor
         others = _OPTIMIZER, _CALLBACKS, _AVERAGE
         weights = {key: x for key, x in tensors.items() if not key.startswith(others)}
-        return cls(weights, progress, _under(tensors, _OPTIMIZER), callbacks)
+        return cls(
+            weights, progress, _under(tensors, _OPTIMIZER), callbacks, metadata.get("frozen")
+        )
+
+    def _with_frozen(self, current: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Its weights, and of the `current` ones those that it left out, if they are the same."""
+        if self.frozen is None:
+            return self.weights
+        left_out = {key: tensor for key, tensor in current.items() if key not in self.weights}
+        if frozen_checksum(left_out) != self.frozen:
+            raise InputError(
+                "The checkpoint holds only the weights that trained, and the model's frozen ones "
+                "are not those that it had then. Build it from the same pretrained weights."
+            )
+        return self.weights | left_out
 
     def load_into(self, trained: nn.Module) -> None:
         current = trained.state_dict()
-        check_fit(
-            self.weights, current, "The checkpoint does not fit this run's student and losses"
-        )
-        trained.load_state_dict(
-            {key: laid_out_like(x, current[key]) for key, x in self.weights.items()}
-        )
+        weights = self._with_frozen(current)
+        check_fit(weights, current, "The checkpoint does not fit this run's student and losses")
+        trained.load_state_dict({key: laid_out_like(x, current[key]) for key, x in weights.items()})
 
     def load_student(self, student: nn.Module) -> None:
         """Averaged, if the run kept an average."""
-        weights, current = (
-            _under(self.weights | self.callbacks.get(_EMA, {}), _STUDENT),
-            student.state_dict(keep_vars=True),
-        )
+        current = student.state_dict(keep_vars=True)
+        saved = self._with_frozen(student.state_dict(prefix=_STUDENT))
+        weights = _under(saved | self.callbacks.get(_EMA, {}), _STUDENT)
         check_fit(weights, current, f"The checkpoint does not fit {type(student).__name__}")
         # The average has a tied weight under its first name only.
         first = {id(x): key for key, x in reversed(current.items())}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from distill.batch import Batch, first_rows, main_output, padding_mask
 from distill.errors import DistillError, ExportError, MissingPackage
-from distill.files import write_text
+from distill.files import follow_umask, write_text
 from distill.graph import rnns_exportable_at_any_length
 from distill.models.weights import load_weights, save_weights
 from distill.optional import require
@@ -45,16 +45,18 @@ class _Flat(nn.Module):
         by_position = [
             declared[i] if i < len(declared) else f"input{i or ''}" for i in range(len(args))
         ]
+        self._constants = {key: x for key, x in keywords.items() if isinstance(x, bool)}
         # The names of its inputs, and how many of them the student takes by position.
-        self.names, self._positional = [*by_position, *keywords], len(args)
+        self.names = [*by_position, *(key for key in keywords if key not in self._constants)]
+        self._positional = len(args)
 
     def inputs(self, batch: Batch) -> tuple[Tensor, ...]:
         args, keywords = self._task.inputs(self.student, batch)
-        return *args, *keywords.values()
+        return *args, *(keywords[name] for name in self.names[self._positional :])
 
     def forward(self, *inputs: Tensor) -> Tensor:
         keywords = dict(list(zip(self.names, inputs, strict=True))[self._positional :])
-        return main_output(self.student(*inputs[: self._positional], **keywords))
+        return main_output(self.student(*inputs[: self._positional], **keywords, **self._constants))
 
 
 def _safetensors(flat: _Flat, path: Path, *_: Any) -> Exported:
@@ -212,6 +214,7 @@ def export(
             )
         described = {"format": "distill.student", "version": 1, **about}
         write_text(Path(trial, _ABOUT), json.dumps(described, indent=2) + "\n")
+        follow_umask(Path(trial))
         for made in Path(trial).iterdir():
             if made.is_dir():
                 shutil.rmtree(folder / made.name, ignore_errors=True)

@@ -88,7 +88,12 @@ class RunFolder:
         self._ranks.by_the_leader(lambda: write_text(self.path / name, ended))
 
     def save_model(self, role: str, model: nn.Module) -> None:
-        weights = {key: whole(tensor) for key, tensor in model.state_dict().items()}
+        """A sharded model is gathered a tensor at a time, and only the first rank keeps it."""
+        weights = {}
+        for key, tensor in model.state_dict().items():
+            gathered = whole(tensor)
+            if self._ranks.leads:
+                weights[key] = gathered.cpu()
         self._ranks.by_the_leader(lambda: save_weights(weights, self.model(role)))
 
     def read_metrics(self) -> dict[str, dict[str, float]]:

@@ -21,13 +21,22 @@ from distill.errors import WriteError
 Shapes = Mapping[str, list[int]]
 
 
+def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With a copy of a tied weight under each later name, as safetensors asks."""
+    first_keys = {id(tensor): key for key, tensor in reversed(list(tensors.items()))}
+    return {
+        key: tensor.detach() if first_keys[id(tensor)] == key else tensor.detach().clone()
+        for key, tensor in tensors.items()
+    }
+
+
 def write(tensors: Mapping[str, Tensor], folder: Path) -> None:
     """Every rank calls this."""
     from torch.distributed import checkpoint  # it takes a second to load
 
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     try:
-        checkpoint.save({key: x.detach() for key, x in tensors.items()}, storage_writer=writer)
+        checkpoint.save(_apart(tensors), storage_writer=writer)
     except checkpoint.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise WriteError(
