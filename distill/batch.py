@@ -64,7 +64,7 @@ def first_rows(batch: Batch, count: int) -> Batch:
     size = len(batch[INDEX])
 
     def cut(value: Any) -> Any:
-        has_rows = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
+        has_rows = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim > 0)
         return value[:count] if has_rows and len(value) == size else value
 
     return {key: cut(value) for key, value in batch.items()}

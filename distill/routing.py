@@ -99,7 +99,9 @@ def _batch_keys(signature: Signature, keys: tuple[str, ...], with_labels: bool) 
     labels = [LABELS] if LABELS in keys else []
     by_name = entries + labels if with_labels or LABELS in required else entries
     synonyms = [(name, key) for name, key in product(MASKS, MASKS) if key in entries]
-    assigned = assign(names, by_name, [*synonyms, *product(required, entries + labels)])
+    spare = [*product(required, entries + labels)]
+    spare = [(name, key) for name, key in spare if name not in MASKS or key != LABELS]
+    assigned = assign(names, by_name, [*synonyms, *spare])
     if missing := [name for name in required if name not in assigned]:
         raise InputError(f"A model's forward needs {missing}, but a batch has only {list(keys)}.")
     if signature.more_keywords:

@@ -4,7 +4,7 @@ Agarwal et al., "On-Policy Distillation of Language Models" (2024).
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -54,12 +54,18 @@ def _sampling_plainly(student: Any) -> Iterator[None]:
     """Generate from the model's own distribution, without its penalties, cut-offs or beams."""
     usual = student.generation_config
     plain = type(usual)(do_sample=True, top_k=0, pad_token_id=0, eos_token_id=usual.eos_token_id)
-    with ExitStack() as undo:
-        for module in student.modules():  # a LoRA model wraps the one that generates
-            if "generation_config" in vars(module):
-                undo.callback(setattr, module, "generation_config", module.generation_config)
-                module.generation_config = plain
+    # A LoRA model wraps the one that generates, and hands its settings down as it does so.
+    before = [(vars(module), vars(module).get("generation_config")) for module in student.modules()]
+    for attributes, config in before:
+        if config is not None:
+            attributes["generation_config"] = plain
+    try:
         yield
+    finally:
+        for attributes, config in before:
+            attributes.pop("generation_config", None)
+            if config is not None:
+                attributes["generation_config"] = config
 
 
 def sampled(student: Any, batch: Batch) -> Batch:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,6 @@ from distill.cli.instantiate import (
 )
 from distill.cli.models import models_and_data
 from distill.cli.schema import AUTO, AutoConfig, Config, TermConfig, checked
-from distill.tasks import BaseTask, first_known
 from distill.train.attaching import Losses
 from distill.train.settings import Stage
 from distill.train.trainer import Trainer
@@ -65,17 +63,6 @@ def _losses(config: Config) -> Losses:
     return Losses(_entries(terms, "losses", _term), auto=auto)
 
 
-def _models_and_data(config: Config) -> dict[str, Any]:
-    """`models_and_data`, with `data.task` set on the data if its reader takes no task."""
-    if "task" not in config.data or "task" in (parameters_of(config.data["_target_"]) or {}):
-        return models_and_data(config)
-    section = config.data.pop("task")
-    task = build(section, "data.task", BaseTask) if isinstance(section, dict) else section
-    arguments = models_and_data(config)
-    config.data["task"], data = section, arguments["data"]
-    return arguments | {"data": replace(data, task=first_known(task or AUTO, data.task))}
-
-
 def build_trainer(config: Config) -> Trainer:
     """The run's trainer. What needs no data is built first, to show its mistakes at once."""
     for where, section in (("optimizer", config.optimizer), ("scheduler", config.scheduler)):
@@ -86,7 +73,7 @@ def build_trainer(config: Config) -> Trainer:
     metrics = _entries(config.metrics, "metrics", build_function)
     callbacks = _entries(config.callbacks, "callbacks", partial(build, kind=Callback))
     collate_fn = build_function(config.collate_fn, "collate_fn") if config.collate_fn else None
-    models = _models_and_data(config)
+    models = models_and_data(config)
     # A logger may open a file or start a run at its service, and only the first rank logs.
     loggers = config.loggers if os.environ.get("RANK", "0") == "0" else {}
     return Trainer(

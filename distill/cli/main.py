@@ -21,6 +21,7 @@ from distill.cli import advice, environment, overrides, schema, secrets, typos
 from distill.cli.defaults import with_defaults
 from distill.cli.instantiate import section_keys
 from distill.cli.launch import launch
+from distill.cli.preemption import is_requeued, saving_before_requeue
 from distill.cli.resume import resumed
 from distill.cli.saving import Interpolations, escaped, split_by_source
 from distill.errors import ALL_VARIABLES, DistillError, Interrupted
@@ -37,6 +38,9 @@ def _app(composed: DictConfig) -> float:
         typos.check_closed_sections(composed)
         secrets.hide_in(composed)
         typed = overrides.parse(_unresolved(job.overrides.task))
+        if composed.get("resume") is None and is_requeued(job.runtime.output_dir):
+            typed = [override for override in typed if override.key_or_group != "output_dir"]
+            composed.resume = job.runtime.output_dir
         if composed.get("resume") is None:
             config, base = _new_run(composed, typed)
         else:
@@ -44,7 +48,10 @@ def _app(composed: DictConfig) -> float:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # so that `_target_` finds the user's own files
         typos.check_open_sections(config, base, typed)
-        with secrets.blanked_in_errors(environment.secret_variables(config)):
+        with (
+            secrets.blanked_in_errors(environment.secret_variables(config)),
+            saving_before_requeue(),
+        ):
             return _run(config)
     finally:
         with suppress(OSError):

@@ -10,7 +10,7 @@ from torch import nn
 from distill.adapters import shared_vocabulary
 from distill.batch import INPUT, Batch
 from distill.cli import old_runs, sizing
-from distill.cli.instantiate import build
+from distill.cli.instantiate import build, parameters_of
 from distill.cli.preprocessing import build_preprocessing, is_text, resolve_preprocessing
 from distill.cli.schema import AUTO, PRUNED, Config, checked
 from distill.data import Augment, Images, Reword, Splits, Tokens
@@ -21,6 +21,7 @@ from distill.data.preprocess import Preprocess
 from distill.data.seeds import seed_everything
 from distill.errors import ConfigError, InputError, VocabularyMismatch
 from distill.models import load_weights, named
+from distill.tasks import BaseTask, first_known
 from distill.train.settings import Pruning, Stage
 
 # The keys of a model's section that are not arguments of its `_target_`.
@@ -145,9 +146,16 @@ def _check_tokenizers(used: Any, models: dict[str, nn.Module]) -> None:
 
 def _data(section: dict[str, Any]) -> Splits:
     arguments = {key: x for key, x in section.items() if key not in ("augment", "void")}
+    task = None
+    if "task" not in (parameters_of(section.get("_target_", "")) or {}):
+        task = arguments.pop("task", None)  # its reader takes none
     built = build(arguments, "data", object)
     data = built if isinstance(built, Splits) else Splits(built)
-    data = replace(data, void=section.get("void", data.void))
+    if isinstance(task, dict):
+        task = build(task, "data.task", BaseTask)
+    data = replace(
+        data, void=section.get("void", data.void), task=first_known(task or AUTO, data.task)
+    )
     if section.get("augment") is None:
         return data
     if is_text(first_sample(data.train).get(INPUT)):

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from distill.batch import IGNORED, LABELS
 from distill.data.batches import is_stream
 from distill.data.fingerprints import digest, fingerprint
 from distill.data.labels import InferredClasses, listed, plain
+from distill.data.samples import as_sample
 from distill.data.splits import DerivedDataset, Splits, targets_of, where
 from distill.errors import DataError
 from distill.tasks import as_task
@@ -134,6 +136,10 @@ def _relabelled(samples: Any, relabel: _Relabelling) -> _Relabelled:
     return kind(samples, relabel)
 
 
+def _collate_relabelled(collate: Callable[[Any], Any], relabel: _Relabelling, samples: Any) -> Any:
+    return relabel(as_sample(collate(samples)))
+
+
 def _letters(name: str) -> str:
     """A name without its case, and without the spaces and dashes between its words."""
     return re.sub(r"(?<=[^\W\d_])[\s_/-]+(?=[^\W_])|(?<=\d)[\s_/-]+(?=[^\W\d_])", "", plain(name))
@@ -183,6 +189,9 @@ def in_class_order(data: Splits, names: Sequence[str]) -> Splits:
     ):
         return replace(data, classes=names)
     relabel = _Relabelling(numbers, len(names), data)
+    if data.collate_fn is not None:  # only it knows where a sample has its labels
+        collate = partial(_collate_relabelled, data.collate_fn, relabel)
+        return replace(data, collate_fn=collate, classes=names, void=None)
     splits: dict[str, Any] = {key: _relabelled(x, relabel) for key, x in data.by_name().items()}
     return replace(data, **splits, classes=names, void=None)
 
@@ -204,8 +213,7 @@ def follow_teacher(data: Splits, teacher_names: Sequence[str] | Mapping[int, str
             raise DataError(
                 f"The teacher has the data's classes {listed(list(places))}, but not "
                 f"{listed(missing)}. Its classes are: {listed(teacher_names)}. Give the data's "
-                "names in the teacher's order as `classes` (data.classes=[...] from the shell), "
-                "or rename them."
+                "names in the teacher's order as classes=[...], or rename them."
             )
         return in_class_order(data, teacher_names)
     agree = all(places.get(name) == place for place, name in enumerate(names))

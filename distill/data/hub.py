@@ -105,7 +105,7 @@ def huggingface_dataset(
         if missing := [x for x in (*columns, label) if x is not None and x not in features]:
             raise DataError(
                 f"'{name}' has no column '{missing[0]}', only {list(features)}. Set input= and "
-                "label= (data.input and data.label from the shell)."
+                "label=."
             )
         class_names.append(getattr(features.get(label), "names", None))
         is_table, first = hasattr(rows, "__len__"), features[columns[0]]

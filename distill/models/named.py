@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from distill.errors import InputError
+from distill.errors import InputError, nearest
 from distill.optional import require
 
 _HEADS = {
@@ -99,7 +99,8 @@ def huggingface(
         name, return_unused_kwargs=True, trust_remote_code=trust, **options
     )
     if unused := unused.keys() & options.keys():
-        raise InputError(f"The config of '{name}' has no setting '{min(unused)}'.")
+        near = ", ".join(nearest(min(unused), config.to_dict()))
+        raise InputError(f"The config of '{name}' has no setting '{min(unused)}'. Nearest: {near}.")
     if classes is not None:
         config.id2label = dict(enumerate(map(str, classes)))
         config.label2id = {label: index for index, label in config.id2label.items()}

@@ -133,7 +133,7 @@ def taylor(analysis: Analysis, batches: Sequence[Any], loss: BatchLoss | None) -
             if not isinstance(total, Tensor) or total.numel() != 1 or not total.requires_grad:
                 raise InputError(
                     "Taylor scores need a gradient. Give loss=, a function of the model and a "
-                    "batch that returns one number in a tensor."
+                    "batch that returns one number in a tensor. Or give another importance=."
                 )
             gradients = torch.autograd.grad(total, tensors, allow_unused=True)
             for (weight, axes), gradient in zip(weights, gradients, strict=True):

@@ -9,10 +9,10 @@ from distill.batch import IGNORED, LABELS, Batch, main_output
 from distill.losses import Loss, Task
 from distill.routing import Signature, route
 from distill.tasks.base import BaseTask
-from distill.tasks.classification import BinaryClassification, Classification
+from distill.tasks.classification import BinaryClassification, Classification, Segmentation
 from distill.tasks.language import LanguageModeling, TextToText
 from distill.tasks.model_loss import ModelLossTask
-from distill.tasks.outputs import feature_axis
+from distill.tasks.outputs import as_rows, feature_axis, is_by_position
 from distill.tasks.regression import Regression
 
 _GUESSES = {task.name: task for task in (Classification, BinaryClassification, Regression)}
@@ -43,6 +43,18 @@ def _are_next_tokens(model: nn.Module, batch: Batch) -> bool:
     if not (hasattr(model, "generate") and isinstance(ids, Tensor) and ids.shape == labels.shape):
         return False
     return bool(((labels == ids) | (labels == IGNORED)).all())
+
+
+def _guess(output: Tensor, batch: Batch) -> BaseTask:
+    """Classes, a yes or no for each output, or numbers: whichever the labels look like."""
+    loss, labels = Task(), batch[LABELS]
+    if is_by_position(output, batch):
+        output, labels = (as_rows(x.unsqueeze(2), batch) for x in (output, labels))
+    loss.settle(output, labels, None, feature_axis(output))
+    task = _GUESSES.get(loss.kind, Regression)(guessed=True)
+    # A Hugging Face model's own loss would take mixed labels for several labels a sample.
+    task.prefers_model_loss = not (isinstance(task, Classification) and labels.is_floating_point())
+    return task
 
 
 class AutoTask(BaseTask):
@@ -81,21 +93,19 @@ class AutoTask(BaseTask):
                 return self
             has_classes = output.shape[feature_axis(output)] > 1
             return Classification(guessed=True) if has_classes else Regression(guessed=True)
-        if output is not None and _fits(labels, output):
-            if _are_next_tokens(model, batch):
-                return LanguageModeling()
-            loss = Task()
-            loss.settle(output, labels, None, feature_axis(output))
-            task = _GUESSES.get(loss.kind, Regression)(guessed=True).resolve(model, batch)
-            # A Hugging Face model's own loss would take mixed labels for several labels a sample.
-            task.prefers_model_loss = not (
-                isinstance(task, Classification) and labels.is_floating_point()
-            )
-            return task
-        if LABELS not in Signature.of(model).names:
-            return self
-        if output is None:
+        takes_labels = LABELS in Signature.of(model).names
+        # BART runs without its labels too, but then decodes its own input.
+        is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        if takes_labels and (output is None or is_encoder_decoder):
             decoded = _output(model, batch, with_labels=True)
             if decoded is not None and decoded.ndim == 3 and _fits(labels, decoded):
                 return TextToText()
+        if output is not None and _fits(labels, output):
+            if _are_next_tokens(model, batch):
+                return LanguageModeling()
+            return _guess(output, batch).resolve(model, batch)
+        if not takes_labels:
+            return self
+        if output is not None and output.ndim == 4 and getattr(labels, "ndim", 0) == 3:
+            return Segmentation(guessed=True).resolve(model, batch)
         return ModelLossTask()

@@ -69,6 +69,8 @@ class BaseTask:
     output_mask: ClassVar[str | None] = None
     # Whether a model that takes the labels and returns a loss is trained on that, not on `loss()`.
     prefers_model_loss = False
+    # Whether the main output is `[batch, positions]`, and so has padding but no axis of features.
+    outputs_by_position = False
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -126,6 +128,10 @@ class BaseTask:
     def scored(self, predictions: Any, batch: Batch) -> tuple[Any, Any]:
         """The arguments of each metric's `update`: predictions, and their targets."""
         return predictions, batch[LABELS]
+
+    def as_probabilities(self, predictions: Any, targets: Any) -> tuple[Any, Any]:
+        """What `scored` gave, for a metric of another library's, which would guess at logits."""
+        return predictions, targets
 
     def agreement_metrics(self) -> dict[str, Metric]:
         """New metrics that score the student against its teacher, and so need no labels."""

@@ -1,5 +1,6 @@
 """Classes: one for each sample, token or pixel; or a yes or no for each output."""
 
+import copy
 from dataclasses import replace
 
 import torch
@@ -64,7 +65,7 @@ class Chance(_ByClass):
 
 
 class Classification(LogitsTask):
-    """One class for each sample or token. Metrics get `[n, classes]` logits and `[n]` labels."""
+    """One class for each sample or token. It scores `[n, classes]` logits on `[n]` labels."""
 
     name = "classes"
 
@@ -77,7 +78,11 @@ class Classification(LogitsTask):
         if type(self) is not Classification or not isinstance(labels, Tensor):
             return self
         positions = labels.ndim - (2 if labels.is_floating_point() else 1)
-        return Segmentation(self.guessed) if positions > 1 else self
+        if positions < 2:
+            return self
+        task = Segmentation(self.guessed)
+        task.prefers_model_loss = self.prefers_model_loss
+        return task.resolve(model, batch)
 
     def loss(self) -> Loss:
         return self._loss_of("classes")
@@ -112,6 +117,9 @@ class Classification(LogitsTask):
             )
         return logits, labels
 
+    def as_probabilities(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return predictions.softmax(-1), targets
+
     def agreement_metrics(self) -> dict[str, Metric]:
         return {"agreement": Mean(lambda student, teacher: is_right(student, teacher.argmax(-1)))}
 
@@ -121,6 +129,22 @@ class Segmentation(Classification):
 
     name = "segmentation"
 
+    def resolve(self, model: nn.Module, batch: Batch) -> BaseTask:
+        """A model whose logits are smaller than its labels can only learn them by its own loss."""
+        labels = batch.get(LABELS)
+        if labels is None or self._output(model, batch).shape[-2:] == labels.shape[-2:]:
+            return self
+        task = copy.copy(self)
+        task.prefers_model_loss = True
+        return task
+
+    def scored(self, predictions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """At the size of the labels."""
+        size = batch[LABELS].shape[-2:]
+        if predictions.ndim == 4 and predictions.shape[2:] != size:
+            predictions = functional.interpolate(predictions, size, mode="bilinear")
+        return super().scored(predictions, batch)
+
     def metrics(self) -> dict[str, Metric]:
         by_pixel = super().metrics()
         del by_pixel["f1"]
@@ -128,7 +152,13 @@ class Segmentation(Classification):
 
 
 def _binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
+    known = labels != IGNORED
+    targets = labels[known].float()
+    return functional.binary_cross_entropy_with_logits(logits[known], targets, reduction="none")
+
+
+def _is_right_side(logits: Tensor, labels: Tensor) -> Tensor:
+    return ((logits > 0) == (labels > 0.5))[labels != IGNORED]
 
 
 class BinaryClassification(LogitsTask):
@@ -148,9 +178,18 @@ class BinaryClassification(LogitsTask):
 
     def metrics(self) -> dict[str, Metric]:
         return {
-            "accuracy": Mean(lambda logits, labels: (logits > 0) == (labels > 0.5)),
+            "accuracy": Mean(_is_right_side),
             "loss": Mean(_binary_cross_entropy, higher_is_better=False),
         }
+
+    def scored(self, predictions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Without rows that have no label. A row that lacks only some keeps -100 for those."""
+        logits, labels = super().scored(predictions, batch)
+        is_labelled = (labels != IGNORED).any(1)
+        return logits[is_labelled], labels[is_labelled]
+
+    def as_probabilities(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return predictions.sigmoid(), torch.where(targets == IGNORED, IGNORED, targets > 0.5)
 
     def agreement_metrics(self) -> dict[str, Metric]:
         return {"agreement": Mean(lambda student, teacher: (student > 0) == (teacher > 0))}

@@ -16,14 +16,12 @@ from distill.errors import ConfigError, InputError
 from distill.graph import frozen, preserved_random_state
 from distill.sharding import reshard
 from distill.tasks import Mean, Metric
-from distill.train.metrics import MetricAccumulator, Scores, is_lower_better
+from distill.train.metrics import MetricAccumulator, Scores, flattened, is_lower_better
 from distill.train.objective import Objective, View, role_of
 from distill.train.spec import RunSpec
 
 # How many bytes of the teachers' predictions are kept from one evaluation to the next.
 _MOST_CACHED = 2**28
-# The key under which the accuracy of guessing passes through an evaluation.
-_CHANCE = " chance"
 # Gives a model's predictions for a batch, which has this place among its data set's.
 Predict = Callable[[Batch, int], Any]
 
@@ -76,6 +74,9 @@ class Evaluator:
             self._room -= size
         return predictions
 
+    def _label_metrics(self) -> dict[str, Metric]:
+        return flattened(self._task.metrics() | self._objects)
+
     def _agreement_metrics(self, teacher: str) -> dict[str, Metric]:
         suffix = f"_{teacher}" if teacher else ""
         return {name + suffix: x for name, x in self._task.agreement_metrics().items()}
@@ -88,12 +89,13 @@ class Evaluator:
         parts: Iterable[Part],
         teachers: Mapping[str, Predict],
         compares: bool,
-        more: Mapping[str, Metric],
+        guessing: Metric | None = None,
     ) -> Scores:
         """Against `teachers` too, if it `compares` or there are no labels."""
         spec, task = self._spec, self._task
         accumulator = partial(MetricAccumulator, ranks=spec.ranks, device=spec.hardware.device)
-        on_labels = accumulator(task.metrics() | self._objects | dict(more))
+        on_labels = accumulator(self._label_metrics(), convert=task.as_probabilities)
+        on_guessing = accumulator({} if guessing is None else {"chance": guessing})
         on_teachers = {name: accumulator(self._agreement_metrics(name)) for name in teachers}
         functions = self._functions.items()
         on_outputs = accumulator(
@@ -118,13 +120,16 @@ class Evaluator:
                     answers = {name: teachers[name](batch, place) for name in asked}
                 # A rank with no samples left only ran to keep step with the others.
                 if is_labelled:
-                    on_labels.update(task.scored(predictions, view(batch)) if size else None)
+                    scored = task.scored(predictions, view(batch)) if size else None
+                    on_labels.update(scored)
+                    on_guessing.update(scored)
                 for name, answer in answers.items():
                     pair = task.compared(predictions, answer, view(batch)) if size else None
                     on_teachers[name].update(pair)
                 if outputs:
                     on_outputs.update((outputs[-1], batch) if size else None)
                     outputs.clear()
+        on_guessing.compute()  # which leaves all ranks' sums in it
         accumulators = on_labels, *on_teachers.values(), on_outputs
         return {name: x for part in accumulators for name, x in part.compute().items()}
 
@@ -144,7 +149,7 @@ class Evaluator:
         spec.ranks.share(objective.buffers())
         with frozen(objective):
             scores = self._scores(
-                objective.model, objective.feeder.view, predict, parts, teachers, compares, {}
+                objective.model, objective.feeder.view, predict, parts, teachers, compares
             )
         reshard(objective)
         return scores
@@ -155,12 +160,20 @@ class Evaluator:
             return self._cached_predictions(name, samples, batch, place)
 
         parts, guessing = self._spec.batches.evaluation(samples), self._task.chance()
-        more = {} if guessing is None else {_CHANCE: guessing}
         scores = self._scores(
-            self._teachers[name], partial(teacher_view, name=name), predict, parts, {}, False, more
+            self._teachers[name],
+            partial(teacher_view, name=name),
+            predict,
+            parts,
+            {},
+            False,
+            guessing,
         )
-        chance, accuracy = scores.pop(_CHANCE, 1), scores.get("accuracy", 1)
-        if accuracy <= chance < 1:
+        chance, accuracy = (
+            None if guessing is None else guessing.compute(),
+            scores.get("accuracy", 1),
+        )
+        if chance is not None and accuracy <= chance < 1:
             warnings.warn(
                 f"The {role_of(name)}'s accuracy, {accuracy:.1%}, is no better than always "
                 "guessing one class. Check its weights, its preprocessing, and the classes' order.",
@@ -197,7 +210,7 @@ class Evaluator:
         name = monitor.removeprefix("-")
         if name not in scores:
             raise ConfigError(f"trainer.monitor is one of {', '.join(scores)}, not '{name}'.")
-        metrics = self._task.metrics() | self._objects
+        metrics = self._label_metrics()
         for teacher in self._teachers:
             metrics |= self._agreement_metrics(teacher)
         # A metric that computes a dict gives scores whose names start with its own.

@@ -74,6 +74,9 @@ class Loop:
     received: ReceivedSignal
     is_sharded: bool = False
 
+    def __post_init__(self) -> None:
+        self._frozen = FrozenWeights(self.objective.model)
+
     def _write(
         self,
         kind: str,
@@ -81,10 +84,8 @@ class Loop:
         moments: dict[str, Tensor] | None = None,
         callbacks: dict[str, dict[str, Any]] | None = None,
     ) -> None:
-        weights = self.objective.merged.state_dict(keep_vars=True)
-        for key in self._frozen.left_out(weights):
-            del weights[key]
-        saved = Checkpoint(weights, progress, moments or {}, callbacks or {}, self._frozen.checksum)
+        weights, frozen = self._frozen.left_out_of(self.objective.merged.state_dict(keep_vars=True))
+        saved = Checkpoint(weights, progress, moments or {}, callbacks or {}, frozen)
         saved.save(self.folder.checkpoint(kind, self.name), self.spec.ranks)
 
     def _load(self, kind: str) -> Checkpoint:
@@ -98,13 +99,12 @@ class Loop:
     def save_start(self) -> None:
         """Keep the starting weights, unless there is a checkpoint already."""
         if not self._has_begun():
-            self._frozen = FrozenWeights(self.objective.model)
             self._write("last", Progress())
 
     def _restore(self) -> dict[str, Tensor]:
         """Take up the last checkpoint, if there is one. Returns its optimiser's tensors."""
         saved = self._load("last") if self._has_begun() else Checkpoint({}, Progress())
-        self._progress, self._frozen = saved.progress, FrozenWeights(self.objective.model)
+        self._progress = saved.progress
         modules = dict(self.objective.model.named_modules())
         self._first_numbers = {name: numeric_attributes(module) for name, module in modules.items()}
         for name in modules.keys() & saved.progress.numbers.keys():

@@ -111,7 +111,7 @@ class RunModels:
         self.distilled.merged.total_steps = spec.total_steps
         self._attached: list[str] = []
         self.baseline = None
-        if spec.baseline and LABELS in spec.example:
+        if spec.baseline and LABELS in spec.example and spec.task.loss() is not None:
             self.baseline = self._supervised(copy.deepcopy(student), student_view)
 
     def attach_losses(self, saved_recipe: str | None = None) -> None:
@@ -170,6 +170,9 @@ class RunModels:
             for name, stage in spec.stages.items():
                 with in_stage(distilled, stage, name):
                     spec.optimisation(distilled.merged, stage, spec.steps_in(stage))
+        for name, objective in self.pretraining.items():
+            if not any(weight.requires_grad for weight in objective.parameters()):
+                raise ConfigError(f"The {role_of(name)} cannot be trained first: it is frozen.")
         if data.validation is None and data.test is None:
             return None
         scores = self.evaluator.on_example(distilled)

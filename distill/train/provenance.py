@@ -40,8 +40,8 @@ class Provenance:
         dtype = DTYPES[self._spec.settings.teacher_precision]
         shared = set(map(id, student.state_dict(keep_vars=True).values()))
         weights = (
-            digest(key, x.to(dtype) if dtype and x.is_floating_point() else x)
-            for key, x in self._teachers[name].state_dict(keep_vars=True).items()
+            digest(x.to(dtype) if dtype and x.is_floating_point() else x)
+            for x in self._teachers[name].state_dict(keep_vars=True).values()
             if isinstance(x, Tensor) and id(x) not in shared
         )
         return digest(*weights)

@@ -19,7 +19,7 @@ from distill.pruning.scratch import reinitialise
 from distill.train.console import Console
 from distill.train.devices.ranks import Ranks
 from distill.train.files.folder import RunFolder
-from distill.train.metrics import MetricAccumulator, is_lower_better, on_one_rank
+from distill.train.metrics import MetricAccumulator, flattened, is_lower_better
 from distill.train.settings import Pruning
 from distill.train.spec import RunSpec
 
@@ -92,10 +92,14 @@ class PrunedStudentBuilder:
 
     def _loss(self, model: nn.Module) -> float:
         """The task's `loss` on the labels, or else its main score, as lower for better."""
-        task, hardware, metrics = self._spec.task, self._spec.hardware, self._spec.task.metrics()
+        task, hardware, metrics = (
+            self._spec.task,
+            self._spec.hardware,
+            flattened(self._spec.task.metrics()),
+        )
         name = "loss" if "loss" in metrics else next(iter(metrics))
         accumulator = MetricAccumulator(
-            {name: on_one_rank(metrics[name])}, Ranks(), hardware.device
+            {name: metrics[name]}, Ranks(), hardware.device, task.as_probabilities
         )
         for batch in self._batches:
             with frozen(model), hardware.autocast():

@@ -22,6 +22,7 @@ from distill.train.console import Console
 from distill.train.devices.hardware import threads_for
 from distill.train.files import report
 from distill.train.files.folder import RunFolder
+from distill.train.files.record import new_run_advice
 from distill.train.loop import Loop, prefixed
 from distill.train.metrics import Scores
 from distill.train.models import RunModels
@@ -46,17 +47,18 @@ class Run:
         spec: RunSpec,
         models: RunModels,
         folder: RunFolder,
+        provenance: Provenance,
         pruner: PrunedStudentBuilder | None,
     ) -> None:
         self._spec, self._models, self._folder, self._pruner = spec, models, folder, pruner
         self._console = Console(spec.ranks.leads, spec.settings.progress)
-        self._metrics = Metrics()
+        self._provenance, self._metrics = provenance, Metrics()
 
     @contextmanager
     def started(self, resume: bool, config: str | None, trains: bool) -> Iterator[None]:
         """Claims the folder, and has the teacher trained and pruned, where those are asked for."""
         spec, models, folder = self._spec, self._models, self._folder
-        provenance = Provenance(spec, folder, models.teachers)
+        provenance = self._provenance
         with ExitStack() as stack:
             stack.enter_context(folder.claimed(resume))
             provenance.begin()
@@ -79,7 +81,7 @@ class Run:
             if resume:
                 self._keep_trained_student(trains)
                 self._keep_saved_recipe()
-            if config is not None:
+            if config is not None and resume:  # only now, since a refused resume changes nothing
                 folder.save_text("config.yaml", config)
             self._received = stack.enter_context(signals.deferred())
             yield
@@ -145,17 +147,18 @@ class Run:
             return
 
         def is_untrained() -> bool:
+            """Whether it is the student as pruning has just made it again."""
             student, saved = self._models.student, copy.deepcopy(self._models.student)
             load_weights(saved, path)
             return all(map(torch.equal, student.state_dict().values(), saved.state_dict().values()))
 
-        if not self._spec.ranks.by_the_leader(is_untrained):
+        if self._pruner is None or not self._spec.ranks.by_the_leader(is_untrained):
             cause = (
                 "There is no checkpoint to go on from, so resuming" if trains else "Pruning again"
             )
             raise ConfigError(
-                f"{cause} would overwrite the trained student in {folder.path}. To train on from "
-                f"it, start a new run with student.weights={path}."
+                f"{cause} would overwrite the trained student in {folder.path}. "
+                + new_run_advice(folder.path)
             )
 
     def _keep_saved_recipe(self) -> None:

@@ -17,7 +17,7 @@ from distill.data.pictures import read_for
 from distill.data.preprocess import Preprocess
 from distill.data.splits import Splits
 from distill.data.views import Preprocessing
-from distill.errors import ConfigError, InputError, nearest
+from distill.errors import ConfigError, ExportError, InputError, nearest
 from distill.merged import Merged
 from distill.models import costs
 from distill.models.weights import load_weights
@@ -32,7 +32,7 @@ from distill.train.devices.ranks import Ranks
 from distill.train.devices.tuning import tuned
 from distill.train.files import export, inspecting
 from distill.train.files.checkpoints import Checkpoint
-from distill.train.files.folder import RunFolder
+from distill.train.files.folder import RunFolder, holds_a_run
 from distill.train.models import RunModels
 from distill.train.objective import role_of
 from distill.train.optimisation import MakeOptimizer, MakeScheduler, default_optimizer
@@ -250,7 +250,9 @@ class Trainer:
             loggers=_loggers(loggers),
         )
         self._spec = replace(spec, hardware=tuned(spec, teachers, model))
-        self._pruner, self._is_loaded = None, False
+        self._pruner = None
+        # Whether the models have the weights of the run in `output_dir`, and by which way.
+        self._has_run = self._is_loaded = False
         if isinstance(student, Pruning):
             self._pruner = PrunedStudentBuilder(student, teachers, self._spec, self._folder)
             student, plan = self._pruner.draft()
@@ -292,8 +294,9 @@ class Trainer:
                 "The student is only cut in fit(), so terms that were added to trainer.merged "
                 "would be lost. Attach them in a function, and give that as losses=."
             )
-        run = Run(self._spec, self._models, self._folder, self._pruner)
+        run = Run(self._spec, self._models, self._folder, self._provenance, self._pruner)
         with run.started(resume, config, trains=True):
+            self._has_run = True
             return run.fit()
 
     def prune(self, resume: bool = False, config: str | None = None) -> Metrics:
@@ -302,8 +305,9 @@ class Trainer:
             raise ConfigError(
                 "To prune, the student must be `Pruning`: from the shell, student=pruned."
             )
-        run = Run(self._spec, self._models, self._folder, self._pruner)
+        run = Run(self._spec, self._models, self._folder, self._provenance, self._pruner)
         with run.started(resume, config, trains=False):
+            self._has_run = True
             return run.prune()
 
     def load(self, checkpoint: str | Path | None = None) -> None:
@@ -327,7 +331,7 @@ class Trainer:
         if self._is_loaded:
             self._provenance.check_inputs(of_teachers=True)
             self._provenance.check_teachers(self.student, save=False)
-        models.place_teachers()
+            models.place_teachers()
         with models.evaluator.caching_teachers():
             scores = models.score_teachers() | {"student": models.evaluator.final(models.distilled)}
         return {
@@ -348,6 +352,11 @@ class Trainer:
         destination = default if folder is None else Path(folder).expanduser()
         if destination.resolve() != default.resolve():
             export.check_free(destination, format)
+        elif not (self._has_run or self._is_loaded) and default.exists() and holds_a_run(self.path):
+            raise ExportError(
+                f"{default} holds the export of a trained student, and this one has not been "
+                "trained. Call load() first, or export to another folder."
+            )
         return export.export(
             self.student,
             self._spec.task,

@@ -1,6 +1,7 @@
 """Users' models and data from the shell: train, resume, evaluate and export."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -249,3 +250,41 @@ def test_inspect_shows_the_run_and_trains_nothing(distill, tmp_path, capsys):
     assert "hint_1:" in text and "reaches: none" in text and "without Adagrad" in text
     with pytest.raises(SystemExit, match="command=inspect"):
         distill("losses.state.student=cell.9")
+
+
+PREEMPTED = """
+import os, signal
+from distill.callbacks import Callback
+
+class Preempt(Callback):
+    def on_step_end(self, state):
+        with open("steps.txt", "a") as file:
+            print(state.name, state.step, os.getpid(), file=file)
+        if (state.name, state.step) == ("student", 7):
+            os.kill(os.getpid(), signal.SIGUSR2)
+"""
+
+
+def test_a_preempted_job_saves_is_requeued_and_goes_on(distill, tmp_path, regression):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    write(tmp_path / "preempted.py", PREEMPTED)
+    launcher = ["-m", "hydra/launcher=submitit_local", "output_dir=sweep"]
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "distill",
+            *launcher,
+            *regression,
+            "callbacks.x._target_=preempted.Preempt",
+        ],
+        env=os.environ | {"SLURM_RESTART_COUNT": "1"},  # as SLURM sets it for the second try
+        check=True,
+        capture_output=True,
+        timeout=300,
+    )
+    lines = map(str.split, (tmp_path / "steps.txt").read_text().splitlines())
+    steps = [(int(step), process) for name, step, process in lines if name == "student"]
+    assert [step for step, _ in steps] == list(range(1, 16)) and steps[6][1] != steps[7][1]
+    distill(*regression, "output_dir=unbroken")
+    close(*(load_file(tmp_path / x / "student.safetensors") for x in ("sweep/0", "unbroken")))

@@ -103,6 +103,24 @@ def test_samples_follow_each_prompt_and_are_the_students_own():
         assert torch.equal(batch["labels"][row][batch["labels"][row] >= 0], greedy[start:])
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_sampling_ignores_the_models_own_penalties_and_leaves_them_in_place(lora):
+    student, ids = model().eval(), torch.randint(5, 12, (4, 12))
+    settings = student.generation_config
+    if lora:
+        peft = pytest.importorskip("peft")
+        options = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+        student = peft.get_peft_model(student, options)
+
+    def draw():
+        torch.manual_seed(0)
+        return sampled(student, {"input_ids": ids, "labels": ids})["input_ids"]
+
+    plain = draw()
+    settings.update(do_sample=True, min_p=0.99, repetition_penalty=9.0, suppress_tokens=[5, 6, 7])
+    assert torch.equal(draw(), plain) and student.generation_config is settings
+
+
 @pytest.fixture
 def shared(tmp_path):
     for name, vocabulary in (("teacher", WORDS), ("foreign", WORDS[:5] + WORDS[:4:-1])):

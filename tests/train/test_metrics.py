@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from distill import Trainer
+from distill import Trainer, losses
 from distill.data import Splits
 from tests.models import Net
 
@@ -109,3 +109,58 @@ def test_one_probability_that_is_squeezed_scores_as_its_logit_does():
     output, labels = torch.randn(12, 1), (torch.arange(12) % 3 == 0).float()
     scores = scored(output, labels, ending=lambda x: x.sigmoid().squeeze(1))
     assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(labels, output[:, 0] > 0))
+
+
+def test_binary_torchmetrics_get_probabilities_whatever_a_batch_holds():
+    library = pytest.importorskip("torchmetrics")
+    output, labels = 2 * torch.randn(40, 2), torch.randint(2, (40, 2))
+    output[:8] = torch.rand(8, 2)  # logits that could be taken for probabilities
+    own = {"precision": library.AveragePrecision("multilabel", num_labels=2)}
+    expected = metrics.average_precision_score(labels, output)
+    scores = scored(output, labels.float(), "binary", own=own)
+    assert scores["precision"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_yes_or_no_that_is_unknown_is_not_scored():
+    output, labels = torch.randn(12, 3), torch.randint(2, (12, 3))
+    labels[0], labels[5, 1] = -100, -100
+    known = labels >= 0
+    expected = {
+        "accuracy": metrics.accuracy_score(labels[known], output[known] > 0),
+        "loss": metrics.log_loss(labels[known], output[known].sigmoid()),
+    }
+    assert scored(output, labels, "binary") == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda x: x.clone().sigmoid_(),
+        lambda x: x.sigmoid()[:, 0].clone(),
+        lambda x: torch.cat([0 * x, x], 1).softmax(1)[:, 1],
+    ],
+)
+def test_any_way_to_one_probability_scores_as_its_logit_does(ending):
+    output, labels = torch.randn(12, 1), (torch.arange(12) % 3 == 0).float()
+    assert scored(output, labels, ending=ending) == pytest.approx(scored(output, labels), rel=1e-4)
+
+
+def test_a_collections_members_keep_their_names_apart_and_their_directions(tmp_path):
+    library = pytest.importorskip("torchmetrics")
+    top_two = library.Accuracy("multiclass", num_classes=4, top_k=2)
+    own = {"acc": library.MetricCollection({"accuracy": top_two})}
+    output, labels = torch.randn(30, 4), torch.arange(30) % 4
+    scores = scored(output, labels, own=own)
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(labels, output.argmax(1)))
+    assert scores["acc_accuracy"] == pytest.approx(metrics.top_k_accuracy_score(labels, output))
+
+    x = torch.randn(16, 2)
+    samples, errors = (
+        TensorDataset(x, 3 * x),
+        library.MetricCollection([library.MeanAbsoluteError()]),
+    )
+    models, data = (torch.nn.Linear(2, 2) for _ in range(2)), Splits(samples, validation=samples)
+    options = {"metrics": {"my": errors}, "monitor": "my_MeanAbsoluteError", "patience": 2}
+    options |= {"losses": lambda merged: merged.add_loss(losses.MSE(), target="labels")}
+    scores = Trainer(*models, data, output_dir=tmp_path, epochs=20, progress=False, **options).fit()
+    assert scores["student"]["mae"] < scores["start"]["mae"] - 0.005

@@ -2,7 +2,9 @@
 
 import shutil
 import signal
+import statistics
 import time
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -18,11 +20,31 @@ from tests.train import problems
 from tests.train.test_resume import at_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:The teacher's accuracy")
+
+
+class Median:
+    """A metric that knows nothing of ranks."""
+
+    def reset(self):
+        self.values = []
+
+    def update(self, probabilities, labels):
+        self.values += probabilities[range(len(labels)), labels].tolist()
+
+    def compute(self):
+        return statistics.median(self.values)
+
+
 # In the first stage, no loss reaches the head, nor the output of the block that it reads from.
 STAGES = {"hints": Stage(1, losses=["state", "inner"]), "rest": Stage(2, freeze="cell")}
 BALANCED = partial(problems.attach, balance=True)
+METRICS = {"median": Median()}
+with suppress(ImportError):
+    from torchmetrics import AUROC
+
+    METRICS["auc"] = AUROC("multiclass", num_classes=3)
 RUNS = {
-    "plain": {"baseline": True, "losses": BALANCED},
+    "plain": {"baseline": True, "losses": BALANCED, "metrics": METRICS},
     "everything": {
         "accumulate": 3,
         "losses": BALANCED,

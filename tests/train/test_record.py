@@ -182,8 +182,11 @@ def test_a_head_that_does_not_fit_the_classes(tmp_path, capsys):
 def test_a_trained_student_outlives_a_resume_without_checkpoints(run):
     shutil.rmtree(run / "run/checkpoints")
     student = (run / "run/student.safetensors").read_bytes()
-    with pytest.raises(ConfigError, match="would overwrite the trained student"):
-        build(run).fit(resume=True)
+    loaded = build(run)
+    loaded.load()
+    for trainer in (build(run), loaded):
+        with pytest.raises(ConfigError, match="would overwrite the trained student"):
+            trainer.fit(resume=True)
     assert (run / "run/student.safetensors").read_bytes() == student
 
 
@@ -230,3 +233,38 @@ def test_merged_is_the_trained_program_after_pretraining_and_pruning(tmp_path, s
     result = merged(x, labels=labels, teacher_input=x)
     assert torch.equal(result.output, trainer.student(x))
     assert ("mine" in result.terms) == isinstance(student, nn.Module)
+
+
+def test_an_untrained_student_does_not_replace_the_runs_export(run):
+    trainer = build(run)
+    trainer.load()
+    trainer.export()
+    with pytest.raises(ExportError, match="Call load"):
+        build(run).export()
+
+
+def test_labels_that_only_a_collate_fn_finds_are_renumbered_too(tmp_path):
+    def collate(samples):
+        return torch.stack([x["x"] for x in samples]), torch.tensor([x["y"] for x in samples])
+
+    def data(names):
+        order = ["ant", "bee", "cat"]
+        samples = [{"x": torch.eye(3)[order.index(name)], "y": i} for i, name in enumerate(names)]
+        return Splits(samples, samples, classes=names, collate_fn=collate)
+
+    options = {"epochs": 40, "pretrain": Stage(), "optimizer": partial(torch.optim.Adam, lr=0.05)}
+    build(tmp_path, data(["ant", "bee", "cat"]), **options).fit()
+    trainer = build(tmp_path, data(["cat", "ant", "bee"]), **options)
+    trainer.load()
+    assert trainer.evaluate()["student"]["accuracy"] == 1
+
+
+def test_a_teacher_that_will_be_trained_is_checked_and_stays_in_fp32_until_then(tmp_path):
+    write(tmp_path / "train.csv")
+    with pytest.raises(ConfigError, match="teacher cannot be trained first: it is frozen"):
+        build(tmp_path, teacher=network(16).requires_grad_(False), pretrain=Stage())
+    trainer = build(tmp_path, pretrain=Stage(), teacher_precision="bf16")
+    trainer.evaluate()
+    assert trainer.teacher[0].weight.dtype is torch.float32
+    trainer.fit()
+    assert trainer.teacher[0].weight.dtype is torch.bfloat16

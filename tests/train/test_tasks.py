@@ -214,3 +214,76 @@ def test_the_task_says_what_the_outputs_mean_to_the_recipe(labels, expected):
     data = list(zip(torch.randn(8, 4), labels, strict=True))
     terms = Trainer(nn.Linear(4, 3), nn.Linear(4, 3), data, **QUIET).merged.terms.all()
     assert {x.name: repr(x.loss) for x in terms if x.name in ("logits", "output")} == expected
+
+
+def test_bart_decodes_its_labels_even_where_they_are_as_long_as_its_input():
+    library = pytest.importorskip("transformers")
+    sizes = dict.fromkeys(["encoder_layers", "decoder_layers"], 1) | {"d_model": 16}
+    sizes |= dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim", "vocab_size"], 12)
+    teacher, student = (
+        library.BartForConditionalGeneration(library.BartConfig(**sizes)) for _ in "ab"
+    )
+    ids, labels = torch.randint(3, 12, (2, 8, 5))
+    samples = [{"input_ids": x, "labels": y} for x, y in zip(ids, labels, strict=True)]
+    scores = Trainer(teacher, student, Splits(samples, samples), **QUIET).evaluate()
+    expected = student.eval()(ids, labels=labels).loss.detach()
+    assert scores["student"]["perplexity"] == pytest.approx(float(expected.exp()), rel=1e-4)
+
+
+def test_logits_smaller_than_their_label_maps_are_enlarged_to_be_scored(tmp_path):
+    class Coarse(nn.Conv2d):
+        def forward(self, x, labels=None):
+            logits = super().forward(x)
+            if labels is None:
+                return {"logits": logits, "loss": None}
+            large = nn.functional.interpolate(logits, labels.shape[1:], mode="bilinear")
+            return {"logits": logits, "loss": nn.functional.cross_entropy(large, labels)}
+
+    images, labels, student = (
+        torch.randn(8, 3, 8, 8),
+        torch.randint(3, (8, 8, 8)),
+        Coarse(3, 3, 2, 2),
+    )
+    samples = list(zip(images, labels, strict=True))
+    trainer = Trainer(
+        Coarse(3, 3, 2, 2),
+        student,
+        Splits(samples, samples),
+        output_dir=tmp_path,
+        epochs=1,
+        **QUIET,
+    )
+    scores = trainer.fit()["student"]
+    assert trainer.main_score == "miou"
+    assert scores["loss"] == pytest.approx(
+        float(student(images, labels)["loss"].detach()), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("whole_numbers", [True, False])
+def test_one_value_for_each_position_is_trained_and_scored_without_its_padding(
+    tmp_path, whole_numbers
+):
+    def tagger():
+        return Net(lambda self, x: self.f(x).squeeze(2), f=nn.Linear(2, 1))
+
+    rows = [torch.randn(2 + n, 2) for n in range(8)]
+    samples = [(x, (x[:, 0] > 0).long() if whole_numbers else x.sum(1) + 2) for x in rows]
+    student, sgd = tagger(), partial(torch.optim.SGD, lr=0.1)
+    by_hand, (inputs, targets) = copy.deepcopy(student), map(torch.cat, zip(*samples, strict=True))
+    settings = {"epochs": 1, "baseline": True, "optimizer": sgd, "clip": None, "warmup": 0, **QUIET}
+    scores = Trainer(
+        tagger(), student, Splits(samples, samples), output_dir=tmp_path, **settings
+    ).fit()
+    functional = nn.functional
+    compare = functional.binary_cross_entropy_with_logits if whole_numbers else functional.mse_loss
+    loss = compare(by_hand(inputs[None])[0], targets.float())
+    assert scores["start"]["loss" if whole_numbers else "mse"] == pytest.approx(
+        loss.item(), rel=1e-5
+    )
+    loss.backward()
+    sgd(by_hand.parameters()).step()
+    close(
+        load_file(tmp_path / "checkpoints/baseline_last.safetensors")["student.f.bias"],
+        by_hand.f.bias,
+    )

@@ -9,3 +9,5 @@ gpus_per_node: ${trainer.devices}
 cpus_per_task: 16
 mem_gb: 64
 timeout_min: 720
+# A job that runs out of time goes on in a new one, this many times at most.
+max_num_timeout: 10

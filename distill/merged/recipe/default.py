@@ -112,11 +112,13 @@ def _task_entry(survey: Survey, masks: Masks, target: str, task: BaseTask) -> En
         raise InputError(f"The task {task.name} has no loss() to learn '{target}' with.")
     if ending is None:
         raise InputError(
-            f"The student returns no tensor to compare with '{target}'. Leave target= out, and "
-            "attach its task loss with add_loss."
+            f"The student returns no tensor to compare with '{target}'. Leave the labels out, "
+            "or attach losses of your own."
         )
     if "mask" in Signature.of(loss).names:
         options |= masks.of(ending.variable)
+        if task.outputs_by_position:
+            options["mask"] = masks.name
     return Entry("task", loss, ending.variable.name, "the labels", options)
 
 

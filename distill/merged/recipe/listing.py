@@ -47,7 +47,9 @@ def _loss_section(loss: Any) -> dict[str, Any]:
         return {"_target_": f"distill.losses.{kind.__name__}", **loss.settings()}
     if isinstance(loss, FunctionType):
         return {"_target_": f"{loss.__module__}.{loss.__qualname__}", "_partial_": True}
-    return {"_target_": f"{kind.__module__}.{kind.__qualname__}"}
+    settings = loss.settings() if isinstance(loss, Loss) else {}
+    plain = {key: x for key, x in settings.items() if isinstance(x, str | int | float)}
+    return {"_target_": f"{kind.__module__}.{kind.__qualname__}", **plain}
 
 
 def as_yaml(entries: Iterable[Entry]) -> str:

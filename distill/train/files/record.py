@@ -1,6 +1,7 @@
 """`run.json`: what a run learned on, so that no later use of its folder can mean something else."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,9 +11,11 @@ from distill.errors import ConfigError, DataError, InputError
 
 FILE = "run.json"
 _FORMAT, VERSION = "distill.run", 1
-_NEW_RUN = (
-    "To train on from its student, start a new run with student.weights={}/student.safetensors."
-)
+
+
+def new_run_advice(folder: Path) -> str:
+    weights = shlex.quote(f"student.weights={folder / 'student.safetensors'}")
+    return f"To train on from its student, start a new run with {weights}."
 
 
 def _compared(preprocess: Mapping[str, Any] | None) -> dict[str, Any] | None:
@@ -77,7 +80,7 @@ class RunRecord:
         if self.teachers.get(role) not in (None, fingerprint):
             raise ConfigError(
                 f"The {role}'s weights are not those that the run in {folder} learned from. Give "
-                f"it the same {role}. {_NEW_RUN.format(folder)}"
+                f"it the same {role}, in the same teacher_precision. {new_run_advice(folder)}"
             )
 
     def check_data(self, now: Mapping[str, Mapping[str, Any]], folder: Path) -> None:
@@ -87,10 +90,10 @@ class RunRecord:
             if before == after:
                 continue
             counts = before.get("samples", 0), after.get("samples", 0)
-            change = "Its samples, their labels or their order differ."
+            change = "Its fingerprint differs: samples, their labels or their order do."
             if counts[0] != counts[1]:
                 change = "It had {} samples, and has {}.".format(*counts)
             raise DataError(
                 f"The {split} data has changed since the run in {folder} began. {change} Put it "
-                f"back as it was. {_NEW_RUN.format(folder)}"
+                f"back as it was. {new_run_advice(folder)}"
             )
