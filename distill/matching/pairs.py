@@ -8,7 +8,7 @@ from typing import Literal
 from distill.graph import Variable
 from distill.matching import tokens
 from distill.matching.endings import Ending
-from distill.matching.patterns import by_depth
+from distill.matching.lookup import by_depth
 from distill.matching.survey import Survey, VariableGroup, resolution
 
 PairRole = Literal["hint", "memory", "features", "output"]

@@ -13,7 +13,7 @@ from distill.graph import (
     described_by_sibling,
     distinct_tensors,
 )
-from distill.matching import patterns
+from distill.matching import lookup as patterns
 from distill.merged.inputs import TeacherInputs
 from distill.pruning.origins import Origins
 

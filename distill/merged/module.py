@@ -20,7 +20,7 @@ from distill.graph import (
     outside_compiler,
     preserved_random_state,
 )
-from distill.matching.patterns import is_pattern
+from distill.matching.lookup import is_pattern
 from distill.merged import steps
 from distill.merged.input_router import InputRouter
 from distill.merged.members import BlockInfo, MergedModels

@@ -17,7 +17,7 @@ from distill.graph import Variable, batch_axis_of, frozen, unflattened
 from distill.losses import Loss
 from distill.losses.base import declarations
 from distill.losses.several import check_count
-from distill.matching import patterns
+from distill.matching import lookup as patterns
 from distill.merged.inputs import name_inputs
 from distill.merged.members import MergedModel, MergedModels
 from distill.merged.terms.adapting import AdapterOptions, choose
