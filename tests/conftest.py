@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from distill.graph.speedups.selection import Thresholds
+from tests.by_hand import close
 
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 torch.backends.cudnn.deterministic = True
-torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_addoption(parser):
@@ -18,12 +18,15 @@ def pytest_addoption(parser):
 @pytest.fixture
 def speedups(monkeypatch):
     """The tests' models are too small for any speed-up to be worth taking."""
-    for name in ("folding", "replays", "storing", "steps", "classes", "logits"):
+    for name in ("folding", "replays", "repeats", "storing", "steps", "classes", "logits"):
         monkeypatch.setattr(Thresholds, name, 2 if name in ("steps", "classes") else 0)
 
 
 @pytest.fixture(autouse=True)
-def at_any_size(request):
+def at_any_size(request, monkeypatch):
+    # These tests try copies at other shapes than the example's, most of them in a single call.
+    if request.path.parent.name in ("graph", "merged"):
+        monkeypatch.setattr(Thresholds, "repeats", 0)
     if request.config.getoption("speedups"):
         request.getfixturevalue("speedups")
 
@@ -35,9 +38,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+@pytest.fixture(params=["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("cuda", "tf32"))])
+def device(request, monkeypatch):
+    """`tf32` is CUDA with PyTorch's defaults, under which cuDNN keeps 10 bits of mantissa."""
+    if request.param == "cuda":
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if request.param == "tf32":
+        monkeypatch.setitem(close.keywords, "rtol", 2e-2)
+        monkeypatch.setitem(close.keywords, "atol", 2e-3)
+    return "cpu" if request.param == "cpu" else "cuda"
 
 
 def pytest_runtest_setup(item):

@@ -88,12 +88,14 @@ from distill.graph.running.draws import (
 
 # Speed-ups: which are taken, logits that are computed late, and their tools
 from distill.graph.passes.fold_weights import channels_last
-from distill.graph.speedups.checksums import checksum
+from distill.graph.speedups.checksums import Checksums, WeightsWatch
 from distill.graph.speedups.compiled_blocks import outside_compiler
 from distill.graph.speedups.deferred import materialize
 from distill.graph.speedups.logits import Head, Logits, DeferredCrossEntropy, apply_row_steps
 from distill.graph.speedups.selection import Speedups, Thresholds
 from distill.graph.speedups.streams import forked_stream
+from distill.graph.speedups.transfers import to_device, to_host
+from distill.graph.private import assert_on_device
 
 # A model's attributes, and copies of a model
 from distill.graph.attributes import (

@@ -1,8 +1,9 @@
 """A model inside a merged program: its names, and running it live."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from itertools import islice, starmap
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from distill.graph.describe import describe_arguments
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
 from distill.graph.passes.find_heads import RecordedHead, deferring, find_head
-from distill.graph.passes.run_loops_ahead import is_worth_fusing, returns_inner_states
+from distill.graph.passes.run_loops_ahead import layers_worth_fusing, returns_inner_states
 from distill.graph.program import Op, Program
 from distill.graph.recording.find_control_flow import summarize_code
 from distill.graph.recording.record import record
@@ -26,6 +27,7 @@ from distill.graph.speedups.compiled_blocks import CompiledBlocks, compiled
 from distill.graph.speedups.deferred import materialize
 from distill.graph.speedups.live_loops import GRADIENT_VIEWERS, LoopFusionMode
 from distill.graph.speedups.logits import Logits
+from distill.graph.speedups.loop_fuser import can_run_ahead
 from distill.graph.speedups.selection import Speedups
 
 
@@ -59,7 +61,8 @@ class Model:
         views_gradients = not self.frozen and (
             not GRADIENT_VIEWERS.isdisjoint(code.names) or returns_inner_states(self.program)
         )
-        self._has_loops = is_worth_fusing(self.program) and not views_gradients
+        # The kind of op of each module that may run ahead, by its key.
+        self._looped = {} if views_gradients else layers_worth_fusing(self.program)
         self._heads: dict[str, tuple[Program, RecordedHead | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -150,8 +153,15 @@ class Model:
         heads = ((name, self._heads[name][1]) for name in names)
         return {name: head for name, head in heads if head is not None}
 
+    def _looped_weights(self) -> Iterator[tuple[str, Tensor]]:
+        for key, kind in self._looped.items():
+            for weight in islice(self.names.modules.get(key, self.module).parameters(), 1):
+                yield kind, weight
+
     def _may_run_loops_ahead(self) -> bool:
-        if not (self.speedups.loops and self._has_loops) or hooks.has_nested_encoder(self.module):
+        if not self.speedups.loops or not any(starmap(can_run_ahead, self._looped_weights())):
+            return False
+        if hooks.has_nested_encoder(self.module):
             return False
         return not (hooks.user_hook(self.module) or hooks.user_hook(self.module, backward=True))
 
@@ -188,6 +198,6 @@ class Model:
         with explained(self.role, self.module):
             output, values = self._run_live(arguments, taps, None, deferred)
         has_pending_logits = any(isinstance(value, Logits) for value in values.values())
-        if (deferred or self._has_loops) and not has_pending_logits:
+        if (deferred or self._looped) and not has_pending_logits:
             output, values = materialize((output, values))
         return output, values | stored

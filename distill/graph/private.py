@@ -152,6 +152,15 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return base
 
 
+def assert_on_device(condition: Tensor, message: str) -> bool:
+    """Have the device stop the program unless `condition` holds. False if it cannot."""
+    check = find("torch:_assert_async")
+    if check is None or condition.is_cpu or condition.is_mps:
+        return False
+    check(condition, message)
+    return True
+
+
 def has_gradient_hook(tensor: Tensor) -> bool:
     return tensor.retains_grad or bool(getattr(tensor, "_backward_hooks", None))
 
@@ -273,6 +282,20 @@ def recompile_limit(least: int) -> AbstractContextManager[Any]:
     if not hasattr(config, "recompile_limit"):
         return nullcontext()
     return config.patch(recompile_limit=max(config.recompile_limit, least))  # type: ignore[no-any-return]
+
+
+def backward_compiled_at_once() -> AbstractContextManager[Any]:
+    """A context in which a backward pass is compiled with its forward pass, and fails with it."""
+    config = find("torch._functorch.config:")
+    if not hasattr(config, "force_non_lazy_backward_lowering"):
+        return nullcontext()
+    return config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
+
+
+def is_compiler_error(error: Exception) -> bool:
+    """Whether `torch.compile` raised `error` while compiling, and not the code while it ran."""
+    kinds = "TorchDynamoException", "FailOnRecompileLimitHit"
+    return any(_is_instance(error, f"torch._dynamo.exc:{kind}") for kind in kinds)
 
 
 def cpu_has_bfloat16() -> bool:

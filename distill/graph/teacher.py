@@ -1,6 +1,6 @@
 """A teacher: when its copied ops run, when it is recorded again, and when it runs live."""
 
-from collections import Counter
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,7 +23,13 @@ from distill.graph.recording.record import distinct_tensors
 from distill.graph.running import guards
 from distill.graph.running.failures import explained
 from distill.graph.running.live import EarlyStop
-from distill.graph.running.replay import GraphVariant, PreparedWeights, Replay, is_worth_folding
+from distill.graph.running.replay import (
+    GraphVariant,
+    PreparedWeights,
+    Replay,
+    can_fold,
+    is_worth_folding,
+)
 from distill.graph.speedups.checksums import Checksums
 from distill.graph.speedups.deferred import materialize
 from distill.graph.speedups.logits import Logits
@@ -34,10 +40,10 @@ from distill.graph.speedups.selection import Speedups, Thresholds, microseconds
 _MAX_PROGRAMS = 8
 _MAX_RECORDINGS_IN_A_ROW = 4
 _REPLAYS_A_CREDIT = 100
-# With a fused head, how often a new shape runs live before it is recorded.
-_LIVE_RUNS_FIRST = 2
-# How often an early stop is proved anew after the code changed, and how many shapes are counted.
-_MAX_REPROVED_STOPS, _MAX_SHAPES = 64, 1024
+# The last calls, among which a shape must have repeated before it is recorded.
+_RECENT_CALLS = 8
+# How often an early stop is proved anew after the code changed.
+_MAX_REPROVED_STOPS = 64
 
 
 @dataclass(eq=False)
@@ -53,6 +59,7 @@ class _CopiedProgram:
         self.ops = [step for step in self.program.body.steps if isinstance(step, Op)]
         self.random = any(op.random for op in self.ops)
         self.has_guards = any(op.guard or op.bodies for op in self.ops)
+        self.is_on_cpu = all(x.stored.is_cpu for x in self.program.stored if x.stored is not None)
 
 
 def _cloned_inputs(arguments: Arguments) -> Arguments:
@@ -84,7 +91,7 @@ class Teacher(Model):
         self._recordings_in_a_row = self._replays = self._reproved_stops = 0
         self._is_always_live = False
         self._stops: dict[tuple[str, ...], ProvedStop | None] = {}
-        self._times_seen: Counter[guards.InputSpec] = Counter()
+        self._recent = deque[guards.InputSpec](maxlen=_RECENT_CALLS)
         super().__init__(module, role, example, debug, speedups)
         if not self._set_live(self._temporary_obstacle(example)):
             with modes.frozen(module):
@@ -214,9 +221,12 @@ class Teacher(Model):
             return None
         cloned = _cloned_inputs(arguments)
         signature, change = guards.input_spec(cloned), "its inputs' shapes or types keep changing"
+        is_rare = self._recent.count(signature) < Thresholds.repeats
+        self._recent.append(signature)
         for copy in [copy for copy in self._copies if copy.signature == signature]:
             if hooks.has_global_hooks() and self._set_live(self._temporary_obstacle(arguments)):
                 return None
+            is_rare = False
             if not copy.program.holds():
                 self._copies.remove(copy)
                 change = "its attributes, globals or closure values keep changing"
@@ -231,17 +241,21 @@ class Teacher(Model):
                 break
         if self._set_live(self._temporary_obstacle(arguments)):
             return None
+        if is_rare and not self._must_record_at_once():
+            self._set_live("inputs like these have been rare so far")
+            return None
         if self._credit < 1 or self._recordings_in_a_row >= _MAX_RECORDINGS_IN_A_ROW:
             self._stay_live(change)
             return None
-        if self.heads(deferred) and self._times_seen[signature] < _LIVE_RUNS_FIRST:
-            # A recording without logits cannot serve as the step, so it waits for repeats.
-            if len(self._times_seen) >= _MAX_SHAPES:
-                self._times_seen.clear()
-            self._times_seen[signature] += 1
-            self._set_live("inputs like these have been rare so far")
-            return None
         return self._record_and_run(signature, cloned, arguments, taps, deferred)
+
+    def _must_record_at_once(self) -> bool:
+        """Whether a live run might give other last digits than a copy, in a run that may resume."""
+        if not self.is_planned:
+            return False
+        ops = [step for step in self.program.body.steps if isinstance(step, Op)]
+        loops = self.speedups.loops and looped_layers(self.program)
+        return bool(loops) or (self.speedups.fold and can_fold(ops))
 
     def _record_and_run(
         self,
@@ -280,6 +294,9 @@ class Teacher(Model):
     def _folds(self, copy: _CopiedProgram) -> bool:
         if copy.worth_folding is None:
             copy.worth_folding = self.speedups.fold and is_worth_folding(copy.ops)
+        # Folded weights follow a checksum, and to read that at each step would wait for the device.
+        if not (copy.is_on_cpu or self.checksums.is_owned):
+            return False
         return copy.worth_folding and (self.is_planned or self._replays >= Thresholds.replays)
 
     def _build(self, copy: _CopiedProgram, variant: GraphVariant, inputs: Sequence[Tensor]) -> None:

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from distill.errors import InputError, ShapeMismatch
+from distill.graph import assert_on_device
+
+_NOT_BINARY = "A mask holds 1 where a position counts and 0 elsewhere, nothing else."
 
 
 def as_booleans(mask: Tensor, like: Tensor) -> Tensor:
@@ -13,8 +16,10 @@ def as_booleans(mask: Tensor, like: Tensor) -> Tensor:
     if not isinstance(mask, Tensor):
         raise InputError(f"A mask is a tensor, not a {type(mask).__name__}.")
     # An additive attention mask would be read inside out.
-    if mask.is_floating_point() and not bool(((mask == 0) | (mask == 1)).all()):
-        raise InputError("A mask holds 1 where a position counts and 0 elsewhere, nothing else.")
+    if mask.is_floating_point():
+        is_binary = ((mask == 0) | (mask == 1)).all()
+        if not assert_on_device(is_binary, _NOT_BINARY) and not is_binary:
+            raise InputError(_NOT_BINARY)
     return mask.to(like.device, torch.bool)
 
 

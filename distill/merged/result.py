@@ -68,7 +68,10 @@ class Result:
             )
         parts = []
         for name, total in self.sums.items():
-            count = torch.as_tensor(totals[name], device=total.device)
+            count = totals[name]
+            if not isinstance(count, Tensor):  # `as_tensor` would wait for the device
+                count = torch.full((), float(count), dtype=total.dtype, device=total.device)
+            count = count.to(total.device)
             parts.append(total / torch.where(count > 0, count, 1) * self.weights[name])
         return sum(parts[1:], parts[0]) if parts else self.loss
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def _to_student_device(values: Any, student: nn.Module) -> Any:
 
 
 def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
-    """An input outside which the link's loss reads nothing, if there is one."""
+    """An input outside which the link's loss reads nothing, if any. Labels may yet overstep it."""
     ends, padding = link.ends, inputs.values.get(MASKS[0])
     mask = inputs.values.get(ends.mask or "")
     if not link.declared.ignores_masked or not isinstance(mask, Tensor):
@@ -40,14 +41,18 @@ def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
         return None if ends.modifier else mask
     if not isinstance(padding, Tensor) or padding.shape != mask.shape or mask.is_floating_point():
         return None
-    return None if (ends.mask_from(mask) & (padding == 0)).any() else padding
+    return padding
 
 
 def _use(links: Sequence[Link], inputs: Inputs) -> ValueUse:
     """How the links read a teacher's variable, which tells the store what it may leave out."""
     first, *rest = [_mask_of(link, inputs) for link in links] or [None]
     on_logits = bool(links) and all(link.declared.on_logits for link in links)
-    return ValueUse(first if all(mask is first for mask in rest) else None, on_logits)
+    if first is None or any(mask is not first for mask in rest):
+        return ValueUse(None, on_logits)
+    by_labels = (link.ends for link in links if link.ends.modifier == NEXT)
+    label_masks = (partial(ends.mask_from, inputs.values[ends.mask or ""]) for ends in by_labels)
+    return ValueUse(first, on_logits, tuple(label_masks))
 
 
 def _shares_weights(members: MergedModels) -> bool:

@@ -19,9 +19,9 @@ from distill.graph import (
     Program,
     RecordOptions,
     Value,
+    WeightsWatch,
     all_modules,
     before_call,
-    checksum,
     input_spec,
     record,
     replaced_forwards,
@@ -138,8 +138,7 @@ class SharedOutput:
 
     def __init__(self, module: nn.Module, proof: _Proof, input_tensor: Tensor, output: Any) -> None:
         self._module, self._proof, self._input, self._output = module, proof, input_tensor, output
-        self._weights = [first.stored for first in proof.alone.stored if first.stored is not None]
-        self._checksum = checksum(self._weights)
+        self._weights = WeightsWatch([x.stored for x in proof.alone.stored if x.stored is not None])
         self._is_unchanged: Callable[[], bool] = lambda: False
 
     def offer(self, stack: ExitStack, student: nn.Module) -> None:
@@ -159,8 +158,7 @@ class SharedOutput:
             and not (first.requires_grad or why_unguardable(first))
             and input_spec(first, strides=False) == self._proof.signature
             and self._is_unchanged()
-            and torch.equal(first, self._input)
-            and checksum(self._weights) == self._checksum
+            and self._weights.holds(also=(first == self._input).all())
         )
         return trees.map_tensors(Tensor.clone, self._output) if is_same else plain(*args, **kwargs)
 

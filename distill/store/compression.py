@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distill.errors import InputError
+from distill.graph import to_device
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,14 @@ class Compression:
         return {"": value}
 
 
-def unpacked(parts: Mapping[str, Tensor]) -> Tensor:
-    """The value that `Compression.packed` made these parts of."""
+def unpacked(on_host: Mapping[str, Tensor], device: torch.device) -> Tensor:
+    """The value that `Compression.packed` made these parts of, on `device`."""
+    parts = {name: to_device(part, device) for name, part in on_host.items() if name != "width"}
     if "bytes" in parts:
         return parts["bytes"] * parts["scale"]
     if "top" not in parts:
         return parts[""]
-    top, width = parts["top"], int(parts["width"].max())
+    top, width = parts["top"], int(on_host["width"].max())
     other_logit = parts["rest"] - torch.tensor(width - top.shape[-1]).log()
     return (
         other_logit.to(top.dtype)

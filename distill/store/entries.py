@@ -7,6 +7,7 @@ import torch
 import xxhash
 from safetensors.torch import load, save
 
+from distill.graph import to_host
 from distill.store.compression import Compression, unpacked
 from distill.store.proof import BatchKeys
 from distill.store.rows import Values
@@ -28,18 +29,19 @@ class EntryTable:
 
     def get(self, keys: BatchKeys) -> dict[bytes, bytes]:
         """The data of those of a batch's entries that are in the database."""
-        stored = {x: self._database.get(keys.teacher, self._key(x)) for x in keys.entries}
-        return {entry: data for entry, data in stored.items() if data is not None}
+        by_key = {self._key(entry): entry for entry in keys.entries}
+        return {by_key[key]: data for key, data in self._database.get(keys.teacher, by_key).items()}
 
     def put(
         self, keys: BatchKeys, values: Values, known: Mapping[bytes, bytes]
     ) -> dict[bytes, bytes]:
         """Keep the entries that are not `known`, and return them."""
-        parts = {
-            (name, part): tensor.cpu()
+        packed = {
+            (name, part): tensor
             for name, value in values.items()
             for part, tensor in self._form.packed(value, self._logits[name]).items()
         }
+        parts = dict(zip(packed, to_host(list(packed.values())), strict=True))
 
         def data(row: int, length: int | None) -> bytes:
             pieces = {}
@@ -59,6 +61,5 @@ class EntryTable:
         rows, parts = list(map(load, entries)), defaultdict[str, Values](dict)
         for key in rows[0]:
             name, _, part = key.rpartition(" ")
-            whole = keys.split.joined(name, [row[key] for row in rows])
-            parts[name][part] = whole.to(device, non_blocking=device.type == "cuda")
-        return {name: unpacked(pieces) for name, pieces in parts.items()}
+            parts[name][part] = keys.split.joined(name, [row[key] for row in rows])
+        return {name: unpacked(pieces, device) for name, pieces in parts.items()}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from distill.errors import GuardFailed
 from distill.graph import (
+    Checksums,
     Fingerprint,
     KeepGuards,
     KeptOps,
@@ -178,7 +179,7 @@ class PathProof:
             for tried in dict.fromkeys([sizes, replace(sizes, tokens=None)]):
                 with suppress(MixesSamples):
                     self._schemes.append(_by_sample(program, kept, tried, request))
-        if not self._schemes or self._schemes[-1].conditions:
+        if not self._schemes or self._schemes[-1].mask is not None:
             kept = drop_dead_ops(program, taps, KeepGuards.GUARDS, head_ops)
             self._schemes.append(_whole_batch(program, kept))
         self.fingerprint = self._schemes[0].fingerprint
@@ -194,21 +195,27 @@ class PathProof:
         return True
 
     def keys(
-        self, inputs: Sequence[Tensor], checksum: Callable[[Sequence[Tensor]], bytes]
+        self, inputs: Sequence[Tensor], checksums: Checksums, read_padding: Sequence[Tensor]
     ) -> BatchKeys:
-        """The keys of a batch, by the finest scheme whose conditions its inputs meet."""
+        """The keys of a batch, by the finest scheme whose conditions its inputs meet.
+
+        `read_padding` has a boolean for each loss that may read the padding on this call.
+        """
         for scheme in self._schemes:
-            sources = [tensor.cpu() for tensor in scheme.sources(inputs)]
             lengths: Sequence[int | None] = [None] * scheme.count
             if scheme.mask is None:
+                checksum, sources = checksums.of(scheme.weights, scheme.sources(inputs))
                 break
-            ends, size = lengths_in(inputs[scheme.mask]), scheme.split.tokens
+            is_read = torch.stack(
+                [inputs[scheme.mask].new_zeros((), dtype=torch.bool), *read_padding]
+            )
+            carried = inputs[scheme.mask], is_read, *scheme.sources(inputs)
+            checksum, (mask, is_read, *sources) = checksums.of(scheme.weights, carried)
+            ends, size = lengths_in(mask), scheme.split.tokens
             lengths = ends.tolist()
-            if all(condition.is_met(sources, ends, size) for condition in scheme.conditions):
+            if not is_read.any() and all(x.is_met(sources, ends, size) for x in scheme.conditions):
                 break
         setting = _precision(self.device or inputs[0].device) + repr(self._taps)
-        teacher = xxhash.xxh3_128_digest(
-            scheme.fingerprint + checksum(scheme.weights) + setting.encode()
-        )
+        teacher = xxhash.xxh3_128_digest(scheme.fingerprint + checksum + setting.encode())
         entries = sample_keys(teacher, sources, scheme.shapes, lengths)
         return BatchKeys(scheme.fingerprint, teacher, entries, lengths, scheme.split)

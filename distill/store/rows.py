@@ -17,15 +17,15 @@ Values = dict[str, Tensor]
 
 
 def _bytes(tensor: Tensor) -> Any:
-    """A tensor as an array with one more axis, for the bytes of each element."""
-    on_host = tensor.detach().cpu().resolve_conj().resolve_neg()
-    dense = on_host.clone(memory_format=torch.contiguous_format)
+    """A host tensor as an array with one more axis, for the bytes of each element."""
+    resolved = tensor.detach().resolve_conj().resolve_neg()
+    dense = resolved.clone(memory_format=torch.contiguous_format)
     return np.from_dlpack(dense.unsqueeze(-1).view(torch.uint8))
 
 
 def lengths_in(mask: Tensor) -> Tensor:
     """The number of each sample's tokens, up to its last that is no padding."""
-    return torch.where(mask.cpu() != 0, torch.arange(1, mask.shape[1] + 1), 1).amax(1)
+    return torch.where(mask != 0, torch.arange(1, mask.shape[1] + 1), 1).amax(1)
 
 
 def sample_keys(
@@ -50,13 +50,13 @@ def sample_keys(
 
 
 def some_samples(arguments: Arguments, sizes: SymbolSizes, rows: Sequence[int]) -> Arguments:
-    """The arguments for some of the samples, by a guess at their axes."""
+    """The host arguments for some of the samples, by a guess at their axes."""
 
     def take(tensor: Tensor) -> Tensor:
         shape = sizes.guess(tensor.shape)
         if (BATCH,) not in shape:
             return tensor
-        return tensor.index_select(shape.index((BATCH,)), torch.tensor(rows, device=tensor.device))
+        return tensor.index_select(shape.index((BATCH,)), torch.tensor(rows))
 
     return trees.copy_tensors(arguments, take)  # type: ignore[no-any-return]
 

@@ -8,8 +8,9 @@ import shutil
 import sqlite3
 import tempfile
 import uuid
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,24 +39,36 @@ class SqliteStore:
         self._connection: sqlite3.Connection | None = None
         self._teachers: set[bytes] = set()
         self.is_full = False
+        # Why the file cannot be used, where its folder is to blame.
+        self.failure: str | None = None
         if self.path is not None:
-            self._open()
+            self._open_or_give_up(self.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SqliteStore, (self.path, self._gigabytes)
 
+    def _open_or_give_up(self, path: Path) -> None:
+        """Raise if the path is wrong. Only warn of a folder without locks, room or rights."""
+        try:
+            self._open()
+        except (sqlite3.Error, OSError) as error:
+            is_wrong_file = type(error) is sqlite3.DatabaseError or path.is_dir()
+            if is_wrong_file or not path.parent.is_dir():
+                raise InputError(f"Cannot use '{path}' as a teacher store: {error}.") from error
+            self.failure = f"SQLite cannot use '{path}': {error}"
+            warnings.warn(
+                f"The run goes on without the teacher's store, since {self.failure}. A store needs "
+                "a folder with file locks that can be written to, such as one on a local disk.",
+                stacklevel=5,
+            )
+
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
-            try:
-                connection = sqlite3.connect(
-                    self.path or "", timeout=_LOCK_TIMEOUT, check_same_thread=False
-                )
-                weakref.finalize(self, connection.close)
-                self._prepare(connection)
-            except (sqlite3.Error, OSError) as error:
-                raise InputError(
-                    f"Cannot use '{self.path}' as a teacher store: {error}."
-                ) from error
+            connection = sqlite3.connect(
+                self.path or "", timeout=_LOCK_TIMEOUT, check_same_thread=False
+            )
+            weakref.finalize(self, connection.close)
+            self._prepare(connection)
             self._connection = connection
         return self._connection
 
@@ -95,14 +108,16 @@ class SqliteStore:
         connection.execute(f"PRAGMA max_page_count = {max(limit // page, 1)}")
         connection.execute(f"PRAGMA mmap_size = {limit}")
 
-    def get(self, teacher: bytes, key: bytes) -> bytes | None:
-        """An entry's data, unless it is missing or damaged."""
+    def get(self, teacher: bytes, keys: Iterable[bytes]) -> dict[bytes, bytes]:
+        """The data by key, less what is missing or damaged. It locks the file once for all."""
         self._teachers.add(teacher)
-        query = "SELECT checksum, data FROM entries WHERE key = ?"
-        rows = self._open().execute(query, (key,)).fetchall()
-        return next(
-            (data for checksum, data in rows if checksum == xxhash.xxh3_64_digest(data)), None
-        )
+        query = "SELECT key, checksum, data FROM entries WHERE key = ?"
+        with self._open() as connection:
+            connection.execute("BEGIN")
+            rows = [row for key in keys for row in connection.execute(query, (key,)).fetchall()]
+        return {
+            key: data for key, checksum, data in rows if checksum == xxhash.xxh3_64_digest(data)
+        }
 
     def put(self, teacher: bytes, entries: Mapping[bytes, bytes]) -> None:
         """Write all or none. At the limit, other teachers' entries go, and then no more come."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from distill.arguments import Arguments
-from distill.errors import DistillError, InputError
-from distill.graph import Logits, Teacher, Thresholds, distinct_tensors, why_unguardable
+from distill.errors import DistillError
+from distill.graph import Logits, Teacher, Thresholds, distinct_tensors, to_host, why_unguardable
 from distill.store.compression import Compression
 from distill.store.entries import EntryTable
 from distill.store.proof import BatchKeys, PathProof, StoreRequest, sizes_of
@@ -19,10 +19,12 @@ from distill.store.proof_cache import ProofCache, why_never_stored
 from distill.store.rows import Values, lengths_in, sample_keys, some_samples
 from distill.store.sqlite import SqliteStore
 
-# Unasked, a store starts at once if the teacher takes this many times as long as storing does.
-# It then stops after so many bytes without a hit, and waits for an input that it has seen.
+# Unasked, a store starts at once on a CPU if the teacher takes this many times as long as
+# storing. It then stops after so many bytes without a hit, and waits for an input that it has seen.
 _GAIN_TO_START, _TRIAL_BYTES = 50, 2**28
 _MAX_REMEMBERED = 2**17
+# Looking for repeats waits for an accelerator, so only the first calls do, and then one in so many.
+_FIRST_LOOKS, _CALLS_A_LOOK = 4, 32
 # A teacher that changes this often between two hits is being trained or averaged.
 _MAX_CHANGES = 3
 
@@ -33,6 +35,8 @@ class ValueUse(NamedTuple):
     # An input mask outside which none of them does, if there is one.
     mask: Tensor | None
     is_logits: bool
+    # For each loss that follows the labels, what makes its mask. It may reach beyond `mask`.
+    label_masks: tuple[Callable[[], Tensor], ...] = ()
 
 
 @dataclass
@@ -107,6 +111,7 @@ class Store:
         # For each set of values: the teacher's time over the store's.
         self._gains: dict[tuple[str, ...], float] = {}
         self._seen: set[bytes] = set()
+        self._calls = 0
         # The last state of the weights under each proof's ops, and how often that has changed.
         self._states: dict[bytes, bytes] = {}
         self._changes = 0
@@ -137,6 +142,7 @@ class Store:
 
     def _note_repeats(self, tensors: list[Tensor], request: StoreRequest) -> None:
         """Note whether a sample was seen before. A guess at the axes does for starting."""
+        tensors = to_host(tensors)
         sizes = sizes_of(tensors, self._teacher.names.batch_axis, request.mask)
         lengths: list[int | None] = [None] * sizes.batch
         if sizes.tokens is not None and request.mask is not None:
@@ -147,7 +153,7 @@ class Store:
 
     def _is_on(self, arguments: Arguments, request: StoreRequest) -> bool:
         """Whether to use the store for this call. It also updates `state`."""
-        if reason := self._teacher.why_not_replayable:
+        if reason := self._teacher.why_not_replayable or self.database.failure:
             self._end(reason)
         tensors = distinct_tensors(arguments)
         if self._ended or why_unguardable(arguments) or not tensors:
@@ -163,9 +169,12 @@ class Store:
         if gain < Thresholds.storing and not self._always:
             self.state = "is off, since the teacher is quicker"
             return False
-        if not self._repeats:
+        on_cpu, self._calls = all(x.is_cpu for x in tensors), self._calls + 1
+        looks = on_cpu or self._calls <= _FIRST_LOOKS or self._calls % _CALLS_A_LOOK == 0
+        if looks and not self._repeats:
             self._note_repeats(tensors, request)
-        is_on = self._repeats or (gain >= _GAIN_TO_START and self._written < _TRIAL_BYTES)
+        is_on_trial = on_cpu and gain >= _GAIN_TO_START and self._written < _TRIAL_BYTES
+        is_on = self._repeats or is_on_trial
         self.state = "is on" if is_on else "waits for an input to repeat"
         return is_on
 
@@ -176,7 +185,13 @@ class Store:
         run: Callable[[], Values],
         uses: Mapping[str, ValueUse],
     ) -> _Lookup:
-        keys = proof.keys(distinct_tensors(arguments), self._teacher.checksums.of)
+        read_padding = [
+            (label_mask() & (use.mask == 0)).any()
+            for use in uses.values()
+            if use.mask is not None
+            for label_mask in use.label_masks
+        ]
+        keys = proof.keys(distinct_tensors(arguments), self._teacher.checksums, read_padding)
         logits = {name: use.is_logits and name not in proof.heads for name, use in uses.items()}
         table = EntryTable(self.database, self._compression, logits)
         return _Lookup(arguments, run, proof, keys, table, table.get(keys))
@@ -217,9 +232,10 @@ class Store:
         """Run the teacher on a smaller batch, if that has the very keys that are missing."""
         missing, count = batch.missing, len(batch.keys.entries)
         size = max(1 << (len(missing) - 1).bit_length(), 2)  # few sizes need few recordings
-        if 2 * size > count:
+        tensors = distinct_tensors(batch.arguments)
+        if 2 * size > count or not all(x.is_cpu for x in tensors):  # its keys would be another wait
             return
-        sizes = sizes_of(distinct_tensors(batch.arguments), self._teacher.names.batch_axis, None)
+        sizes = sizes_of(tensors, self._teacher.names.batch_axis, None)
         arguments = some_samples(batch.arguments, sizes, (missing * size)[:size])
         run = cache(
             lambda: self._teacher.run(arguments, request.names, request.deferred, once=True)[1]
@@ -278,7 +294,7 @@ class Store:
         try:
             batch = self._batch(request, arguments, run, uses)
             return run() if batch is None else self._serve(batch, request, uses)
-        except (sqlite3.Error, InputError) as error:
+        except (sqlite3.Error, OSError) as error:
             warnings.warn(f"The teacher's store is off from now on: {error}", stacklevel=2)
             self._end(str(error))
             return run()

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distill.data.batches import Part
 from distill.errors import TrainingError
+from distill.graph import to_host
 from distill.merged import Result
 from distill.merged.terms.splitting import SplitBatch
 from distill.sharding import reshard
@@ -110,13 +111,15 @@ class Stepper:
 
     def read(self, flags: Sequence[float]) -> Reading:
         """What all ranks have seen since the last reading. `flags` are for them to agree on."""
-        rows_by_term = {}
-        for name, seen in self._seen.items():
-            if seen:
-                steps, *sides = zip(*seen, strict=True)
-                sums, sizes = (torch.stack(side).tolist() for side in sides)
-                rows_by_term[name] = list(zip(steps, sums, sizes, strict=True))
-            seen.clear()
+        seen, self._seen = self._seen, {name: [] for name in self._names}
+        factors = {name: x for name, x in self.weights.items() if isinstance(x, Tensor)}
+        tallies = (x for rows in seen.values() for _, *tally in rows for x in tally)
+        numbers = iter([x.item() for x in to_host([*factors.values(), *tallies])])
+        self.weights |= {name: next(numbers) for name in factors}
+        rows_by_term = {
+            name: [(step, next(numbers), next(numbers)) for step, *_ in rows]
+            for name, rows in seen.items()
+        }
         every = self._ranks.gathered((rows_by_term, list(flags)))
         means, non_finite = {}, []
         for name in self._names:

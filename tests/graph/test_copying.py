@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from distill import losses, merge
+from distill.graph import Thresholds
+from distill.models import ResNet
 from tests.by_hand import Operations, close, forward_calls, is_copied, teacher_block
 from tests.models import MLP, Net, TwoCells
 
@@ -25,22 +27,49 @@ def test_the_teachers_python_does_not_run():
     assert not calls and is_copied(merged)
 
 
-def test_a_new_shape_is_recorded_once():
-    teacher = MLP()
+@pytest.fixture
+def usual_repeats(at_any_size, monkeypatch):
+    monkeypatch.setattr(Thresholds, "repeats", 2)
+
+
+def test_a_shape_is_recorded_once_it_repeats(usual_repeats):
+    teacher, is_copied_at = MLP(), []
     merged = merge(teacher, MLP(), torch.randn(2, 4))
     with forward_calls(teacher) as calls:
-        for size in (5, 2, 5, 5, 2):
+        for size in (5, 2, 5, 5, 2, 5, 5):
             taught(merged, torch.randn(size, 4))
-    assert len(calls) == 1
+            is_copied_at.append(is_copied(merged))
+    assert len(calls) == 3 and is_copied_at == [False, True, False, True, True, True, True]
 
 
-def test_ever_changing_shapes_go_live():
+def test_ever_changing_shapes_are_never_recorded_and_leave_the_copy_in_use(usual_repeats):
     teacher = TwoCells(8)
     merged = merge(teacher, TwoCells(4), torch.randn(2, 1, 4))
-    for length in range(2, 12):
+    for length in [*range(2, 12)] * 3:
+        x = torch.randn(2, length, 4)
+        close(taught(merged, x), teacher(x))
+        assert "rare" in teacher_block(merged).why
+    taught(merged, torch.randn(2, 1, 4))
+    assert is_copied(merged)
+
+
+def test_shapes_that_repeat_only_for_a_while_go_live_for_good(usual_repeats):
+    teacher = TwoCells(8)
+    merged = merge(teacher, TwoCells(4), torch.randn(2, 1, 4))
+    for length in sorted([*range(2, 12)] * 3):
         x = torch.randn(2, length, 4)
         close(taught(merged, x), teacher(x))
     assert "shapes" in teacher_block(merged).why and "live (its inputs'" in repr(merged)
+
+
+def test_a_planned_run_gets_the_same_bits_at_a_shapes_first_call(usual_repeats, monkeypatch):
+    monkeypatch.setattr(Thresholds, "folding", 0)
+    teacher, x = ResNet(8), torch.randn(3, 3, 8, 8)
+    teacher(x)
+    merged = merge(teacher, nn.Identity(), x[:2])
+    merged.total_steps = 10
+    first, *later = (taught(merged, x) for _ in range(4))
+    assert all(torch.equal(first, values) for values in later)
 
 
 def test_ever_changing_values_go_live():

@@ -81,7 +81,7 @@ def test_double_and_to_move_the_teacher_too(device):
         merged.to(device, dtype)
         merged.add_loss(losses.MSE(), "norm", "norm")
         x = x.to(device, dtype)
-        result = merged(x)
+        *_, result = (merged(x) for _ in range(3))
         assert result.loss.dtype == dtype and is_copied(merged)
         close(result.terms["output"], by_hand(teacher, student, x))
 

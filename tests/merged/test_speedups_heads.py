@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from distill import losses, merge
 from distill.errors import Unsupported
+from distill.graph import Thresholds
 from distill.losses import chunked
 from tests.by_hand import close
 from tests.merged.both_ways import Watch, both_ways
@@ -188,7 +189,8 @@ def test_asking_for_the_gradient_of_fused_logits_is_refused():
 
 
 @pytest.mark.usefixtures("small_chunks")
-def test_a_new_length_does_not_make_the_teachers_logits_whole():
+def test_a_new_length_does_not_make_the_teachers_logits_whole(monkeypatch):
+    monkeypatch.setattr(Thresholds, "repeats", 2)
     merged = merge(plain(8), plain(6), torch.randint(37, (2, 3)))
     merged.add_loss(losses.KD(), "output", "output")
     with Watch() as watch:

@@ -44,8 +44,10 @@ def test_loops_run_ahead_with_their_taps_intact(tap, backwards, live, device):
 
     models = (recurrent(width, backwards).to(device) for width in (8, 6))
     fast, plain = both_ways(*models, ids[:, :5], attach, lambda merged: merged(ids), steps=2)
-    assert plain.kernels["embedding"] == 300 and fast.kernels["embedding"] <= 6
-    assert device != "cpu" or fast.kernels["tanh_"] < plain.kernels["tanh_"] * 0.8
+    assert plain.kernels["embedding"] == 300
+    if device == "cpu":  # elsewhere, a look at the indices would wait for the device
+        assert fast.kernels["embedding"] <= 6
+        assert fast.kernels["tanh_"] < plain.kernels["tanh_"] * 0.8
 
 
 def erratic(m, x, plan):

@@ -5,7 +5,9 @@ import math
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional
 
 from distill import losses, merge
@@ -31,7 +33,7 @@ def test_batch_norm_is_folded_and_follows_the_weights(device):
         found = merged.fetch(names, x)
         close(tuple(found.values()), expected)
         assert all(value.is_contiguous() for value in found.values())
-        with Watch() as watch:
+        with merged.owning_teachers(), Watch() as watch:
             merged.fetch(names, x)
         assert sum(n for name, n in watch.kernels.items() if "batch_norm" in name) == 1
 
@@ -88,6 +90,39 @@ def test_compiled_blocks_with_taps_between_them():
     close(*outcomes)
     with pytest.raises(InputError, match="or some of"):
         merge(teacher, student, x, optimize=["fast"])
+
+
+def failing_backend(stage):
+    def fail(*_):
+        raise OSError("no compiler here")
+
+    def works(graph, _):
+        return make_boxed_func(graph.forward)
+
+    return fail if stage == "forward" else aot_autograd(fw_compiler=works, bw_compiler=fail)
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_compiling_that_was_not_asked_for_falls_back_with_one_warning(stage):
+    x, outcomes = torch.randn(4, 3, 8, 8), []
+    teacher, student = ResNet(8, [4, 4, 4]), ResNet(8, [4, 4, 4])
+
+    def run(compiles):
+        merged = merge(teacher, copy.deepcopy(student), x, compile=compiles)
+        merged.add_loss(losses.KD(), "output", "output")
+        torch._dynamo.reset()
+        with torch.compiler.set_stance(force_backend=failing_backend(stage)):
+            for _ in range(2):
+                merged(x).loss.backward()
+        outcomes.append(([x.grad for x in merged.parameters()], merged.state_dict()))
+
+    with pytest.warns(UserWarning, match="Compiling failed") as warned:
+        run("auto")
+    run(False)
+    close(*outcomes)
+    assert sum("Compiling failed" in str(warning.message) for warning in warned) == 1
+    with pytest.raises(Exception, match="no compiler here"):
+        run(True)
 
 
 def overwriting(m, x):

@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import pytest
 import torch
@@ -276,6 +277,27 @@ def test_two_writers_that_are_killed_leave_a_file_that_serves(tmp_path):
         x = torch.randn(8, 500, generator=torch.Generator().manual_seed(step))
         close(values(x), by_hand(teacher, x))
     assert store.hits >= 21 * 8
+
+
+def test_a_batch_is_read_in_one_transaction(tmp_path):
+    teacher, x, statements = ResNet(8), torch.randn(6, 3, 8, 8), []
+    store, run = stored(teacher, x, tmp_path / "store")
+    run(x)
+    store.database._connection.set_trace_callback(statements.append)
+    close(run(x), by_hand(teacher, x))
+    assert [line.split()[0] for line in statements] == ["BEGIN", *["SELECT"] * 6, "COMMIT"]
+
+
+def test_a_run_goes_on_without_a_file_that_cannot_be_locked(tmp_path, monkeypatch):
+    monkeypatch.setattr("distill.store.sqlite._LOCK_TIMEOUT", 0)
+    teacher, x = ResNet(8), torch.randn(2, 3, 8, 8)
+    with closing(sqlite3.connect(tmp_path / "store")) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        with pytest.warns(UserWarning, match="without the teacher's store.*locked.*file locks"):
+            store, run = stored(teacher, x, tmp_path / "store")
+    for _ in range(2):
+        close(run(x), by_hand(teacher, x))
+    assert not store.hits + store.misses and "is off, since SQLite cannot use" in repr(store)
 
 
 def test_a_file_that_is_no_store_is_left_alone(tmp_path):

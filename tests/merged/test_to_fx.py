@@ -131,3 +131,12 @@ def test_a_graph_refuses_to_run_once_a_model_has_changed(change):
     change(teacher, student)
     with pytest.raises(GuardFailed, match="Call to_fx again"):
         graph(x)
+
+
+def test_compiling_a_graph_is_refused_with_advice_that_works():
+    x = torch.randn(4, 3)
+    merged = merge(nn.Linear(3, 2), nn.Linear(3, 2), x)
+    merged.add_loss(losses.KD(), "output", "output")
+    with pytest.raises(GuardFailed, match=r"torch.compile cannot take.*torch.compile\(merged\)"):
+        torch.compile(merged.to_fx(x), backend="eager")(x)
+    close(torch.compile(merged, backend="eager")(x).loss, merged(x).loss)

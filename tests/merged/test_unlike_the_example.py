@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 from distill import losses, merge
+from distill.graph import Thresholds
 from tests.by_hand import Operations, is_copied, run, seed
 from tests.properties import many_cases
 
@@ -269,10 +270,12 @@ def outcome(compute, teacher, student, mode):
     st.lists(STEPS, min_size=3, max_size=6),
     st.integers(0, 99),
     st.booleans(),
+    st.sampled_from([0, 0, 1]),
 )
 def test_every_call_equals_the_models_run_by_hand(
-    teachers_parts, students_parts, recipe, steps, number, example_in_eval
+    teachers_parts, students_parts, recipe, steps, number, example_in_eval, repeats
 ):
+    Thresholds.repeats = repeats  # the fixture puts it back
     teacher, student = build_pair(teachers_parts, students_parts, number)
     twins = build_pair(teachers_parts, students_parts, number)
     samples = torch.randn(SAMPLES, 7, WIDTH, dtype=torch.float64)

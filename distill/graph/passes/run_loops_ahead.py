@@ -20,8 +20,8 @@ def looped_layers(program: Program) -> dict[str, list[Op]]:
     return {} if program.obstacle else layers
 
 
-def is_worth_fusing(program: Program) -> bool:
-    """Whether enough of its loops can run ahead to pay for a function mode over all their ops."""
+def layers_worth_fusing(program: Program) -> dict[str, str]:
+    """The ops' names by module, if enough can run ahead to pay for a function mode over all."""
     ahead: list[Op] = []
     for calls in looped_layers(program).values():
         made = {value for op in ahead for value in op.results}
@@ -31,9 +31,8 @@ def is_worth_fusing(program: Program) -> bool:
             ahead += calls
     ops = (step for step in program.body.steps if isinstance(step, Op))
     looped = sum(bool(program.loops.over_steps(op.site)) for op in ops)
-    return bool(ahead) and (
-        any("cell" in op.name for op in ahead) or _OPS_A_LAYER * len(ahead) >= looped
-    )
+    pays = any("cell" in op.name for op in ahead) or _OPS_A_LAYER * len(ahead) >= looped
+    return {op.scope: op.name for op in ahead} if pays else {}
 
 
 def returns_inner_states(program: Program) -> bool:

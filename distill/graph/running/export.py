@@ -15,6 +15,7 @@ from distill.graph.program import Program
 from distill.graph.recording.snapshot import same
 from distill.graph.running import guards
 from distill.graph.running.copy import GraphBuilder, copy_program, invoke
+from distill.graph.speedups.compiled_blocks import is_compiler_outside, outside_compiler
 
 
 class _StateCheck:
@@ -38,14 +39,24 @@ class _StateCheck:
         return _StateCheck, ()  # a copy of the graph has weights of its own, and no model
 
     def __call__(self) -> None:
+        outside_compiler(self._check)
+
+    def _check(self) -> None:
         if self._model is None:
             return
         with self._model.running_mode():
-            if not self._holds():
-                raise GuardFailed(
-                    f"The mode, an attribute or the code of {self._model.role} has changed since "
-                    "this graph was made. Call to_fx again."
-                )
+            if self._holds():
+                return
+        if is_compiler_outside():
+            raise GuardFailed(
+                "torch.compile cannot take a graph from to_fx: it marks the weights and patches "
+                f"nn.Module, which the graph's guards take for a change of {self._model.role}. "
+                "Use torch.compile(merged), or merge(..., compile=True)."
+            )
+        raise GuardFailed(
+            f"The mode, an attribute or the code of {self._model.role} has changed since "
+            "this graph was made. Call to_fx again."
+        )
 
 
 def export_model(

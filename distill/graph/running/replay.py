@@ -44,7 +44,7 @@ class PreparedWeights:
         """The results of `graph`, cached. `held` has the weights and constants that it reads."""
         weights = [x for x in held if isinstance(x, Tensor)]
         constants = repr([x for x in held if not isinstance(x, Tensor)])
-        key = graph.code, constants, autocast_state(), self._checksums.of(weights)
+        key = graph.code, constants, autocast_state(), self._checksums.of(weights)[0]
         kept = self._kept
         if kept[0] != key:
             del kept
@@ -53,9 +53,12 @@ class PreparedWeights:
         return kept[1]
 
 
+def can_fold(ops: Collection[Op]) -> bool:
+    return bool(autocast_state()) or any(op.name.startswith("conv") for op in ops)
+
+
 def is_worth_folding(ops: Collection[Op]) -> bool:
-    gains = bool(autocast_state()) or any(op.name.startswith("conv") for op in ops)
-    return gains and microseconds(ops) >= Thresholds.folding
+    return can_fold(ops) and microseconds(ops) >= Thresholds.folding
 
 
 def _minds_layout(op: Op, written: set[int]) -> bool:

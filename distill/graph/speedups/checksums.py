@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from distill.errors import ReplayMismatch
 from distill.graph import private
+from distill.graph.speedups.transfers import to_host
 
 # On an accelerator, words are summed along both axes of a table of this width.
 _COLUMNS = 1024
@@ -25,26 +27,38 @@ def _memory(tensor: Tensor) -> Tensor:
 
 def _hash(memory: Tensor) -> bytes:
     # Through DLPack, since `numpy()` would forbid the storage ever to be resized.
-    return xxhash.xxh3_128_digest(np.from_dlpack(memory.cpu()).data)
+    return xxhash.xxh3_128_digest(np.from_dlpack(memory).data)
+
+
+@lru_cache(maxsize=256)
+def _multipliers(count: int, device: torch.device) -> Tensor:
+    """Odd numbers that look random, by the mixing steps of SplitMix64."""
+    mixed = torch.arange(1, count + 1, device=device) * -0x61C8864680B583EB
+    mixed = (mixed ^ (mixed >> 30)) * -0x40A7B892E31B1A47
+    return (mixed ^ (mixed >> 27)) * -0x6B2FB644ECCEEE15 | 1
 
 
 def summary(memory: Tensor) -> Tensor:
-    """A few sums of some bytes, made on their own device. Moving a word changes them too."""
+    """Sixteen bytes that stand for `memory`, made on its device. Moving a word changes them too."""
     whole = len(memory) // (4 * _COLUMNS) * (4 * _COLUMNS)
     table = memory[:whole].view(torch.int32).view(-1, _COLUMNS)
-    sums = torch.cat([table.sum(0), table.sum(1), memory[whole:]])
-    return sums.view(torch.uint8)
+    sums = torch.cat([table.sum(0), memory[whole:], table.sum(1)])
+    parts = (sums * _multipliers(len(sums), sums.device)).split(
+        [len(sums) - len(table), len(table)]
+    )
+    return torch.stack([part.sum() for part in parts]).view(torch.uint8)
 
 
-def _digests(tensors: Sequence[Tensor]) -> list[bytes]:
-    """A hash of each tensor's storage. Each accelerator is waited for once."""
+def _digests(
+    tensors: Sequence[Tensor], carried: Sequence[Tensor] = ()
+) -> tuple[list[bytes], list[Tensor]]:
+    """A hash of each tensor's storage; and `carried` on the host, at no further wait."""
     memories = {(x.device, x.untyped_storage().data_ptr()): _memory(x) for x in tensors}
-    digests = {key: _hash(memory) for key, memory in memories.items() if memory.is_cpu}
-    for device in {device for device, _ in memories.keys() - digests.keys()}:
-        sums = {key: summary(memory) for key, memory in memories.items() if key[0] == device}
-        on_host = torch.cat(list(sums.values())).cpu().split([len(x) for x in sums.values()])
-        digests |= dict(zip(sums, map(_hash, on_host), strict=True))
-    return [digests[x.device, x.untyped_storage().data_ptr()] for x in tensors]
+    hashed = [memory if memory.is_cpu else summary(memory) for memory in memories.values()]
+    on_host = to_host([*hashed, *carried])
+    digests = dict(zip(memories, map(_hash, on_host[: len(hashed)]), strict=True))
+    by_tensor = [digests[x.device, x.untyped_storage().data_ptr()] for x in tensors]
+    return by_tensor, on_host[len(hashed) :]
 
 
 def _joined(tensors: Iterable[Tensor], digests: Iterable[bytes]) -> bytes:
@@ -53,9 +67,26 @@ def _joined(tensors: Iterable[Tensor], digests: Iterable[bytes]) -> bytes:
     return xxhash.xxh3_128_digest(repr(parts).encode())
 
 
-def checksum(tensors: Sequence[Tensor]) -> bytes:
-    """A hash of the tensors as they are now, made on their own devices."""
-    return _joined(tensors, _digests(tensors))
+class WeightsWatch:
+    """Tells whether some weights are still as they were when it was made."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights = weights
+        self._layout, self._sums = self._read()
+
+    def _read(self) -> tuple[bytes, list[Tensor]]:
+        """A hash of all that the host can see, and the summaries of the rest."""
+        weights = self._weights
+        digests = (_hash(_memory(x)) if x.is_cpu else str(x.device).encode() for x in weights)
+        return _joined(weights, digests), [summary(_memory(x)) for x in weights if not x.is_cpu]
+
+    def holds(self, also: Tensor) -> bool:
+        """Whether they are, and the boolean `also` is true. It waits for a device once."""
+        layout, sums = self._read()
+        if layout != self._layout:
+            return False
+        is_same = [(new == old).all() for new, old in zip(sums, self._sums, strict=True)]
+        return all(to_host([also, *is_same]))
 
 
 @dataclass
@@ -77,6 +108,7 @@ class Checksums:
 
     def __init__(self) -> None:
         self._cache: dict[int, _CachedHash] | None = None
+        self.is_owned = False
 
     @contextmanager
     def owned(self) -> Iterator[None]:
@@ -84,18 +116,22 @@ class Checksums:
 
         Call `verify` before keeping anything that was computed inside.
         """
-        self._cache = {}
+        self._cache, self.is_owned = {}, True
         try:
             yield
         finally:
-            self._cache = None
+            self._cache, self.is_owned = None, False
 
-    def of(self, tensors: Sequence[Tensor]) -> bytes:
+    def of(
+        self, weights: Sequence[Tensor], carried: Sequence[Tensor] = ()
+    ) -> tuple[bytes, list[Tensor]]:
+        """The weights' checksum; and `carried` on the host, so that one wait serves for both."""
         cache = self._cache
+        due = weights if cache is None else [x for x in weights if self._is_due(cache.get(id(x)))]
+        digests, on_host = _digests(due, carried)
         if cache is None:
-            return checksum(tensors)
-        due = [tensor for tensor in tensors if self._is_due(cache.get(id(tensor)))]
-        for tensor, digest in zip(due, _digests(due), strict=True):
+            return _joined(weights, digests), on_host
+        for tensor, digest in zip(due, digests, strict=True):
             last = cache.get(id(tensor))
             if last is None or last.stamp != _stamp(tensor):
                 cache[id(tensor)] = _CachedHash(tensor, _stamp(tensor), digest)
@@ -103,8 +139,8 @@ class Checksums:
                 last.count += 1
             else:  # someone does write, as an average of the student would
                 self._cache = None
-                return checksum(tensors)
-        return _joined(tensors, (cache[id(tensor)].digest for tensor in tensors))
+                return self.of(weights, on_host)
+        return _joined(weights, (cache[id(tensor)].digest for tensor in weights)), on_host
 
     @staticmethod
     def _is_due(last: _CachedHash | None) -> bool:
@@ -113,7 +149,7 @@ class Checksums:
     def verify(self, role: str) -> None:
         """Raise if owned weights have been written without a sign."""
         trusted = [x for x in (self._cache or {}).values() if not self._is_due(x)]
-        if _digests([x.tensor for x in trusted]) != [x.digest for x in trusted]:
+        if _digests([x.tensor for x in trusted])[0] != [x.digest for x in trusted]:
             raise ReplayMismatch(
                 f"The weights of {role} were changed through `.data` or NumPy during the training, "
                 "so the steps since the last checkpoint are not kept. Change them under "

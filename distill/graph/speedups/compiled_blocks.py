@@ -4,10 +4,12 @@ Like blocks share their compiled code, taps between them stay plain hooks, and l
 `torch.compile` around a merged program comes to the same, since compiled code would hide the taps.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -39,6 +41,11 @@ def outside_compiler(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     return private.call_uncompiled(_with_compiler, function, args, kwargs)
 
 
+def is_compiler_outside() -> bool:
+    """Whether `outside_compiler` is holding a `torch.compile` off."""
+    return _outer_compiler.get() is not None
+
+
 def _blocks(names: Names, taps: Sequence[Tap], spared: Sequence[str]) -> Iterator[nn.Module]:
     """The outermost repeated blocks that hold no tap, no loop and no `spared` module."""
     looped = [call.key for call in names.program.calls if call.looped or call.fused]
@@ -60,8 +67,40 @@ def _blocks(names: Names, taps: Sequence[Tap], spared: Sequence[str]) -> Iterato
             yield module
 
 
-def _instead(compiled: Callable[..., Any]) -> hooks.StandIn:
-    return lambda _, /, *args, **kwargs: compiled(*args, **kwargs)
+@dataclass
+class Compiler:
+    """Compiles the blocks of all the models of one merged program."""
+
+    # Whether a failure only ends the compiling, with a warning, and not the run.
+    is_optional: bool
+    has_failed: bool = False
+
+    def stand_in(self, forward: Callable[..., Any]) -> hooks.StandIn:
+        """A block's `forward`, compiled at its first call."""
+        # As one graph, a block has done nothing yet when it fails, so it can be run again.
+        compiled = cache(partial(torch.compile, forward, fullgraph=self.is_optional))
+        if self.is_optional:
+            return partial(self._attempt, compiled)
+        return lambda _, /, *args, **kwargs: compiled()(*args, **kwargs)
+
+    def _attempt(
+        self, compiled: Callable[[], Any], plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.has_failed:
+            return plain(*args, **kwargs)
+        function = None
+        try:
+            function = compiled()
+            with private.backward_compiled_at_once():
+                return function(*args, **kwargs)
+        except Exception as error:
+            if function is not None and not private.is_compiler_error(error):
+                raise
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        output = plain(*args, **kwargs)  # if the fault is the model's own, this raises it
+        self.has_failed = True
+        warnings.warn(f"Compiling failed, so the run goes on without it. {reason}", stacklevel=2)
+        return output
 
 
 class CompiledBlocks:
@@ -72,23 +111,23 @@ class CompiledBlocks:
         self._chosen: dict[tuple[str, ...], list[nn.Module]] = {}
 
     def stand_ins(
-        self, names: Names, taps: Sequence[Tap], spared: Sequence[str], is_asked: bool
+        self, names: Names, taps: Sequence[Tap], spared: Sequence[str], compiler: Compiler | None
     ) -> dict[nn.Module, hooks.StandIn]:
-        """A compiled `forward` for each block, if that `is_asked` or a compiler waits outside.
+        """A compiled `forward` for each block, if there is a `compiler` or one waits outside.
 
         `spared` has the keys of modules that run under a function mode.
         """
         outer = _outer_compiler.get()
-        if outer is None and not is_asked:
+        if outer is None and (compiler is None or compiler.has_failed):
             return {}
         key = (*(tap.name for tap in taps), *spared)
         if key not in self._chosen:
             self._chosen[key] = list(_blocks(names, taps, spared))
-        if outer is not None:
+        if outer is not None or compiler is None:
             return dict.fromkeys(self._chosen[key], partial(private.call_compiled, outer))
         for block in self._chosen[key]:
             if block not in self._compiled:
-                self._compiled[block] = _instead(torch.compile(hooks.original_forward(block)))
+                self._compiled[block] = compiler.stand_in(hooks.original_forward(block))
         return {block: self._compiled[block] for block in self._chosen[key]}
 
 

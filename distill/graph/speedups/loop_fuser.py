@@ -5,6 +5,7 @@ the remaining slices are its likely inputs. Each call is checked to be the expec
 guess only costs time. The answers are tensors of their own, which the model may change in place.
 """
 
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -91,15 +92,25 @@ def _remaining_steps(first: Tensor, source: Tensor, stride: int, max_steps: int)
     return steps.clone(memory_format=torch.contiguous_format) if stride > 0 else steps.flip(0)
 
 
+def can_run_ahead(kind: str, weight: Tensor) -> bool:
+    """Whether a layer of this kind may run ahead on its device, in the present modes."""
+    if private.is_any_autocast_on():
+        return False
+    if weight.is_cpu:
+        return True
+    # cuDNN's TF32 is coarser than what a cell computes in.
+    coarse = weight.is_cuda and "cell" in kind and torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    # Indices, and steps that a gradient passes, must be looked at, which would wait for the device.
+    return not (coarse or weight.is_meta or kind == "embedding" or torch.is_grad_enabled())
+
+
 def _is_harmless(kind: str, steps: Tensor, weights: Sequence[Any]) -> bool:
     """Whether steps that are never asked for can neither fail nor spoil a gradient with NaN."""
-    if steps.is_meta or not steps.numel():
+    if not steps.numel():
         return False
     if kind == "embedding":
         return bool((steps.min() >= 0) & (steps.max() < len(weights[0])))
-    # cuDNN's TF32 is coarser than what a cell computes in.
-    coarse = steps.is_cuda and "cell" in kind and torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    return not coarse and bool(steps.detach().sum().isfinite())
+    return not torch.is_grad_enabled() or math.isfinite(steps.detach().sum())
 
 
 def _is_inference(tensor: Tensor) -> bool:
@@ -214,6 +225,7 @@ class _FusedLayer:
         self, step: Tensor, source: Tensor, stride: int, state: Sequence[Tensor]
     ) -> None:
         usable = all(map(is_ordinary, state)) and self._tensors[0].ndim == 2
+        usable = usable and can_run_ahead(self._kind, self._tensors[0])
         usable = usable and (not state or step.ndim == 2) and not sites.is_checkpointed()
         steps = _remaining_steps(step, source, stride, self._chunk) if usable else None
         if steps is None or not _is_harmless(self._kind, steps, self.weights):

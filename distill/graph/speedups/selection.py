@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 
 from distill.errors import InputError
 from distill.graph.program import Op
+from distill.graph.speedups.compiled_blocks import Compiler
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Speedups:
     # On CUDA: run the teachers beside the student, and a copied teacher as one CUDA graph.
     overlap: bool = False
     graphs: bool = False
-    compile: bool = False
+    compile: Compiler | None = None
 
     def names(self) -> list[str]:
         """The names of those that are on, as `optimize` takes them."""
@@ -42,9 +43,10 @@ class Speedups:
             names = known if optimize == "all" else [optimize]
         if not isinstance(names, list | tuple | set) or any(x not in known for x in names):
             raise InputError(f"optimize is True, False, 'all' or some of {known}: {optimize!r}.")
-        if not isinstance(compile, bool):
-            raise InputError(f"compile is True or False, not {compile!r}.")
-        return cls(**{name: name in names for name in known}, compile=compile)
+        if not isinstance(compile, bool) and compile != "auto":
+            raise InputError(f"compile is True, False or 'auto', not {compile!r}.")
+        compiler = Compiler(is_optional=compile == "auto") if compile else None
+        return cls(**{name: name in names for name in known}, compile=compiler)
 
 
 class Thresholds:
@@ -55,6 +57,8 @@ class Thresholds:
     storing = 4.0
     # How often a teacher runs before it is folded, unless the run is known to be long.
     replays = 4
+    # How many of a teacher's recent calls had a shape, before it is recorded at that shape.
+    repeats = 2
     # The most estimated microseconds an op, for a CUDA graph.
     capturing = 30.0
     # The steps that a loop has left.
