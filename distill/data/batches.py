@@ -22,7 +22,7 @@ from distill.data.views import UNFINISHED, Preprocessing, Views, checked_sample
 from distill.data.workers import Loader
 from distill.errors import DataError
 from distill.graph import preserved_random_state
-from distill.tasks.collation import are_ragged
+from distill.tasks.collation import are_ragged, needs_mask
 
 # Samples are sorted by length within this many batches, which keeps the order random enough.
 _WINDOW = 50
@@ -158,11 +158,12 @@ class Batches:
         if not first:
             raise DataError("The train data has no samples.")
         # Whether batches may differ in length, as those of a user's `collate_fn` always may.
-        self.padded = bool(data.padded)
+        self.padded = masked = bool(data.padded)
         if data.padded is None:
             self.padded = data.collate_fn is not None or are_ragged(first)
+            masked = data.collate_fn is None and needs_mask(first)
         crops = _crops_when_reading(data, first[0])
-        self._views = replace(self._views, padded=self.padded, crops_when_reading=crops)
+        self._views = replace(self._views, padded=masked, crops_when_reading=crops)
         self._steps = _Steps(self._views, division, defers)
         if workers is None and all(map(_is_in_memory, data.by_name().values())):
             workers = 0

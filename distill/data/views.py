@@ -200,7 +200,11 @@ class Views:
         if labels is None or labels.is_floating_point():
             return batch
         if labels.ndim > 1 or self.data.class_count is None:
-            raise InputError("mixup and cutmix need one class a sample, and Splits(classes=...).")
+            raise InputError(
+                "mixup and cutmix need one class a sample, and the data's classes=[...]."
+            )
+        if (labels < 0).any():
+            raise DataError("mixup and cutmix need a label for every sample, and some have none.")
         return batch | {LABELS: functional.one_hot(labels.long(), self.data.class_count).float()}
 
     def begin(

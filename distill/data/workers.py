@@ -49,6 +49,11 @@ _MOST_WORKERS = 16
 # A terminal or a scheduler sends these to every process, and the trainer saves before it stops.
 _TRAINERS_SIGNALS = {"SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+# Their data sets and transforms keep no state outside themselves. A user's own code may.
+_KNOWN_PACKAGES = frozenset(
+    """distill torch torchvision timm transformers tokenizers datasets pyarrow numpy PIL builtins
+    array collections copyreg enum functools pathlib""".split()
+)
 
 
 class _ForkCheck(pickle.Pickler):
@@ -61,6 +66,9 @@ class _ForkCheck(pickle.Pickler):
             raise pickle.PicklingError("each worker would draw the same numbers")
         if isinstance(value, Tensor) and (not value.is_cpu or value.requires_grad):
             raise pickle.PicklingError("a worker has no device, and gives no gradients")
+        code = value if isinstance(value, type | FunctionType) else type(value)
+        if code.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
+            raise pickle.PicklingError("it may read through a global file, or change in the run")
         if isinstance(value, FunctionType):
             return tuple, (), [cell.cell_contents for cell in value.__closure__ or ()]
         return (

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,10 +28,25 @@ def _differ_in_length(values: Sequence[Tensor]) -> bool:
 
 
 def are_ragged(samples: Sequence[Batch]) -> bool:
+    """Whether any entry differs in length from sample to sample."""
     keys = [key for key, value in samples[0].items() if isinstance(value, Tensor) and value.ndim]
     return any(
         _differ_in_length([x[key] for x in samples if isinstance(x.get(key), Tensor)])
         for key in keys
+    )
+
+
+def _are_token_labels(labels: Any) -> bool:
+    return isinstance(labels, Tensor) and labels.ndim == 1 and not labels.is_floating_point()
+
+
+def needs_mask(samples: Sequence[Batch]) -> bool:
+    """Whether more than their labels' tokens differ in length. Those mark their own padding."""
+    return are_ragged(
+        [
+            {key: x for key, x in sample.items() if key != LABELS or not _are_token_labels(x)}
+            for sample in samples
+        ]
     )
 
 
@@ -62,7 +78,8 @@ def collate(samples: Sequence[Batch], padded: bool) -> Batch:
     for key in samples[0]:
         values = [sample[key] for sample in samples]
         are_tensors = all(isinstance(value, Tensor) for value in values)
-        batch[key] = _stacked(key, values, padded) if are_tensors else values
+        is_padded = padded or (key == LABELS and _are_token_labels(values[0]))
+        batch[key] = _stacked(key, values, is_padded) if are_tensors else values
     first = "input_ids" if "input_ids" in batch else INPUT if INPUT in batch else next(iter(batch))
     if padded and isinstance(batch[first], Tensor) and batch[first].ndim > 1:
         lengths = torch.tensor([len(sample[first]) for sample in samples])

@@ -109,7 +109,7 @@ class Evaluator:
                     model.register_forward_hook(lambda *call: outputs.append(call[2]))
                 )
             for place, (batch, size) in enumerate(parts):
-                batch = spec.hardware.moved(batch)
+                batch = spec.batches.on_device(batch, spec.hardware.moved)
                 is_labelled = LABELS in batch and bool(on_labels.metrics)
                 asked = [name for name, x in on_teachers.items() if x.metrics]
                 asked = asked if compares or not is_labelled else []

@@ -31,6 +31,8 @@ from distill.train.spec import RunSpec
 from distill.train.stages import in_stage
 from distill.train.step import Reading, Stepper
 
+_STARVED_SECONDS = 10.0
+
 
 def train_state(name: str, objective: Objective, spec: RunSpec, is_sharded: bool) -> TrainState:
     """What the callbacks see of a training before its first step."""
@@ -76,6 +78,9 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._frozen = FrozenWeights(self.objective.model)
+        # The wait for batches at the last log; and how long that has dominated, until it is said.
+        self._waited = 0.0
+        self._starved: float | None = 0.0
 
     def _write(
         self,
@@ -162,7 +167,7 @@ class Loop:
             callback.on_step_end(state)
 
     def _prepared(self, batch: Batch) -> Batch:
-        batch = self.spec.hardware.moved(batch)
+        batch = self.spec.batches.on_device(batch, self.spec.hardware.moved)
         with self.spec.hardware.autocast():
             for callback in self.spec.callbacks:
                 batch = callback.on_batch(self._state, batch)
@@ -173,6 +178,7 @@ class Loop:
         settings, interval = spec.settings, spec.validation_interval(steps)
         stepper = Stepper(self.objective, spec.hardware, spec.ranks, self.is_sharded)
         batches = spec.batches.training(progress.step, progress.step + steps - progress.done)
+        self._waited = spec.batches.waited
         saved_at, self._clock = monotonic(), (monotonic(), progress.step)
         with (
             closing(batches),
@@ -228,8 +234,23 @@ class Loop:
         values |= prefixed("terms", means) | prefixed("weights", weights)
         self.logger.log_metrics(prefixed(self.name, values), step)
         self._progress.note(prefixed("terms", means))
+        self._watch_loader(monotonic() - last_time)
         self._clock = monotonic(), step
         return loss
+
+    def _watch_loader(self, seconds: float) -> None:
+        """Say once, after it has lasted a while, that steps mostly wait for their batches."""
+        batches = self.spec.batches
+        waited, self._waited = batches.waited - self._waited, batches.waited
+        if self._starved is None:
+            return
+        self._starved = self._starved + seconds if waited > seconds / 2 else 0.0
+        if self._starved > _STARVED_SECONDS:
+            self._starved = None
+            self.console.note(
+                f"Making batches takes {waited / seconds:.0%} of the time, with {batches.workers} "
+                f"workers. If there are cores to spare, give trainer.workers={batches.workers + 4}."
+            )
 
     def _validate(self) -> None:
         progress, state = self._progress, self._state

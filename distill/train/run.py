@@ -61,6 +61,7 @@ class Run:
         provenance = self._provenance
         with ExitStack() as stack:
             stack.enter_context(folder.claimed(resume))
+            stack.callback(spec.batches.close)
             provenance.begin()
             if config is not None and not resume:
                 folder.save_text("config.yaml", config)

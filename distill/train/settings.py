@@ -36,7 +36,8 @@ class TrainerSettings:
     # The samples of one optimiser step, over all ranks and accumulated parts.
     batch_size: int = 64
     accumulate: int = 1
-    workers: int = 0
+    # The processes that make batches, for each rank. By default, as many as pay.
+    workers: int | None = None
 
     # `auto` takes CUDA where there is one.
     device: str = "auto"
@@ -101,7 +102,7 @@ class TrainerSettings:
             raise ConfigError(f"trainer.on_policy is a share from 0 to 1, not {self.on_policy}.")
         if str(self.store).lower() in ("true", "false", "on", "off", "yes", "no", ""):
             raise ConfigError(f"trainer.store is auto, none or a file, not '{self.store}'.")
-        if self.workers < 0:
+        if (self.workers or 0) < 0:
             raise ConfigError(f"trainer.workers is 0 or more, not {self.workers}.")
         if not all(isinstance(group.get("match"), str) for group in self.groups):
             raise ConfigError("Each of trainer.groups needs match: a pattern of parameters' names.")

@@ -1,6 +1,7 @@
 """`Trainer`: the whole of a run, from Python."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import fields, replace
 from datetime import datetime
 from functools import partial
@@ -222,6 +223,8 @@ class Trainer:
             workers=self.settings.workers,
             pinned=hardware.device.type == "cuda",
             views=self.settings.views,
+            device=hardware.device,
+            defers=hardware.device.type != "cpu",
         )
         batches, task = labels.settle(
             data,
@@ -332,7 +335,7 @@ class Trainer:
             self._provenance.check_inputs(of_teachers=True)
             self._provenance.check_teachers(self.student, save=False)
             models.place_teachers()
-        with models.evaluator.caching_teachers():
+        with closing(self._spec.batches), models.evaluator.caching_teachers():
             scores = models.score_teachers() | {"student": models.evaluator.final(models.distilled)}
         return {
             role: scores[role] | {"parameters": costs.parameter_count(model)}

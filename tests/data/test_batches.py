@@ -235,3 +235,18 @@ def test_a_users_code_gets_scaled_images_on_the_host():
     close(finished(task=Brightness())[0]["labels"], images.mean((1, 2, 3)))
     flipped = finished(collate_fn=lambda rows: torch.stack([x.flip(2) for x, _ in rows]))
     close(flipped[1]["input"], images.flip(3))
+
+
+def test_labels_of_other_lengths_put_no_mask_on_inputs_of_one_size():
+    samples = [
+        {"input_features": torch.rand(5, 7), "labels": torch.arange(1 + n)} for n in range(4)
+    ]
+    batch = Batches(Splits(samples), Division(4)).examples()[0]
+    assert set(batch) == {"input_features", "labels", "sample_index"}
+    assert (batch["labels"] != -100).sum(1).tolist() == (batch["sample_index"] + 1).tolist()
+
+
+def test_mixing_refuses_samples_without_a_label():
+    samples = TensorDataset(torch.rand(4, 1, 2, 2), torch.tensor([0, 1, -100, 1]))
+    with pytest.raises(DistillError, match="a label for every sample"):
+        Batches(Splits(samples, augment=Augment(mixup=1), classes=2), Division(4)).examples()

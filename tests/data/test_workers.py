@@ -9,9 +9,10 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import TensorDataset
 
-from distill.data import Augment, Images, Splits, cores, table, workers
+from distill.data import Augment, Images, Splits, cores, image_folder, table, workers
 from distill.data.batches import Batches, Division
 from distill.data.views import Preprocessing
 
@@ -124,16 +125,26 @@ def automatic(monkeypatch, samples, seconds=0.5, count=4, device="cuda"):
     ],
 )
 def test_workers_start_where_they_pay_on_the_spare_cores(monkeypatch, options, expected):
-    assert automatic(monkeypatch, Noise(), **options) == expected
+    assert automatic(monkeypatch, list(torch.rand(16, 2)), **options) == expected
 
 
 def test_no_workers_start_for_tensors_or_for_what_they_cannot_share(monkeypatch, tmp_path):
     (path := tmp_path / "rows.csv").write_text("x,label\n" + "0.5,a\n1.5,b\n" * 4)
     assert automatic(monkeypatch, table(str(path)).train, count=2) == 1
     assert automatic(monkeypatch, TensorDataset(torch.zeros(16, 2))) == 0
+    assert automatic(monkeypatch, Noise()) == 0  # a user's code may keep state anywhere
+    monkeypatch.setattr(workers, "_KNOWN_PACKAGES", workers._KNOWN_PACKAGES | {"tests"})
+    assert automatic(monkeypatch, Noise()) == 3
     with path.open() as file:
         for held in (file, lambda: file, np.random.default_rng(), torch.ones(1, device="meta")):
             assert automatic(monkeypatch, Noise(held)) == 0
+
+
+def test_workers_start_by_themselves_for_a_folder_of_pictures(monkeypatch, tmp_path):
+    for index in range(8):
+        (folder := tmp_path / "ab"[index % 2]).mkdir(exist_ok=True)
+        Image.new("RGB", (8, 8)).save(folder / f"{index}.png")
+    assert automatic(monkeypatch, image_folder(str(tmp_path), size=8).train) == 3
 
 
 @pytest.mark.parametrize(

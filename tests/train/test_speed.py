@@ -1,6 +1,7 @@
 """The trainer's store and its tuned defaults. Pitfall 21."""
 
 import signal
+import time
 from functools import partial
 
 import pytest
@@ -125,3 +126,15 @@ def test_the_teacher_answers_held_out_data_once_and_agreement_is_its_own(tmp_pat
     assert sizes.count(5) == 1 and found == agreement()
     teacher.weight.data.neg_()
     assert run.evaluate()["student"]["agreement"] == agreement()
+
+
+def test_a_run_that_waits_for_its_batches_says_so_once(tmp_path, monkeypatch, capsys):
+    class Slow(list):
+        def __getitem__(self, index):
+            time.sleep(0.02)
+            return super().__getitem__(index)
+
+    monkeypatch.setattr("distill.train.loop._STARVED_SECONDS", 0.0)
+    data, settings = Slow(torch.randn(4, 4)), {"epochs": 6, "log_every": 1, "progress": False}
+    Trainer(nn.Linear(4, 3), nn.Linear(4, 3), data, output_dir=tmp_path, **settings).fit()
+    assert capsys.readouterr().err.count("trainer.workers=4") == 1
