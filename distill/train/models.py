@@ -1,15 +1,16 @@
 """The models of a run: merged, given their losses, and checked against its data and settings."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from distill.batch import LABELS, Batch, first_rows, student_view, teacher_view
+from distill.batch import LABELS, Batch, first_rows, main_output, student_view, teacher_view
 from distill.data.seeds import seed_everything
 from distill.errors import ConfigError
 from distill.graph import Speedups, frozen, preserved_random_state
@@ -18,6 +19,7 @@ from distill.models import costs
 from distill.pruning import Plan
 from distill.sharding import shard
 from distill.train.attaching import attach
+from distill.train.devices import int8
 from distill.train.devices.hardware import DTYPES, usable
 from distill.train.devices.placement import placed_for
 from distill.train.evaluation import Evaluator
@@ -159,6 +161,11 @@ class RunModels:
             check_splittable(distilled.merged.terms.all())
         if settings.teacher_device is not None:
             usable(settings.teacher_device, "teacher_device")
+        if settings.teacher_precision == "int8" and not self._int8_layers():
+            raise ConfigError(
+                "trainer.teacher_precision=int8 is for nn.Linear layers of at least 128 features, "
+                "and the teacher has none before its head. Use trainer.teacher_precision=bf16."
+            )
         for callback in spec.callbacks:
             callback.check(train_state("student", distilled, spec, spec.is_sharded))
         with preserved_random_state(), recomputing(self.student, settings.recompute):
@@ -190,6 +197,30 @@ class RunModels:
         device, dtype = settings.teacher_device, DTYPES[settings.teacher_precision]
         if device is not None or dtype is not None:
             self.distilled.merged.place_teachers(device, dtype)
+
+    def _int8_layers(self) -> list[nn.Linear]:
+        if self._spec.settings.teacher_precision != "int8":
+            return []
+        teachers = self.teachers.values()
+        return [layer for x in teachers for layer in int8.layers_to_quantise(x, self.student)]
+
+    def _teacher_outputs(self) -> dict[str, Tensor]:
+        outputs = {}
+        for role, (model, view) in self.views(self._spec.example).items():
+            if model is not self.student:
+                args, keywords = self._spec.task.inputs(model, view)
+                with frozen(model), preserved_random_state(), self._spec.hardware.autocast():
+                    outputs[role] = main_output(model(*args, **keywords)).float()
+        return outputs
+
+    @contextmanager
+    def quantised_teachers(self) -> Iterator[dict[str, float]]:
+        """Inside, they run in int8 if that is asked for. It gives the relative error of each."""
+        layers = self._int8_layers()
+        exact = self._teacher_outputs() if layers else {}
+        with int8.quantised(layers):
+            rounded = self._teacher_outputs() if layers else {}
+            yield {role: float((rounded[role] - x).norm() / x.norm()) for role, x in exact.items()}
 
     def shard(self, objective: Objective) -> None:
         """Spread an objective's model over the ranks, and any teachers, from wherever they are."""

@@ -218,8 +218,12 @@ class Run:
         stages = {name: (stage, spec.steps_in(stage)) for name, stage in spec.stages.items()}
         with (
             recomputing(models.student, spec.settings.recompute),
+            models.quantised_teachers() as errors,
             storing(distilled.merged, spec, folder.path),
         ):
+            for role, error in errors.items():
+                self._metrics[role]["int8_error"] = error
+                self._console.note(f"In int8, the {role}'s output is off by {error:.2%}.")
             curves = {
                 "student": self._loop("student", distilled, stages, spec.is_sharded).run().curves
             }

@@ -11,7 +11,7 @@ PRECISIONS = ("fp32", "bf16", "fp16")
 _CHOICES = {
     "precision": (AUTO, *PRECISIONS),
     "memory_format": (AUTO, "contiguous", "channels_last"),
-    "teacher_precision": PRECISIONS,
+    "teacher_precision": (*PRECISIONS, "int8"),
     "strategy": ("ddp", "fsdp"),
     "schedule_every": ("step", "epoch"),
 }
@@ -102,6 +102,8 @@ class TrainerSettings:
             raise ConfigError(f"trainer.on_policy is a share from 0 to 1, not {self.on_policy}.")
         if str(self.store).lower() in ("true", "false", "on", "off", "yes", "no", ""):
             raise ConfigError(f"trainer.store is auto, none or a file, not '{self.store}'.")
+        if self.teacher_precision == "int8" and self.strategy == "fsdp":
+            raise ConfigError("trainer.teacher_precision=int8 needs trainer.strategy=ddp.")
         if (self.workers or 0) < 0:
             raise ConfigError(f"trainer.workers is 0 or more, not {self.workers}.")
         if not all(isinstance(group.get("match"), str) for group in self.groups):

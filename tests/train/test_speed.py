@@ -1,5 +1,6 @@
 """The trainer's store and its tuned defaults. Pitfall 21."""
 
+import copy
 import signal
 import time
 from functools import partial
@@ -13,7 +14,7 @@ from distill import Trainer
 from distill.data import Augment, Splits
 from distill.errors import ConfigError, Interrupted
 from distill.models import ResNet
-from distill.train.devices import tuning
+from distill.train.devices import int8, tuning
 from tests.by_hand import close
 from tests.pruning.by_hand import Wired
 from tests.train.test_resume import at_step
@@ -138,3 +139,38 @@ def test_a_run_that_waits_for_its_batches_says_so_once(tmp_path, monkeypatch, ca
     data, settings = Slow(torch.randn(4, 4)), {"epochs": 6, "log_every": 1, "progress": False}
     Trainer(nn.Linear(4, 3), nn.Linear(4, 3), data, output_dir=tmp_path, **settings).fit()
     assert capsys.readouterr().err.count("trainer.workers=4") == 1
+
+
+def wide(width):
+    layers = [nn.Linear(128, width), nn.GELU(), nn.Linear(width, 128), nn.GELU()]
+    return nn.Sequential(*layers, nn.Linear(128, 3))
+
+
+def test_an_int8_teacher_is_close_says_how_close_and_is_left_as_it_was(tmp_path, device, capsys):
+    teacher, x = wide(256).to(device), torch.randn(32, 128)
+    before, students = copy.deepcopy(teacher), [wide(16)]
+    students.append(copy.deepcopy(students[0]))
+    settings = {"epochs": 3, "progress": False, "device": device, "store": "none"}
+    settings["optimizer"] = partial(torch.optim.SGD, lr=0.05)
+    for precision, student in zip(("fp32", "int8"), students, strict=True):
+        folder = tmp_path / precision
+        trainer = Trainer(
+            teacher, student, x, output_dir=folder, teacher_precision=precision, **settings
+        )
+        metrics = trainer.fit()
+    assert 0 < metrics["teacher"]["int8_error"] < 0.03 and "off by" in capsys.readouterr().err
+    exact, rounded = (student[0].weight for student in students)
+    assert not torch.equal(exact, rounded) and torch.allclose(exact, rounded, atol=2e-3)
+    assert torch.equal(teacher(x.to(device)), before(x.to(device))) and not list(teacher.buffers())
+
+
+def test_int8_rounds_each_row_and_feature_on_a_scale_of_its_own():
+    layer, x = nn.Linear(128, 136), torch.randn(2, 5, 128) * torch.logspace(-3, 3, 5)[:, None]
+
+    def rounded(rows):
+        scales = rows.abs().amax(-1, keepdim=True) / 127
+        return (rows / scales).round().double() * scales
+
+    with torch.no_grad(), int8.quantised([layer]):
+        expected = rounded(x) @ rounded(layer.weight).T + layer.bias
+        torch.testing.assert_close(layer(x), expected.float(), rtol=1e-4, atol=1e-4)

@@ -17,7 +17,8 @@ from distill.errors import ConfigError
 from distill.graph import channels_last
 from distill.train.settings import TrainerSettings
 
-DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# What weights are cast to. An int8 teacher keeps its own, beside their bytes.
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": None}
 _FEW_PARAMETERS, _FEW_INPUTS = 1_000_000, 20_000
 
 
