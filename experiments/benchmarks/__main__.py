@@ -3,64 +3,67 @@
 import argparse
 import os
 import tempfile
+from collections.abc import Iterator
 
 import torch
 
-from experiments.benchmarks import language, losses, merging, pruning, step, trainer
 from experiments.benchmarks.workloads import WORKLOADS
 
-PARTS = ["merge", "losses", "trainer", "pruning", *WORKLOADS, "language"]
-parser = argparse.ArgumentParser(prog="make bench")
-parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-parser.add_argument("--rounds", type=int, default=8)
-parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
-parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-options = parser.parse_args()
-# An earlier run's compiled code would hide the time that compiling takes.
-cache = tempfile.TemporaryDirectory()
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
-device, chosen = torch.device(options.device), options.only
-print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads\n")
+PARTS = ["merge", "losses", "trainer", "loading", "pruning", *WORKLOADS, "language"]
 
-if "merge" in chosen:
-    times = ", ".join(f"{seconds:.2f} s" for seconds in merging.resnets(device))
-    print(f"merge() of ResNet-50 and ResNet-18, three times: {times}\n")
-    print("| Ops in each model | Layers | Loop steps |\n|---|---|---|")
-    for ops in (250, 1000, 4000):
-        cells = [merging.scaling(kind, ops) for kind in ("layers", "steps")]
-        row = " | ".join(f"{x:.2f} s ({x / ops * 1e3:.2f} ms an op)" for x in cells)
-        print(f"| {ops} | {row} |", flush=True)
 
-if "losses" in chosen:
-    print("\n| Loss | Batch | torchdistill | distill | Ratio |\n|---|---|---|---|---|")
-    for batch in (64, 512):
-        for case in losses.cases(batch, device):
-            theirs, ours = losses.compare(case, batch, device)
-            times = f"{theirs * 1e3:.3f} ms | {ours * 1e3:.3f} ms | {ours / theirs:.2f}"
-            print(f"| {case.name} | {batch} | {times} |", flush=True)
-    print(f"\nRKD at batch 512 and width 2048: {losses.rkd_memory(512, device) / 1e6:.0f} MB")
+def _lines(part: str, options: argparse.Namespace) -> Iterator[str]:
+    """One part's table. Each is imported late, so that it needs only its own peers."""
+    device = torch.device(options.device)
+    if part == "merge":
+        from experiments.benchmarks import merging
 
-if "trainer" in chosen:
-    print("\n| Models | Bare loop | Trainer | Ratio |\n|---|---|---|---|")
-    for name in trainer.PAIRS:
-        theirs, ours = trainer.compare(name, device)
-        print(f"| {name} | {theirs * 1e3:.2f} ms | {ours * 1e3:.2f} ms | {ours / theirs:.2f} |")
-    peaks = " and ".join(f"{trainer.peak_memory(rows):.0f} MB" for rows in (50_000, 500_000))
-    print(f"\nPeak memory of a run on a table of 50,000 and 500,000 rows: {peaks}", flush=True)
+        yield from merging.table(device)
+    elif part == "losses":
+        from experiments.benchmarks import losses
 
-if "pruning" in chosen:
-    print()
-    for line in pruning.table(device):
-        print(line, flush=True)
+        yield from losses.table(device)
+    elif part == "trainer":
+        from experiments.benchmarks import trainer
 
-for name in (name for name in WORKLOADS if name in chosen):
-    torch.manual_seed(0)
-    print(f"\n{name}\n")
-    for line in step.table(WORKLOADS[name](), options.rounds, device, options.compile):
-        print(line, flush=True)
+        yield from trainer.table(device)
+    elif part == "loading":
+        from experiments.benchmarks import loading
 
-if "language" in chosen:
-    print("\n| Work | Time | Speed over eager | Peak |\n|---|---|---|---|")
-    for part in (language.heads, language.whole_step):
-        for line in part(device, 2):
-            print(line, flush=True)
+        loading.main()
+    elif part == "pruning":
+        from experiments.benchmarks import pruning
+
+        yield from pruning.table(device)
+    elif part == "language":
+        from experiments.benchmarks import language
+
+        yield from language.table(device, small=options.small)
+    else:
+        from experiments.benchmarks import step
+
+        work = WORKLOADS[part](small=options.small)
+        yield from step.table(work, device, rounds=options.rounds, compiles=options.compile)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--small", action="store_true", help="tiny steps and heads, to rehearse")
+    options = parser.parse_args()
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads")
+    with tempfile.TemporaryDirectory() as cache:
+        # An earlier run's compiled code would hide the time that compiling takes.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        for part in options.only:
+            torch.manual_seed(0)
+            print(f"\n{part}\n", flush=True)
+            for line in _lines(part, options):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,6 @@
 """Each loss beside torchdistill's for the same value, forward and backward."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,9 +11,10 @@ from torchdistill.losses import mid_level as peer
 from torchdistill.models.wrapper import AttentionBasedFusion, Regressor4VID
 
 from distill import losses
-from experiments.benchmarks.measuring import peak_bytes
+from experiments.benchmarks.measuring import peak_bytes, seconds
 
-Loss = Callable[..., Tensor]
+Values = Tensor | list[Tensor]
+Loss = Callable[[Values, Values], Tensor]
 LOGITS, VECTOR, MAP = (100,), (256,), (128, 8, 8)
 _ENDS = "x", "output", "x", "output"
 _PAIR = {"pair": {side: {"path": "x", "io": "output"} for side in ("student", "teacher")}}
@@ -22,6 +22,8 @@ _PAIR = {"pair": {side: {"path": "x", "io": "output"} for side in ("student", "t
 
 @dataclass
 class Case:
+    """One loss, as distill and as torchdistill compute it."""
+
     name: str
     # Of one sample; a list for a loss over several variables.
     shape: tuple[int, ...] | list[tuple[int, ...]]
@@ -30,7 +32,9 @@ class Case:
 
 
 def _called(criterion: nn.Module, factor: float = 1.0) -> Loss:
-    def call(student: object, teacher: object) -> Tensor:
+    """One of torchdistill's losses as a function of the two sides."""
+
+    def call(student: Values, teacher: Values) -> Tensor:
         value = criterion({"x": {"output": student}}, {"x": {"output": teacher}})
         return value if factor == 1 else value * factor
 
@@ -48,9 +52,9 @@ def _review(device: torch.device) -> Case:
     ours, criterion = losses.ReviewKD(), _called(peer.HierarchicalContextLoss(*_ENDS))
     ours.size_for([32, 64], [32, 64], 2, torch.zeros((), device=device))
     first, last = (AttentionBasedFusion(x, 64, x, x == 32).to(device) for x in (32, 64))
-    for theirs, own in zip((first, last), ours.fusions, strict=True):
+    for theirs, fusion in zip((first, last), ours.fusions, strict=True):
         theirs.conv1[0].weight, theirs.conv2[0].weight = (
-            part.convolution.weight for part in (own.entry, own.exit)
+            part.convolution.weight for part in (fusion.entry, fusion.exit)
         )
     first.attention_conv[0].load_state_dict(ours.fusions[0].gate.state_dict())
 
@@ -62,31 +66,31 @@ def _review(device: torch.device) -> Case:
 
 
 def _crd(batch: int, device: torch.device) -> Case:
-    """Both draw the same negatives, and neither moves its banks between calls."""
+    """CRD, where both sides draw the same negatives, and neither moves its banks."""
     samples, count, indices = 50_000, 1024, torch.arange(batch, device=device)
     ours = losses.CRD(samples, count, momentum=1.0)
     ours.size_for(VECTOR, VECTOR, 0, torch.zeros((), device=device))
     ours.banks.copy_(functional.normalize(ours.banks, dim=2))
-    theirs = peer.CRDLoss("x", "given", "x", 128, 1, count, samples, momentum=1.0)
+    theirs = peer.CRDLoss("x", "batch", "x", 128, 1, count, samples, momentum=1.0)
     theirs.memory_v1, theirs.memory_v2 = ours.banks.clone()
     theirs.to(device).probs = theirs.probs.to(device)
     generator = torch.cuda.default_generators[0] if indices.is_cuda else torch.default_generator
 
-    def own(student: Tensor, teacher: Tensor) -> Tensor:
+    def our_loss(student: Tensor, teacher: Tensor) -> Tensor:
         generator.manual_seed(0)
         return ours(student, teacher, indices)
 
-    def other(student: Tensor, teacher: Tensor) -> Tensor:
+    def their_loss(student: Tensor, teacher: Tensor) -> Tensor:
         generator.manual_seed(0)
         drawn = torch.randint(samples, (count,), device=device).expand(batch, -1)
-        given = {"pos_idx": indices, "contrast_idx": torch.cat([indices[:, None], drawn], 1)}
+        positions = {"pos_idx": indices, "contrast_idx": torch.cat([indices[:, None], drawn], 1)}
         sides = [
-            {"x": {"output": functional.normalize(head(side))}, "given": {"input": given}}
+            {"x": {"output": functional.normalize(head(side))}, "batch": {"input": positions}}
             for head, side in zip(ours.heads, (student, teacher), strict=True)
         ]
         return theirs(*sides)[0]
 
-    return Case("CRD", VECTOR, own, other)
+    return Case("CRD", VECTOR, our_loss, their_loss)
 
 
 def cases(batch: int, device: torch.device) -> Iterator[Case]:
@@ -104,7 +108,7 @@ def cases(batch: int, device: torch.device) -> Iterator[Case]:
     yield _crd(batch, device)
 
 
-def inputs(case: Case, batch: int, device: torch.device) -> tuple[object, object, list[Tensor]]:
+def inputs(case: Case, batch: int, device: torch.device) -> tuple[Values, Values, list[Tensor]]:
     """The student's side, the teacher's, and the tensors of the student's."""
     shapes = case.shape if isinstance(case.shape, list) else [case.shape]
     student, teacher = ([torch.randn(batch, *x, device=device) for x in shapes] for _ in range(2))
@@ -112,25 +116,23 @@ def inputs(case: Case, batch: int, device: torch.device) -> tuple[object, object
     return (student, teacher, leaves) if shapes is case.shape else (student[0], teacher[0], leaves)
 
 
-def compare(case: Case, batch: int, device: torch.device, seconds: float = 2.0) -> list[float]:
+def compare(
+    case: Case, batch: int, device: torch.device, least_seconds: float = 2.0
+) -> list[float]:
     """Median seconds of torchdistill's and of ours, taking turns."""
     student, teacher, leaves = inputs(case, batch, device)
 
     def timed(loss: Loss) -> float:
-        start = time.perf_counter()
-        torch.autograd.grad(loss(student, teacher), leaves)
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return seconds(lambda: torch.autograd.grad(loss(student, teacher), leaves), device)
 
     values = [loss(student, teacher).detach() for loss in (case.theirs, case.ours)]
     torch.testing.assert_close(*values, rtol=1e-3, atol=1e-7)
     timed(case.theirs), timed(case.ours)
     times: tuple[list[float], list[float]] = [], []
-    while len(times[0]) < 5 or sum(map(sum, times)) < seconds:
+    while len(times[0]) < 5 or sum(map(sum, times)) < least_seconds:
         for side in (len(times[0]) % 2, 1 - len(times[0]) % 2):
             times[side].append(timed((case.theirs, case.ours)[side]))
-    return [statistics.median(own) for own in times]
+    return list(map(statistics.median, times))
 
 
 def rkd_memory(batch: int, device: torch.device) -> float:
@@ -138,3 +140,13 @@ def rkd_memory(batch: int, device: torch.device) -> float:
     student, teacher = torch.randn(2, batch, 2048, device=device)
     student.requires_grad_()
     return peak_bytes(lambda: losses.RKD()(student, teacher).backward(), device)
+
+
+def table(device: torch.device) -> Iterator[str]:
+    yield "| Loss | Batch | torchdistill | distill | Ratio |\n|---|---|---|---|---|"
+    for batch in (64, 512):
+        for case in cases(batch, device):
+            theirs, ours = compare(case, batch, device)
+            times = f"{theirs * 1e3:.3f} ms | {ours * 1e3:.3f} ms | {ours / theirs:.2f}"
+            yield f"| {case.name} | {batch} | {times} |"
+    yield f"\nRKD at batch 512 and width 2048: {rkd_memory(512, device) / 1e6:.0f} MB"

@@ -4,7 +4,7 @@ import copy
 import multiprocessing
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -15,10 +15,11 @@ from distill.pruning.analysis import RETURNED, results_in
 from experiments.benchmarks.zoo import ZOO, UNet, images
 
 RATIO, PATIENCE = 0.35, 60
+Tool = Callable[[nn.Module, torch.Tensor], tuple[nn.Module, float]]
 _HEAD_COUNTS = "num_heads", "num_attention_heads"
 
 
-def tensors(output) -> list[torch.Tensor]:
+def tensors(output: object) -> list[torch.Tensor]:
     return [x for x in results_in(output) if torch.is_tensor(x) and x.is_floating_point()]
 
 
@@ -28,7 +29,7 @@ def ours(model: nn.Module, example: torch.Tensor) -> tuple[nn.Module, float]:
 
 
 def theirs(model: nn.Module, example: torch.Tensor) -> tuple[nn.Module, float]:
-    """With the help that its README asks for: the layers to spare, and the numbers of heads."""
+    """Torch-Pruning's student and seconds. It is told the layers to spare, and the heads."""
     import torch_pruning
 
     last = distill.pruning.channel_groups(model, example).frozen.get(RETURNED, ())
@@ -58,32 +59,32 @@ def theirs(model: nn.Module, example: torch.Tensor) -> tuple[nn.Module, float]:
         setattr(module, count, pruner.num_heads[part])
         if isinstance(part, nn.Linear):
             width = part.out_features // (3 if part is getattr(module, "qkv", None) else 1)
-            each = width // getattr(module, count)
-            sizes = {"head_dim": each, "attention_head_size": each, "attn_dim": width}
+            head_width = width // getattr(module, count)
+            sizes = {"head_dim": head_width, "attention_head_size": head_width, "attn_dim": width}
             vars(module).update({x: size for x, size in sizes.items() if hasattr(module, x)})
     if hasattr(model, "conv_proj"):
         model.hidden_dim = model.conv_proj.out_channels
     return model, time.perf_counter() - start
 
 
-def outcome(tool, name: str, device: torch.device) -> str:
-    """The student must give outputs of the old shapes, and train."""
+def outcome(tool: Tool, name: str, device: torch.device) -> str:
+    """One tool's two cells for one model. Its student must keep the output shapes, and train."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     tool(UNet((8, 16)).eval(), images(8))  # so that neither is timed on its imports
     model, example = (x.to(device) for x in ZOO[name]())
     try:
         student, seconds = tool(model.eval(), example)
-        before, after = ([x.shape for x in tensors(each(example))] for each in (model, student))
+        before, after = ([x.shape for x in tensors(net(example))] for net in (model, student))
         sum(x.sum() for x in tensors(student.train()(example))).backward()
     except Exception as error:
         return f"{type(error).__name__} | "
-    flops = [count_flops(each, ((example,), {})) for each in (model, student)]
+    flops = [count_flops(net, ((example,), {})) for net in (model, student)]
     lost = f"{1 - flops[1] / flops[0]:.0%}" if before == after else "other outputs"
     return f"{lost} | {seconds:.2f} s"
 
 
-def table(device: torch.device, names=ZOO) -> Iterator[str]:
+def table(device: torch.device, names: Iterable[str] = ZOO) -> Iterator[str]:
     yield "| Model | FLOPs removed | Time | By Torch-Pruning | Time |\n|---|---|---|---|---|"
     for name in names:
         cells = []

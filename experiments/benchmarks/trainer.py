@@ -3,7 +3,7 @@
 import copy
 import statistics
 import tempfile
-import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import chain, repeat
 from multiprocessing import get_context
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from distill import Trainer, data, merge
 from distill.models import ResNet, RowRNN
 from distill.train.devices.hardware import Hardware, threads_for
+from experiments.benchmarks.measuring import now
 
 # The teacher, the student, a sample's shape, and the steps that are timed.
 PAIRS = {
@@ -37,14 +38,12 @@ def compare(name: str, device: torch.device) -> list[float]:
     samples = TensorDataset(torch.randn(64 * total, *shape), torch.randint(10, (64 * total,)))
     clock: list[float] = []
 
-    def timed_optimizer(parameters: object) -> torch.optim.Optimizer:
+    def timed_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         optimizer, count = torch.optim.AdamW(parameters, fused=True), iter(range(1, total + 1))
 
         def note(*_: object) -> None:
             if next(count) in (_WARM_UP, total):
-                if device.type == "cuda":
-                    torch.cuda.synchronize()
-                clock.append(time.perf_counter())
+                clock.append(now(device))
 
         optimizer.register_step_post_hook(note)
         return optimizer
@@ -57,9 +56,9 @@ def compare(name: str, device: torch.device) -> list[float]:
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total)
         size = sum(x.numel() for x in chain(teacher.parameters(), student.parameters()))
         with threads_for(size, samples[:64][0].numel()):
-            for x, y in DataLoader(samples, 64, shuffle=True):
+            for images, labels in DataLoader(samples, 64, shuffle=True):
                 optimizer.zero_grad()
-                merged(x.to(device), labels=y.to(device)).loss.backward()
+                merged(images.to(device), labels=labels.to(device)).loss.backward()
                 nn.utils.clip_grad_norm_(merged.parameters(), 1.0)
                 optimizer.step()
                 schedule.step()
@@ -71,11 +70,11 @@ def compare(name: str, device: torch.device) -> list[float]:
                 teacher, copy.deepcopy(student), samples, optimizer=timed_optimizer, **options
             ).fit()
 
-    times: dict[object, list[float]] = {bare: [], trained: []}
+    times: dict[Callable[[], None], list[float]] = {bare: [], trained: []}
     for side in chain.from_iterable(repeat((bare, trained), _TURNS)):
         side()
         times[side].append((clock[-1] - clock[-2]) / steps)
-    return [statistics.median(own) for own in times.values()]
+    return list(map(statistics.median, times.values()))
 
 
 def _run_on_table(rows: int) -> float | None:
@@ -91,6 +90,15 @@ def _run_on_table(rows: int) -> float | None:
 
 
 def peak_memory(rows: int) -> float:
-    """In megabytes, of a new process."""
+    """The peak megabytes of a new process that trains on a table of so many rows."""
     with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
         return pool.submit(_run_on_table, rows).result() or 0.0
+
+
+def table(device: torch.device) -> Iterator[str]:
+    yield "| Models | Bare loop | Trainer | Ratio |\n|---|---|---|---|"
+    for name in PAIRS:
+        bare, trained = compare(name, device)
+        yield f"| {name} | {bare * 1e3:.2f} ms | {trained * 1e3:.2f} ms | {trained / bare:.2f} |"
+    peaks = " and ".join(f"{peak_memory(rows):.0f} MB" for rows in (50_000, 500_000))
+    yield f"\nPeak memory of a run on a table of 50,000 and 500,000 rows: {peaks}"

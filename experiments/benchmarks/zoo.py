@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from distill.optional import require
 
+Case = tuple[nn.Module, torch.Tensor]
+
 
 def images(side: int = 224) -> torch.Tensor:
     return torch.randn(2, 3, side, side)
@@ -20,8 +22,8 @@ def tokens() -> torch.Tensor:
     return torch.randint(1000, (2, 32))
 
 
-def yolo(name: str):
-    """From its architecture alone. Offline, the package neither downloads nor reports."""
+def yolo(name: str) -> Case:
+    """A YOLO, from its architecture alone. Offline, the package neither downloads nor reports."""
     os.environ.update(YOLO_OFFLINE="true", YOLO_VERBOSE="false", YOLO_AUTOINSTALL="false")
     os.environ["YOLO_CONFIG_DIR"] = tempfile.gettempdir()  # not the user's own settings
     from ultralytics.nn.tasks import DetectionModel
@@ -29,11 +31,11 @@ def yolo(name: str):
     return DetectionModel(f"{name}.yaml", verbose=False), images(256)
 
 
-def vision(name: str, side: int = 224, **options):
+def vision(name: str, side: int = 224, **options: bool) -> Case:
     return require("torchvision.models").get_model(name, **options), images(side)
 
 
-def timm(name: str):
+def timm(name: str) -> Case:
     return require("timm").create_model(name), images()
 
 
@@ -49,17 +51,19 @@ class Segmenter(nn.Module):
             nn.Conv2d(270, 270, 1), nn.BatchNorm2d(270), nn.ReLU(), nn.Conv2d(270, 19, 1)
         )
 
-    def forward(self, images):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
         maps = self.body(images)
         size = maps[0].shape[2:]
         return self.head(torch.cat([functional.interpolate(x, size) for x in maps], 1))
 
 
 class UNet(nn.Module):
-    def __init__(self, widths=(32, 64, 128, 256)) -> None:
+    """A U-Net, whose skips are concatenated."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
         super().__init__()
 
-        def block(width_in, width):
+        def block(width_in: int, width: int) -> nn.Module:
             first = [nn.Conv2d(width_in, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()]
             return nn.Sequential(*first, nn.Conv2d(width, width, 3, padding=1), nn.ReLU())
 
@@ -69,34 +73,38 @@ class UNet(nn.Module):
         self.join = nn.ModuleList(block(2 * n, n) for n in rising)
         self.head = nn.Conv2d(widths[0], 1, 1)
 
-    def forward(self, x):
+    def forward(self, maps: torch.Tensor) -> torch.Tensor:
         skips = []
         for block in self.down:
-            skips.append(x := block(functional.max_pool2d(x, 2) if skips else x))
+            skips.append(maps := block(functional.max_pool2d(maps, 2) if skips else maps))
         for up, join, skip in zip(self.up, self.join, skips[-2::-1], strict=True):
-            x = join(torch.cat([skip, up(x)], 1))
-        return self.head(x)
+            maps = join(torch.cat([skip, up(maps)], 1))
+        return self.head(maps)
 
 
 class Tagger(nn.Module):
+    """A BiLSTM of three layers that tags each token."""
+
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(1000, 128)
         self.lstm = nn.LSTM(128, 256, 3, batch_first=True, bidirectional=True, dropout=0.1)
         self.head = nn.Linear(512, 9)
 
-    def forward(self, ids):
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return self.head(self.lstm(self.embedding(ids))[0])
 
 
 class CellLoop(nn.Module):
+    """A tagger that loops over an LSTM cell in Python."""
+
     def __init__(self, width: int = 256) -> None:
         super().__init__()
         self.width = width
         self.embedding = nn.Embedding(1000, 128)
         self.cell, self.head = nn.LSTMCell(128, width), nn.Linear(width, 9)
 
-    def forward(self, ids):
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
         hidden = memory = torch.zeros(len(ids), self.width, device=ids.device)
         outputs = []
         for step in self.embedding(ids).unbind(1):
@@ -105,14 +113,14 @@ class CellLoop(nn.Module):
         return torch.stack(outputs, 1)
 
 
-def text(family: str, head: str, **sizes):
+def text(family: str, head: str, **sizes: int) -> Case:
     library = require("transformers")
     config = getattr(library, f"{family}Config")(**sizes)
     return getattr(library, family + head)(config), tokens()
 
 
 _LLAMA = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 12}
-ZOO: dict[str, Callable[[], tuple[nn.Module, torch.Tensor]]] = {
+ZOO: dict[str, Callable[[], Case]] = {
     "YOLOv8n": partial(yolo, "yolov8n"),
     "YOLOv9t": partial(yolo, "yolov9t"),
     "YOLO11n": partial(yolo, "yolo11n"),
