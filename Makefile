@@ -10,6 +10,14 @@ NEWEST_PYTHON := 3.15
 VERSION_PACKAGES := numpy PyYAML safetensors tqdm xxhash matplotlib transformers hypothesis pytest pytest-xdist
 VERSION_TESTS ?= tests/graph tests/merged tests/losses tests/matching
 
+# For gpu-check: what a machine with the usual PyTorch stack lacks. All are pure Python.
+WHEELS ?= build/wheels
+WHEEL_PACKAGES := 'hydra-core>=1.3.2,<1.4' 'omegaconf>=2.3,<2.4' 'antlr4-python3-runtime==4.9.*' \
+	torchdistill==1.1.5 liger-kernel
+# For the targets that install nothing.
+READY_PYTHON = $(if $(wildcard $(VENV)/.extra-test),$(BIN)/python,$(PYTHON))
+
+.PHONY: gpu-check gpu-wheels
 .PHONY: run test test-speedups test-gpu test-oldest test-newest test-install lint bench $(CLAIMS)
 
 # Extra arguments for the command, e.g. make run ARGS="trainer.epochs=5"
@@ -37,7 +45,15 @@ test-speedups: $(VENV)/.extra-test
 
 # Installs nothing. A test that needs a missing package is skipped, and listed.
 test-gpu:
-	$(if $(wildcard $(VENV)/.extra-test),$(BIN)/python,$(PYTHON)) -m pytest -m gpu -q -rs $(ARGS)
+	$(READY_PYTHON) -m pytest -m gpu -q -rs $(ARGS)
+
+# Installs nothing, needs no network, and ends in 8 minutes. ARGS="--device cpu" rehearses it.
+gpu-check:
+	$(READY_PYTHON) -m experiments.gpu_check $(if $(wildcard $(WHEELS)/*.whl),--wheels $(WHEELS)) $(ARGS)
+
+# Run it where there is a network, and take the folder along.
+gpu-wheels:
+	$(READY_PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) $(WHEEL_PACKAGES)
 
 $(VENV)-oldest/.ready: Makefile
 	bash .ci/make-env $(OLDEST_PYTHON) $(@D) 'torch==$(OLDEST_TORCH).*' $(VERSION_PACKAGES)
