@@ -14,7 +14,7 @@ TEACHER, ALONE, AUTO = "Teacher", "Alone", "`losses=auto`"
 
 
 class Run(NamedTuple):
-    """Its overrides, and the rows that its student and its baseline give."""
+    """One recipe: its overrides, and the titles of its student's and its baseline's rows."""
 
     overrides: Sequence[str]
     student: str | None
@@ -26,12 +26,16 @@ USUAL = {"auto": Run(["losses=auto"], AUTO, ALONE), "kd": Run(["losses=kd"], "Pl
 
 
 def parser(name: str, data: str | None = None, seeds: int = 3) -> argparse.ArgumentParser:
-    own = argparse.ArgumentParser(prog=f"make {name}")
-    own.add_argument("--data", default=data, required=data is None)
-    own.add_argument("--seeds", type=int, default=seeds)
-    own.add_argument("--workers", type=int, default=2, help="runs at a time, on a thread each")
-    own.add_argument("--folder", type=Path, default=Path("runs", name), help="finished runs stay")
-    return own
+    arguments = argparse.ArgumentParser(prog=f"make {name}")
+    arguments.add_argument("--data", default=data, required=data is None)
+    arguments.add_argument("--seeds", type=int, default=seeds)
+    arguments.add_argument(
+        "--workers", type=int, default=2, help="runs at a time, on a thread each"
+    )
+    arguments.add_argument(
+        "--folder", type=Path, default=Path("runs", name), help="finished runs stay"
+    )
+    return arguments
 
 
 def results(
@@ -42,30 +46,31 @@ def results(
     folders = {(key, seed): options.folder / name / f"{key}-{seed}" for key, seed in jobs}
     teacher = folders[jobs[0]] / "teacher.safetensors"
 
-    def one(job: tuple[str, int]) -> Mapping[str, Scores]:
-        own, given = runs[job[0]], [f"teacher.weights='{teacher}'"]
+    def metrics_of(job: tuple[str, int]) -> Mapping[str, Scores]:
+        recipe, seed = runs[job[0]], job[1]
+        overrides = [*shared, *recipe.overrides]
+        if job != jobs[0] and teacher.exists():
+            overrides.append(f"teacher.weights='{teacher}'")
         return run(
             folders[job],
-            *shared,
-            *own.overrides,
-            *given * (job != jobs[0] and teacher.exists()),
-            f"seed={job[1]}",
-            f"baseline={own.baseline is not None}",
+            *overrides,
+            f"seed={seed}",
+            f"baseline={recipe.baseline is not None}",
             "trainer.validate_every=99",
             alone=job == jobs[0] or options.workers == 1,
         )
 
-    rows = {TEACHER: [one(jobs[0])["teacher"]], ALONE: []}
+    rows = {TEACHER: [metrics_of(jobs[0])["teacher"]], ALONE: []}
     with ThreadPoolExecutor(options.workers) as pool:
-        for (key, _), found in zip(jobs, pool.map(one, jobs), strict=True):
+        for (key, _), metrics in zip(jobs, pool.map(metrics_of, jobs), strict=True):
             for model in ("baseline", "student"):
                 if title := getattr(runs[key], model):
-                    rows.setdefault(title, []).append(found[model])
+                    rows.setdefault(title, []).append(metrics[model])
     return rows
 
 
 def table(rows: Mapping[str, Sequence[Scores]], score: str = "accuracy") -> Iterator[str]:
-    """The gap is the one between the student alone and the teacher."""
+    """A claim's table. Its gap is the one between the student alone and the teacher."""
     scale = 100 if score == "accuracy" else 1
 
     def mean(title: str, key: str) -> float:
@@ -73,15 +78,13 @@ def table(rows: Mapping[str, Sequence[Scores]], score: str = "accuracy") -> Iter
 
     yield f"| Model | Test {score} | Gap closed | Validation |\n|---|---|---|---|"
     teacher, alone = mean(TEACHER, score), mean(ALONE, score)
-    for title, own in rows.items():
-        each = f" ({', '.join(f'{scale * x[score]:.1f}' for x in own)})" * (len(own) > 1)
-        cells = [
-            title,
-            f"{scale * mean(title, score):.2f}{each}",
-            f"{(mean(title, score) - alone) / (teacher - alone):.0%}"
-            * (title not in (TEACHER, ALONE)),
-            f"{scale * mean(title, f'validation_{score}'):.2f}",
-        ]
+    for title, by_seed in rows.items():
+        test, closed = f"{scale * mean(title, score):.2f}", ""
+        if len(by_seed) > 1:
+            test += f" ({', '.join(f'{scale * x[score]:.1f}' for x in by_seed)})"
+        if title not in (TEACHER, ALONE):
+            closed = f"{(mean(title, score) - alone) / (teacher - alone):.0%}"
+        cells = title, test, closed, f"{scale * mean(title, f'validation_{score}'):.2f}"
         yield f"| {' | '.join(cells)} |"
     # Both from the first run, so that they are for the same sample.
     student = next(title for title in rows if title not in (TEACHER, ALONE))

@@ -10,16 +10,17 @@ Metrics = dict[str, dict[str, float]]
 
 
 def run(folder: Path, *overrides: str, alone: bool = False) -> Metrics:
-    """Unless it is `alone`, on one thread, so that several can share a machine.
+    """Run the command into a folder, and return its metrics.
 
+    Unless it is `alone`, it gets one thread, so that several can share a machine.
     A run that the folder holds is resumed; if it is finished, it is only read.
     """
-    given = [f"output_dir='{folder}'", *overrides]
+    arguments = [f"output_dir='{folder}'", *overrides]
     if (folder / "config.yaml").exists():
-        given = [f"resume='{folder}'"]
+        arguments = [f"resume='{folder}'"]
     if not (folder / "report.html").exists():
         subprocess.run(
-            [sys.executable, "-m", "distill", *given, "trainer.progress=false"],
+            [sys.executable, "-m", "distill", *arguments, "trainer.progress=false"],
             check=True,
             stdout=sys.stderr,
             env=os.environ | ({} if alone else {"OMP_NUM_THREADS": "1"}),

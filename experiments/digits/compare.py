@@ -25,11 +25,12 @@ DEFAULT = {"teacher": "Teacher", "student": "Student, default run", "baseline": 
 def scores(seed: int) -> dict[str, dict[str, float]]:
     with tempfile.TemporaryDirectory() as name:
         first = Path(name, "default")
-        found = {DEFAULT[key]: score for key, score in run(first, f"seed={seed}").items()}
+        metrics = run(first, f"seed={seed}")
+        by_title = {title: metrics[model] for model, title in DEFAULT.items()}
         shared = f"seed={seed}", f"teacher.weights={first}/teacher.safetensors", "baseline=false"
         for index, (title, overrides) in enumerate(VARIANTS.items()):
-            found[title] = run(Path(name, str(index)), *shared, *overrides)["student"]
-    return found
+            by_title[title] = run(Path(name, str(index)), *shared, *overrides)["student"]
+    return by_title
 
 
 def main() -> None:
@@ -42,7 +43,7 @@ def main() -> None:
     print("|---|---|---|---|")
     for title in runs[0]:
         test, validation = (
-            [100 * found[title][key] for found in runs]
+            [100 * by_title[title][key] for by_title in runs]
             for key in ("accuracy", "validation_accuracy")
         )
         first = f"{statistics.mean(test[:3]):.2f} ({', '.join(f'{x:.1f}' for x in test[:3])})"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from experiments.comparing import USUAL, Run, parser, results, table
 
-PLAIN = "losses.logits.loss.temperature=1", "+losses.logits.mask='labels:next'"
-RUNS = USUAL | {"kd": Run(["losses=kd", *PLAIN, "+losses.labels.loss.shift=1"], "Plain KD")}
+PLAIN = "losses.logits.loss.temperature=1", "losses.logits.mask='labels:next'"
+RUNS = USUAL | {"kd": Run(["losses=kd", *PLAIN, "losses.labels.loss.shift=1"], "Plain KD")}
 HELD_OUT = 20_000
 
 if __name__ == "__main__":

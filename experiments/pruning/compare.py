@@ -26,10 +26,10 @@ def row(title: str, scores: list[dict[str, float]]) -> str:
     test, validation = (
         [100 * x[key] for x in scores] for key in ("accuracy", "validation_accuracy")
     )
-    each = f" ({', '.join(f'{x:.1f}' for x in test)})" * (len(test) > 1)
+    by_seed = f" ({', '.join(f'{x:.1f}' for x in test)})" if len(test) > 1 else ""
     sizes = f"{scores[0]['parameters']:,} | {scores[0]['flops'] / 1e6:.1f} M"
     means = statistics.mean(test), statistics.mean(validation)
-    return f"| {title} | {means[0]:.2f}{each} | {means[1]:.2f} | {sizes} |"
+    return f"| {title} | {means[0]:.2f}{by_seed} | {means[1]:.2f} | {sizes} |"
 
 
 def main() -> None:
@@ -45,20 +45,22 @@ def main() -> None:
         "trainer.validate_every=99",
     ]
     with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(options.workers) as pool:
-        cut = Path(root, "pruned")
-        given = [f"teacher.weights='{options.teacher}'"] if options.teacher else []
-        first = run(cut, *shared, *given, "command=prune")
-        shared += given or [f"teacher.weights='{cut}/teacher.safetensors'"]
+        pruned = Path(root, "pruned")
+        teacher = [f"teacher.weights='{options.teacher}'"] if options.teacher else []
+        first = run(pruned, *shared, *teacher, "command=prune")
+        shared += teacher or [f"teacher.weights='{pruned}/teacher.safetensors'"]
         shared += [
             "student.flops=null",
             "student.sensitivity=false",
-            f"student.plan='{cut}/plan.json'",
+            f"student.plan='{pruned}/plan.json'",
         ]
 
-        def one(name: str, seed: int) -> Metrics:
+        def metrics_of(name: str, seed: int) -> Metrics:
             return run(Path(root, f"{name}-{seed}"), *shared, *RUNS[name][0], f"seed={seed}")
 
-        jobs = {name: [pool.submit(one, name, x) for x in range(options.seeds)] for name in RUNS}
+        jobs = {
+            name: [pool.submit(metrics_of, name, x) for x in range(options.seeds)] for name in RUNS
+        }
         print(
             "| Model | Test accuracy, % | Validation | Parameters | FLOPs |\n|---|---|---|---|---|"
         )
@@ -66,7 +68,7 @@ def main() -> None:
         for name, (_, titles) in RUNS.items():
             for model, title in titles.items():
                 print(row(title, [job.result()[model] for job in jobs[name]]), flush=True)
-    print("\nLatency, ms:", *(f"{name} {own['latency_ms']:.2f}" for name, own in first.items()))
+    print("\nLatency, ms:", *(f"{x} {first[x]['latency_ms']:.2f}" for x in ("teacher", "student")))
 
 
 if __name__ == "__main__":

@@ -9,5 +9,5 @@ from experiments.comparing import USUAL, Run, parser, results, table
 if __name__ == "__main__":
     options = parser("skim", FOLDER).parse_args()
     shared = ["experiment=fashion_skim", f"data.folder='{options.data}'"]
-    logits = Run(["+stages.all.losses=[task,logits,output]"], "`losses=auto`, its logits alone")
+    logits = Run(["stages.all.losses=[task,logits,output]"], "`losses=auto`, its logits alone")
     print(*table(results(options, "skim", shared, USUAL | {"logits": logits})), sep="\n")
