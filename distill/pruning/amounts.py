@@ -1,6 +1,7 @@
 """Turn ratios and budgets into the number of parts that each group loses."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +18,8 @@ from distill.schedules import is_number
 _USUAL_MULTIPLE = 8
 # A ratio asks for savings. So with few parts, as with four heads, a third of one counts as one.
 _ROUNDS_UP_FROM = 1 / 3
-# The steps of the bisection that meets a budget.
-_HALVINGS = 40
+# How many levels from 0 to 1 the bisection that meets a budget tells apart.
+_LEVELS = 2**40
 
 
 def check_ratio(value: Any, what: str) -> float:
@@ -134,10 +135,5 @@ def within(
 
     if over := excess(1.0):
         raise InputError(f"The budget cannot be met: the most that can go leaves {over[0]}.")
-    if not excess(0.0):
-        return amounts(0.0)
-    low, high = 0.0, 1.0
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        low, high = (middle, high) if excess(middle) else (low, middle)
-    return amounts(high)
+    least = bisect_left(range(_LEVELS), True, key=lambda step: not excess(step / _LEVELS))
+    return amounts(least / _LEVELS)

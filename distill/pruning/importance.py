@@ -47,9 +47,8 @@ def _energy(tensor: Tensor) -> Tensor:
 
 def _weights(analysis: Analysis) -> Iterator[tuple[str, Tensor, list[Axis]]]:
     for name, weight in analysis.model.named_parameters():
-        axes = analysis.facts.stored.get(id(weight), [])
         if "bias" not in name.rpartition(".")[2] or weight.ndim > 1:
-            yield name, weight, axes
+            yield name, weight, analysis.facts.stored.get(id(weight), [])
 
 
 def magnitude(analysis: Analysis) -> Scores:

@@ -8,16 +8,12 @@ from torch import nn
 
 from distill.graph import attribute_values, is_count
 from distill.pruning import huggingface
-from distill.pruning.naming import is_of_other_side, owner_of
+from distill.pruning.naming import is_of_other_side, is_within, owner_of
 from distill.pruning.plan import Plan
 
 _COUNT = re.compile(r"(layers?|blocks|depth)$|(depths|layers|blocks)\[\d+\]$")
 _INDEX = re.compile(r"layer_(idx|id|index|number)$")
 _PER_LAYER = re.compile(r"layer_types$|_layers$")
-
-
-def _is_within(name: str, owner: str) -> bool:
-    return not owner or f"{name}.".startswith(f"{owner}.")
 
 
 def renumbered(model: nn.Module, plan: Plan, depths: Mapping[str, int]) -> list[Plan]:
@@ -35,10 +31,10 @@ def renumbered(model: nn.Module, plan: Plan, depths: Mapping[str, int]) -> list[
     lists: dict[str, list[int]] = {}
     for path, value in attribute_values(shallow).items():
         name, owner = path.rpartition(".")[2], owner_of(path, modules)
-        around = [x for x in depths if _is_within(x, owner) and not is_of_other_side(name, x)]
+        around = [x for x in depths if is_within(x, owner) and not is_of_other_side(name, x)]
         if is_count(value) and _INDEX.search(name):
             for stack, kept in plan.layers.items():
-                if _is_within(owner, stack) and value in kept:
+                if is_within(owner, stack) and value in kept:
                     sizes[path] = kept.index(value)
         elif is_count(value) and _COUNT.search(name):
             counted = [stack for stack in around if depths[stack] == value]

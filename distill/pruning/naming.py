@@ -29,6 +29,11 @@ def owner_of(path: str, modules: Container[str]) -> str:
     return path
 
 
+def is_within(name: str, owner: str) -> bool:
+    """Whether `name` is the module `owner`, or lies inside it. The model itself has no name."""
+    return not owner or f"{name}.".startswith(f"{owner}.")
+
+
 def is_of_other_side(attribute: str, module: str) -> bool:
     """Whether the attribute's name says encoder or decoder, and the module's name does not."""
     return any(side in attribute and side not in module for side in ("encoder", "decoder"))
@@ -38,7 +43,7 @@ def _axes_of(removal: Removal, key: str, name: str) -> list[Axis]:
     """The axes that the attribute `name` of the module `key` may be the size of."""
     analysis, facts = removal.analysis, removal.analysis.facts
     if _HEADS.search(name):
-        inside = [x for x in analysis.modules if not key or x == key or x.startswith(key + ".")]
+        inside = [x for x in analysis.modules if is_within(x, key)]
         inside = [x for x in inside if not is_of_other_side(name, x)] or inside
         axes = (axis for module in inside for axis in analysis.visible(module))
         roles = ChannelRole.HEADS | ChannelRole.PREFERRED
@@ -47,8 +52,7 @@ def _axes_of(removal: Removal, key: str, name: str) -> list[Axis]:
     if side and (call := analysis.calls.get(key)):
         values = values_in(call.input if side[1] == "in" else call.output)
         return [axis for value in values[:1] for axis in facts.axes.get(value, ())]
-    prefix = key.removeprefix("self.") + "."
-    layers = [x for x in facts.layers if not key or f"{x.name}.".startswith(prefix)]
+    layers = [x for x in facts.layers if is_within(x.name, key.removeprefix("self."))]
     layers = [x for x in layers if not is_of_other_side(name, x.name)] or layers
     widths = [axis for layer in layers for axis in (layer.made, layer.taken) if axis is not None]
     if _INNER.search(name):

@@ -6,6 +6,7 @@ teacher's weight.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from distill.graph import Op, Value
+from distill.graph import Op, Value, tensors_of
 from distill.pruning.indices import Kept, selected
 
 _POWER_ITERATIONS = 15
@@ -96,16 +97,11 @@ def _stock_norms(model: nn.Module) -> Iterator[_WeightNorm | _SpectralNorm]:
                 yield _SpectralNorm(*vectors, f"{prefix}original", first.dim)
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    parameters = model.named_parameters(remove_duplicate=False)
-    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
-
-
 def keep_weights(teacher: nn.Module, student: nn.Module, cuts: Mapping[str, Kept]) -> None:
     """Rescale a newly cut student's stock norms, so that they give the teacher's kept entries."""
     if not (norms := list(_stock_norms(student))):
         return
-    whole, cut = _tensors(teacher), _tensors(student)
+    whole, cut = tensors_of(teacher), tensors_of(student)
     with torch.no_grad():
         for norm in norms:
             weight = norm.direction if isinstance(norm, _WeightNorm) else norm.matrix
@@ -120,8 +116,7 @@ def keep_weights(teacher: nn.Module, student: nn.Module, cuts: Mapping[str, Kept
 
 def ops_on_weights(model: nn.Module, ops: Iterable[Op], constant: set[Value]) -> Iterator[Op]:
     """The ops that compute from a parametrization's tensors, and from no input."""
-    tensors = _tensors(model)
-    sources = {id(tensors[name]) for norm in _stock_norms(model) for name in norm[:-1]}
+    sources = {id(attrgetter(name)(model)) for norm in _stock_norms(model) for name in norm[:-1]}
     for module in model.modules():
         if isinstance(module, ParametrizationList):
             sources.update(map(id, module.parameters()))

@@ -208,7 +208,8 @@ class Pruner:
         self._recalibrate(student)
         return student
 
-    def _cut(self, wanted: Amounts) -> Pruned:
+    def prune(self, wanted: Amounts) -> Pruned:
+        """A checked student, from which something has gone."""
         for repairs in range(_MOST_REPAIRS + 1):
             removal, parts = self._removal(wanted)
             plan = self._plan(removal)
@@ -222,21 +223,16 @@ class Pruner:
                     f"'{failure.key or type(student).__name__}': {failure.what}. Spare that "
                     "module's layers with a ratio of 0, as in ratio={'*': 0.35, 'NAME': 0}."
                 )
-        self._recalibrate(student)
-        left = self.costs(parts)
-        shares = {name: left[name] / max(self.whole[name], 1) for name in left}
-        names_read = set().union(*(run.program.names_read for run in self.analysis.runs))
-        reload_check = ReloadCheck(self._examples, names_read)
-        return Pruned(student, plan, self.listing(parts), shares, reload_check)
-
-    def prune(self, wanted: Amounts) -> Pruned:
-        """A checked student, from which something has gone."""
-        pruned = self._cut(wanted)
-        if not (pruned.plan.kept or pruned.plan.layers):
+        if not (plan.kept or plan.layers):
             why = (
                 "The amount rounds to none in every group. Raise it, or give multiple=1."
                 if self.grouping.groups
                 else "Every channel is an input, an output or frozen."
             )
             raise NothingToPrune(f"Nothing would be pruned. {why}\n{self.listing()}".rstrip())
-        return pruned
+        self._recalibrate(student)
+        left = self.costs(parts)
+        shares = {name: left[name] / max(self.whole[name], 1) for name in left}
+        names_read = set().union(*(run.program.names_read for run in self.analysis.runs))
+        reload_check = ReloadCheck(self._examples, names_read)
+        return Pruned(student, plan, self.listing(parts), shares, reload_check)

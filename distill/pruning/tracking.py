@@ -139,9 +139,9 @@ class Tracker:
             raise NoRule
         return next(iter(self.op.results))
 
-    def dim(self, index: int, *names: str, default: int | None = None, rank: int = 0) -> int:
+    def dim(self, index: int, default: int | None = None, rank: int = 0) -> int:
         """An argument that names an axis of the input, counted from 0."""
-        dim = self.argument(index, "dim", "axis", *names, default=default)
+        dim = self.argument(index, "dim", "axis", default=default)
         if not isinstance(dim, int):
             raise NoRule
         return int(dim) % max(rank or len(self.input.shape), 1)

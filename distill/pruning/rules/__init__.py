@@ -6,7 +6,7 @@ cover, and all of that op's channels are then frozen.
 
 from collections.abc import Callable, Iterable
 
-from distill.graph import Body, Op, Value, is_stock, reads_a_size, values_in
+from distill.graph import Body, Op, Value, is_pointwise, is_stock, reads_a_size, values_in
 from distill.pruning.rules import attention, indexing, layers, pointwise, recurrent, shapes
 from distill.pruning.tracking import NoRule, Tracker
 
@@ -54,7 +54,7 @@ _RULES: dict[str, Rule] = {
 
 def _follow(t: Tracker, op: Op) -> None:
     t.begin(op)
-    rule = _RULES.get(op.name) or pointwise.rule_by_tag(op.name)
+    rule = _RULES.get(op.name) or (pointwise.pointwise if is_pointwise(op.name) else None)
     try:
         if rule is None or not is_stock(op.target):
             raise NoRule

@@ -3,17 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from distill.graph import Value, is_pointwise
+from distill.graph import Value
 from distill.pruning.channels import ChannelRole
 from distill.pruning.tracking import NoRule, Tracker
 
 
 def pointwise(t: Tracker) -> None:
     t.set_axes(t.broadcast(*map(t.axes, t.op.reads)))
-
-
-def rule_by_tag(name: str) -> Callable[[Tracker], None] | None:
-    return pointwise if is_pointwise(name) else None
 
 
 def add(t: Tracker) -> None:
