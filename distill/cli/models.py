@@ -173,6 +173,8 @@ def models_and_data(config: Config) -> dict[str, Any]:
     """
     is_pretrained_here = _pretraining(config.teacher) is not None
     seed_everything(config.seed)
+    if old_runs.is_old_run(config):
+        old_runs.keep_classes(config.data)
     data = _data(config.data)
     sample, random_state = first_sample(data.train), torch.get_rng_state()
     raw = sample.get(INPUT)
@@ -190,7 +192,7 @@ def models_and_data(config: Config) -> dict[str, Any]:
     if data.tokenizer is not None:
         _check_tokenizers(data.tokenizer, models)
     if old_runs.is_old_run(config):
-        old_runs.migrate(config, models, raw)
+        old_runs.keep_preprocessing(config, models, raw)
     resolve_preprocessing(config, models, data, raw)
     preprocess = build_preprocessing(config, raw)
     if config.resume is None:

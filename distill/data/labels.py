@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -14,6 +14,8 @@ from distill.batch import IGNORED
 from distill.errors import DataError, InputError
 
 MOST_CLASSES = 100_000
+# As `classes`: the numbering of release 0.1.0, which its runs keep.
+AS_TEXT = "as_text"
 # The most steps of a rating scale that goes below zero, such as -10 to 10.
 _LONGEST_SCALE = 21
 # How R, pandas, Python, spreadsheets and databases write a missing value, as `plain` gives it.
@@ -86,8 +88,23 @@ def unlabelled_notes(source: object, targets: NDArray[np.int64]) -> list[str]:
     return [f"{source}: {count:,} of {len(targets):,} samples have no label."] if count else []
 
 
+def _in_text_order(labels: Iterable[str]) -> list[str]:
+    """Every label as a class, sorted as text; unless all are numbers that stand for themselves."""
+    names: dict[str, str] = {}
+    for label in filter(None, labels):
+        number = re.fullmatch(r"(\d{1,30})([.,]0*)?", label)
+        name = str(int(number[1])) if number else label
+        names.setdefault(plain(name), name)
+    if names and all(map(str.isdecimal, names)) and max(map(int, names)) < MOST_CLASSES:
+        return list(map(str, range(max(map(int, names)) + 1)))
+    return [names[key] for key in sorted(names)]
+
+
 class InferredClasses(list[str]):
     """Class names in an order that came from the data and not from the user, and so may change."""
+
+    # Whether `AS_TEXT` would number the same labels in another way.
+    differs_as_text = False
 
 
 class Classes:
@@ -102,11 +119,14 @@ class Classes:
     def __init__(self, names: Sequence[object] | None = None, as_folders: bool = False) -> None:
         self._as_folders = as_folders
         self._key = plain if as_folders else _label_key
-        # The first spelling and place of each label, until the classes are settled.
-        self._noted: dict[str, tuple[str, str]] = {}
+        self._as_text = isinstance(names, str) and names == AS_TEXT and not as_folders
+        # The first place of each spelling of a label, until the classes are settled.
+        self._places: dict[str, str] = {}
         self._by_name: dict[str, int] = {}
         self._by_key: dict[str, int] = {}
         self.names: list[str] = []
+        if self._as_text:
+            return
         if isinstance(names, str | int):
             raise InputError(f"classes is a list of their names, not {names!r}.")
         if names is not None:
@@ -141,17 +161,20 @@ class Classes:
             raise DataError(
                 f"{where} has the class '{label}', which is not one of: {listed(self.names)}."
             )
-        key = label if self._as_folders else self._key(label)
-        if not self._as_folders and _number(label) is not None and not _is_whole(key):
+        if not self._as_folders and _number(label) is not None and not _is_whole(self._key(label)):
             raise DataError(
                 f"{where}: the label {label!r} is no class. For numbers, give task=regression."
             )
-        self._noted.setdefault(key, (label, where))
-        if len(self._noted) > MOST_CLASSES:
+        self._places.setdefault(label, where)
+        if len(self._places) > MOST_CLASSES:
             raise DataError(f"By {where} there are over {MOST_CLASSES:,} different labels.")
 
     def _inferred(self) -> list[str]:
-        labels = {key: first for key, first in self._noted.items() if key not in _NO_LABEL}
+        # The first spelling and place of each label.
+        firsts: dict[str, tuple[str, str]] = {}
+        for label, where in self._places.items():
+            firsts.setdefault(self._key(label), (label, where))
+        labels = {key: first for key, first in firsts.items() if key not in _NO_LABEL}
         numbers = {int(key): where for key, (_, where) in labels.items() if _is_whole(key)}
         if len(numbers) == len(labels):
             if is_scale(numbers) and any(label.startswith("+") for label, _ in labels.values()):
@@ -168,8 +191,8 @@ class Classes:
                 "label, or give all the classes in order as classes=[...]."
             )
         names = [key if _is_whole(key) else labels[key][0] for key in sorted(labels) if key != "-1"]
-        if "none" in self._noted:  # as common a class as it is a missing value
-            spelling, where = self._noted["none"]
+        if "none" in firsts:  # as common a class as it is a missing value
+            spelling, where = firsts["none"]
             raise DataError(
                 f"{where} has the label '{spelling}', which may be a class or mean no label. "
                 f"For a class, give {_as_argument(sorted([*names, spelling], key=plain))}. "
@@ -179,9 +202,18 @@ class Classes:
 
     def close(self) -> None:
         """Settles the classes once the training data is read. Later files may only use those."""
-        if not self.names:
-            names = sorted(self._noted) if self._as_folders else self._inferred()
-            self._settle(InferredClasses(names))
+        if self.names:
+            return
+        if self._as_folders:
+            self._settle(InferredClasses(sorted(self._places)))
+        elif self._as_text:
+            self._settle(_in_text_order(self._places))
+            for label, where in self._places.items():
+                self.note(label, where)  # beside `1` and `+1`, a `1.0` could be either
+        else:
+            names, as_text = InferredClasses(self._inferred()), _in_text_order(self._places)
+            names.differs_as_text = list(map(self._key, names)) != list(map(self._key, as_text))
+            self._settle(names)
 
     def index(self, label: str) -> int:
         """The number of a label's class, or `IGNORED` if it means no label."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from distill.data.augment import Augment
+from distill.data.labels import AS_TEXT, InferredClasses
 from distill.data.loaders import collate_fn_of, dataset_of
 from distill.errors import DataError, InputError
 from distill.tasks import BaseTask, as_task
@@ -76,6 +77,12 @@ def where(samples: Any, index: int) -> str:
     """A sample's file and row, if its data set knows them."""
     known = hasattr(type(samples), "where") and not hasattr(samples, "shape")
     return str(samples.where(index)) if known else f"sample {index}"
+
+
+def spread(length: int, count: int) -> Indices:
+    """Up to `count` indices, evenly spaced from a data set's first sample to its last."""
+    count = min(length, count)
+    return np.arange(count) * (length - 1) // max(count - 1, 1)
 
 
 def targets_of(samples: Any) -> Indices | None:
@@ -188,7 +195,14 @@ def with_unstratified_validation(data: Splits) -> Splits:
     """The data with its validation samples drawn without regard to their classes.
 
     A run that has no record of its data was split so, and has trained on all the other samples.
+    Labels that such a run numbered in another way are refused.
     """
+    if isinstance(data.classes, InferredClasses) and data.classes.differs_as_text:
+        raise DataError(
+            "This run is from release 0.1.0, which took every label for a class and sorted them "
+            f"as text, so its student has other classes. Give the table classes='{AS_TEXT}' to "
+            "keep them, or start a new run."
+        )
     train = _unstratified(data.train, "train")
     validation = _unstratified(data.validation, "validation")
     if train is data.train and validation is data.validation:

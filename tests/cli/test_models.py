@@ -214,3 +214,23 @@ def test_the_documented_keys_need_no_plus(built):
     keys = "teacher.weights=ddp.safetensors teacher.weights_prefix=module."
     parts = built(f"{TIMM} {PHOTOS} {keys} teacher.allow_untrained=true")
     torch.testing.assert_close(parts["teacher"].state_dict(), state)
+
+
+def test_a_run_without_a_record_keeps_its_classes(built, tmp_path):
+    def data_of(reader, train):
+        model = {"_target_": "torch.nn.Identity"}
+        config = {
+            "output_dir": "old",
+            "data": {"_target_": f"distill.data.{reader}", "train": train, "classes": None},
+            "teacher": model | {"allow_untrained": True},
+            "student": model,
+            "losses": {"auto": {}},
+        }
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+        return built("resume=.")["data"]
+
+    (tmp_path / "a.csv").write_text("x,label\n1,-1\n2,0\n3,+1\n4,NA\n")
+    assert data_of("table", "a.csv").classes == ["+1", "-1", "0", "NA"]
+    save_photos(tmp_path / "root", ["train/cat", "val/cat"])
+    (tmp_path / "root/empty").mkdir()
+    assert data_of("image_folder", "root").classes == ["train", "val"]
