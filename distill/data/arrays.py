@@ -16,7 +16,7 @@ from distill.batch import IGNORED
 from distill.data.fingerprints import digest
 from distill.data.labels import Classes, is_scale, listed, signed_classes, unlabelled_notes
 from distill.data.splits import Indices, Splits, read_splits
-from distill.errors import DataError
+from distill.errors import DataError, InputError
 from distill.tasks import AutoTask, BaseTask, as_task
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -57,7 +57,8 @@ def _array(source: Any) -> NDArray[Any]:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
-        raise DataError(f"Cannot read {path} as a NumPy array: {error}") from error
+        fix = " Save it with .astype(str) or .astype(float)." if "objects" in str(error) else ""
+        raise DataError(f"Cannot read {path} as a NumPy array: {error}{fix}") from error
     if not isinstance(array, np.ndarray):
         raise DataError(f"{path} is an archive, which cannot be mapped. Save each array as .npy.")
     return array
@@ -98,10 +99,13 @@ class _ArrayReader:
         self._settled = False
 
     def _are_classes(self, labels: NDArray[Any]) -> bool:
-        if labels.ndim != 1 or self._task.label_kind != "classes":
+        is_column = labels.ndim == 1 or labels.shape[1:] == (1,)
+        if not is_column or self._task.label_kind != "classes":
             return False
+        if labels.dtype.kind == "O":  # as pandas holds text
+            return all(isinstance(label, str) for label in labels.flat)
         if labels.dtype.kind != "f":
-            return labels.dtype.kind in "biuU"
+            return labels.dtype.kind in "biuSU"
         # Whole floats may as well be amounts, unless the task or `classes` says otherwise.
         is_told = self.classes is not None or not isinstance(self._task, AutoTask)
         return is_told and bool(np.all(np.isnan(labels) | (labels % 1 == 0)))
@@ -135,8 +139,10 @@ class _ArrayReader:
         return IGNORED if label < 0 else label
 
     def _targets(self, labels: NDArray[Any], name: str) -> Indices:
-        if labels.dtype.kind == "U":
-            labels = np.char.strip(labels)
+        if labels.dtype.kind == "S":
+            labels = np.char.decode(labels, "utf-8", "backslashreplace")
+        if labels.dtype.kind in "OU":
+            labels = np.char.strip(labels.astype(str))
         else:
             labels = np.nan_to_num(labels, nan=IGNORED).astype(np.int64)
         values, rows, codes = np.unique(labels, return_index=True, return_inverse=True)
@@ -158,7 +164,7 @@ class _ArrayReader:
         arrays = list(map(_array, sources))
         classified = len(arrays) == 2 and self._are_classes(arrays[1])
         if classified:
-            arrays[1] = self._targets(arrays[1], names[1])
+            arrays[1] = self._targets(arrays[1].reshape(-1), names[1])
             self.notes += unlabelled_notes(names[1], arrays[1])
         shapes = [list(array.shape) for array in arrays]
         numeric = all(array.dtype.kind in "biuf" and array.ndim for array in arrays)
@@ -186,6 +192,8 @@ def arrays(
     Bytes with two or three axes a sample are images, and become channels first, from 0 to 1.
     Labels of one class a sample are read as in a table.
     """
+    if isinstance(classes, str):
+        raise InputError(f"classes is their number, or a list of their names, not {classes!r}.")
     reader = _ArrayReader(classes, as_task(task))
     datasets = read_splits(reader, train, validation, test)
     return Splits(**datasets, classes=reader.classes or None, task=task, notes=tuple(reader.notes))

@@ -177,7 +177,7 @@ def in_class_order(data: Splits, names: Sequence[str]) -> Splits:
 
     `names` may have more classes than the data. Data that names none is left as it is.
     """
-    current, names = class_names(data), list(names)
+    current, names = class_names(data), list(map(str, names))
     if current is None or current == names:
         return data
     places = _match(current, names)

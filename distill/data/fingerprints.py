@@ -1,5 +1,6 @@
 """Fingerprints of data sets, by which a run notices that its data has changed."""
 
+import os
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import PurePath
@@ -12,20 +13,14 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from distill.data.batches import is_stream
 from distill.data.seeds import seed_everything
-from distill.data.splits import Selection, targets_of, where
-from distill.errors import DataError, DistillError
+from distill.data.splits import Selection, spread, targets_of, where
+from distill.data.views import checked_sample
 from distill.graph import preserved_random_state
 
 _SAMPLES_LOOKED_AT = 64
 # Of a memory-mapped array, no more than about this is read.
 _MOST_MAPPED_BYTES = 2**28
 _BYTES_AT_ONCE = 2**24
-
-
-def _spread(size: int, count: int) -> Any:
-    """Up to `count` indices below `size`, evenly spaced from the first to the last."""
-    count = min(size, count)
-    return np.arange(count) * (size - 1) // max(count - 1, 1)
 
 
 def _add_array(hasher: xxhash.xxh3_128, array: Any) -> None:
@@ -37,8 +32,8 @@ def _add_array(hasher: xxhash.xxh3_128, array: Any) -> None:
     row_bytes = max(rows[:1].nbytes, 1)
     parts: Iterator[Any]
     if isinstance(rows, np.memmap) and rows.nbytes > _MOST_MAPPED_BYTES:
-        spread = _spread(len(rows), min(max(_MOST_MAPPED_BYTES // row_bytes, 2), 4096))
-        parts = (rows[index : index + 1] for index in spread)
+        indices = spread(len(rows), min(max(_MOST_MAPPED_BYTES // row_bytes, 2), 4096))
+        parts = (rows[index : index + 1] for index in indices)
     else:
         step = max(_BYTES_AT_ONCE // row_bytes, 1)
         parts = (rows[start : start + step] for start in range(0, len(rows), step))
@@ -68,8 +63,6 @@ def _add(hasher: xxhash.xxh3_128, value: Any) -> None:
         hasher.update(f"[{len(value)}]".encode())
         for item in value:
             _add(hasher, item)
-    elif isinstance(value, PurePath):  # its folder may move
-        _add(hasher, value.name)
     elif hasattr(type(value), "__array_interface__") or hasattr(type(value), "__array__"):
         _add(hasher, np.asarray(value))
     else:  # its repr may hold an address
@@ -83,24 +76,31 @@ def digest(*values: Any) -> str:
     return hasher.hexdigest()
 
 
+def _without_folders(value: Any) -> Any:
+    """Samples with each path to a file cut to the file's name, since the folder may move."""
+    if isinstance(value, Mapping):
+        return {key: _without_folders(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_folders, value))
+    is_path = isinstance(value, str) and os.path.isabs(value) and os.path.isfile(value)
+    return os.path.basename(value) if is_path or isinstance(value, PurePath) else value
+
+
+def _digests(sample: Any) -> dict[str, str]:
+    if not isinstance(sample, Mapping):
+        sample = dict(enumerate(sample if isinstance(sample, tuple) else [sample]))
+    return {str(key): digest(_without_folders(value)) for key, value in sample.items()}
+
+
 def _look_at(samples: Any, index: int) -> dict[str, str]:
     """A digest of each part of a sample, which is loaded with seeded generators."""
     seed_everything(index)
-    try:
-        sample = samples[index]
-    except DistillError:
-        raise
-    except Exception as error:  # a user's data set may raise anything
-        place = where(samples, index)
-        raise DataError(f"Cannot load {place}: {type(error).__name__}: {error}") from error
-    if not isinstance(sample, Mapping):
-        sample = dict(enumerate(sample if isinstance(sample, tuple) else [sample]))
-    return {str(key): digest(value) for key, value in sample.items()}
+    return checked_sample(lambda: samples[index], lambda: where(samples, index), _digests)
 
 
 def _repeatable_parts(samples: Any) -> list[dict[str, str]]:
     """Digests of a spread of samples, less any part that an unseeded generator changes."""
-    indices = _spread(len(samples), _SAMPLES_LOOKED_AT).tolist()
+    indices = spread(len(samples), _SAMPLES_LOOKED_AT).tolist()
     # Enough second looks that a rare augmentation shows in a small data set too.
     repeats = max(_SAMPLES_LOOKED_AT // max(len(indices), 1), 1)
     with preserved_random_state():
@@ -131,7 +131,7 @@ def fingerprint(samples: Any) -> str:
     if type(samples) is TensorDataset:
         return digest(*samples.tensors)
     if isinstance(samples, torch.Tensor | np.ndarray) or type(samples) in (list, tuple):
-        return digest(samples)
+        return digest(_without_folders(samples))
     if is_stream(samples):
         return digest("stream", len(samples) if hasattr(samples, "__len__") else None)
     return digest(len(samples), targets_of(samples), _repeatable_parts(samples))

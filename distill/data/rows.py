@@ -22,6 +22,8 @@ ABSENT = object()
 _USUAL_COLUMNS = frozenset(["text", "label", "labels", "prompt", "question"])
 _LINES_ABOVE_HEADER = 50
 _LONGEST_LINE = 2**24
+# A row, with its cells run together, that has only this word and numbers.
+_TOTALS = re.compile(r"\s*(?:grand )?(?:totals?|sum)\b[\W\d]*", re.IGNORECASE)
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -178,8 +180,9 @@ def _delimited(file: TextFile, wanted: Sequence[str], quoted: bool | None) -> It
         _plain_names(tuple(filter(None, names)))
     except ValueError as error:
         raise DataError(f"{file.path}, line {header.line} {error}") from None
+    last, first_totals = header.line, None
     for number, cells in _records(file, header, quoted):
-        if not "".join(cells).strip():
+        if not (joined := " ".join(cells)).strip():
             continue
         if len(cells) == len(names) and all(map(str.__eq__, map(plain, cells), names)):
             continue  # the header again, where files were joined
@@ -190,7 +193,15 @@ def _delimited(file: TextFile, wanted: Sequence[str], quoted: bool | None) -> It
             )
         row = dict(zip(names, cells + [ABSENT] * (len(names) - len(cells)), strict=False))
         row.pop("", None)
+        last = number
+        if first_totals is None and _TOTALS.fullmatch(joined):
+            first_totals = number
         yield number, row
+    if last == first_totals:  # where other rows are like it, the word is a class or a text
+        raise DataError(
+            f"{file.path}, line {last} looks like a row of totals. Delete it; or, if it is a "
+            "sample, move it above another row."
+        )
 
 
 def _json_lines(file: TextFile) -> Iterator[Row]:

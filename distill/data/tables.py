@@ -84,6 +84,8 @@ def _label(row: dict[str, Any], column: str) -> str:
     cell = _cell(row, column)
     if isinstance(cell, list | dict):
         raise ValueError(f"the label {cell!r:.60} is no class. For numbers, give task=regression.")
+    if isinstance(cell, bytes):  # as some writers of Parquet store text
+        cell = cell.decode()
     return "" if cell is None else str(int(cell) if isinstance(cell, bool) else cell).strip()
 
 

@@ -1,6 +1,8 @@
 """A fingerprint changes with a data set's contents, and with nothing else."""
 
 import random
+from collections import UserList
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +72,14 @@ def test_a_large_mapped_array_counts_by_a_spread_of_rows(tmp_path, monkeypatch):
     assert fingerprint(mapped) == before
     mapped[5] = 1
     assert fingerprint(mapped) != before
+
+
+@pytest.mark.parametrize("kind", [list, UserList])
+def test_a_path_counts_by_its_files_name(tmp_path, kind):
+    def of(folder, name, text="/r/films is good"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        path = written(tmp_path / folder, name, "")
+        return fingerprint(kind([{"path": str(path), "also": [Path(path)], "text": text}]))
+
+    assert of("here", "a.png") == of("moved", "a.png") != of("here", "b.png")
+    assert of("here", "a.png") != of("here", "a.png", text="/u/films is good")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from distill import data
 from distill.data.labels import Classes
+from distill.data.splits import with_unstratified_validation
 from distill.errors import DataError
 from tests.data.test_classes import labels_in, table_of
 from tests.data.test_readers import samples, written
@@ -118,3 +119,39 @@ def test_tables_and_arrays_hold_out_each_class(tmp_path):
     path = written(tmp_path, "a.csv", "x,label\n" + "".join(f"1,{label}\n" for label in labels))
     for splits in (data.table(path, 0.2), data.arrays([labels[:, None], labels], 0.2)):
         assert np.bincount(splits.validation.targets).tolist() == [6, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [[1], [-1], [1]],
+        [b"pos", b"neg", b"pos"],
+        np.array(["pos", "neg", "pos "], object),
+        [["pos"], ["neg"], ["pos"]],
+    ],
+)
+def test_an_array_of_labels_may_be_a_column_or_any_kind_of_text(labels):
+    assert from_array(labels) == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "as_text"),
+    [
+        (["+1", "-1"], [0, 1]),
+        ([1, -100, 0], [2, 0, 1]),
+        (["dog", "NA", "ant"], [1, 2, 0]),
+        ([-2, -1, 0, 1, 2], [1, 0, 2, 3, 4]),
+        ([200000, "1000000.0"], [1, 0]),
+    ],
+)
+def test_a_run_without_a_record_keeps_its_numbering_or_is_refused(tmp_path, labels, as_text):
+    with pytest.raises(DataError, match="classes='as_text'"):
+        with_unstratified_validation(table_of(tmp_path, labels))
+    kept = with_unstratified_validation(table_of(tmp_path, labels, classes="as_text"))
+    assert labels_in(kept.train) == as_text
+
+
+@pytest.mark.parametrize("labels", [[10, "2.0", 0], ["Dog", "ant", "dog."], [-1, 1]])
+def test_labels_that_were_always_numbered_so_are_not_refused(tmp_path, labels):
+    as_text = labels_in(table_of(tmp_path, labels, classes="as_text").train)
+    assert labels_in(with_unstratified_validation(table_of(tmp_path, labels)).train) == as_text

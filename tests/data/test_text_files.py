@@ -99,3 +99,16 @@ def test_written_files_follow_the_umask(tmp_path, umask, mode):
     finally:
         os.umask(previous)
     assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [mode]
+
+
+@pytest.mark.parametrize("last", ["Total,7", "Grand total:,", "SUM,\n,"])
+def test_a_last_row_of_totals_is_refused(last):
+    with pytest.raises(DataError, match="line 4 looks like a row of totals"):
+        texts_in(f"text,label\none,3\ntwo,4\n{last}\n", "a.csv")
+
+
+@pytest.mark.parametrize(
+    "texts", [["total", "one"], ["total", "total"], ["one", "total rubbish"], ["one", "summer"]]
+)
+def test_a_sample_may_say_total(texts):
+    assert texts_in("text,label\n" + "".join(f"{x},1\n" for x in texts), "a.csv") == texts
