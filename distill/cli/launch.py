@@ -14,6 +14,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from tqdm import tqdm
+
 from distill.errors import DistillError, Interrupted, TrainingError
 
 
@@ -26,6 +28,7 @@ def _end_with_parent() -> None:
 
 def _run_rank(function: Callable[[], Any], environment: dict[str, str], sender: Connection) -> None:
     os.environ.update(environment)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leak
     watcher = threading.Thread(target=_end_with_parent, daemon=True)
     watcher.start()
     try:

@@ -31,6 +31,10 @@ _FULL_ERROR = "HYDRA_FULL_ERROR"
 _ALL_VARIABLES = "command=inspect losses=auto, without this term, lists them all."
 
 
+class _PastHydra(BaseException):
+    """Carries its cause past Hydra, which prints the job's overrides before any `Exception`."""
+
+
 @hydra.main(config_path="pkg://distill.conf", config_name="config", version_base="1.3")
 def _app(composed: DictConfig) -> float:
     job = HydraConfig.get()
@@ -53,6 +57,10 @@ def _app(composed: DictConfig) -> float:
             saving_before_requeue(),
         ):
             return _run(config)
+    except _MISTAKES as error:
+        if job.mode is RunMode.MULTIRUN:  # there the overrides say which job failed
+            raise
+        raise _PastHydra from error
     finally:
         with suppress(OSError):
             # Hydra made it; a run that was refused leaves nothing behind.
@@ -73,7 +81,7 @@ def _new_run(composed: DictConfig, typed: list[Override]) -> tuple[DictConfig, D
         from_files = hydra.compose(job.job.config_name, [*_unresolved(job.overrides.hydra), *kept])
     config, base = with_defaults(composed, from_files, job.runtime.choices, typed)
     config.overrides = [escaped(text) for text in _unresolved(job.overrides.task)]
-    config.environment = environment.checksums(config)
+    config.environment, config.has_record = environment.checksums(config), True
     if OmegaConf.get_type(composed) is schema.Config:
         config.output_dir = job.runtime.output_dir
     else:  # a file that stands alone, such as a run's own config, has not told Hydra the folder
@@ -132,6 +140,15 @@ def _message(error: BaseException) -> str:
     return "\n".join(line for line in lines if not line.strip().startswith(noise))
 
 
+def _start() -> None:
+    typos.check_group_choices(sys.argv[1:])
+    try:
+        _app()
+    except _PastHydra as carrier:
+        error = cast(Exception, carrier.__cause__)
+        raise error from error.__cause__
+
+
 def main() -> None:
     """Run the command, and exit with a short message after a user's mistake."""
     schema.register()
@@ -139,8 +156,7 @@ def main() -> None:
     os.environ[_FULL_ERROR] = "1"  # Hydra then raises, and does not print a traceback itself
     sys.argv[1:] = [overrides.lenient(secrets.hidden_in_argument(x)) for x in sys.argv[1:]]
     try:
-        typos.check_group_choices(sys.argv[1:])
-        _app()
+        _start()
     except Interrupted as error:
         print(error, file=sys.stderr)
         sys.exit(128 + error.signal)

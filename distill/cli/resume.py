@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from distill.cli import overrides
 from distill.cli.leaves import KeyPath, dotted, map_leaves
@@ -47,11 +49,11 @@ def _identity(config: DictConfig) -> dict[KeyPath, Any]:
     return {path: value for path, value in values.items() if not may_change(path)}
 
 
-def _cannot_change(key: str, folder: Path) -> ConfigError:
+def _refusal(reason: str, folder: Path) -> ConfigError:
     weights = shlex.quote(f"student.weights={folder / 'student.safetensors'}")
     return ConfigError(
-        f"{key} cannot change in a resumed run. To start a new run from its student, give "
-        f"{weights} in place of resume=, with the run's other settings."
+        f"{reason} To start a new run from its student, give {weights} in place of resume=, with "
+        "the run's other settings."
     )
 
 
@@ -59,7 +61,7 @@ def _require_same_run(config: DictConfig, saved: DictConfig, folder: Path) -> No
     before, after = _identity(saved), _identity(config)
     for path in after | before:
         if path not in before or path not in after or before[path] != after[path]:
-            raise _cannot_change(dotted(path), folder)
+            raise _refusal(f"{dotted(path)} cannot change in a resumed run.", folder)
 
 
 def _from_here(path: KeyPath, value: Any) -> Any:
@@ -94,6 +96,17 @@ def _new_overrides(typed: Sequence[Override], saved: DictConfig, trains: bool) -
     return [x for x in typed if x.key_or_group != "resume" and is_new(x)]
 
 
+def _saved_config(path: Path) -> DictConfig:
+    try:
+        saved = OmegaConf.load(path)
+        if missing := [x for x in ("data", "teacher", "student", "losses") if x not in saved]:
+            raise ValueError(f"it has no '{missing[0]}'")
+        return cast(DictConfig, OmegaConf.merge(Config, saved))
+    except (ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigError(f"{path} is damaged: {reason}. Put back a whole copy.") from None
+
+
 def resumed(composed: DictConfig, typed: Sequence[Override]) -> tuple[DictConfig, DictConfig]:
     """The run's config with the overrides, and without them.
 
@@ -102,7 +115,9 @@ def resumed(composed: DictConfig, typed: Sequence[Override]) -> tuple[DictConfig
     folder = Path(composed.resume).expanduser().absolute()
     if not (folder / "config.yaml").is_file():
         raise ConfigError(f"resume={composed.resume} is no run's folder: it has no config.yaml.")
-    saved = cast(DictConfig, OmegaConf.merge(Config, OmegaConf.load(folder / "config.yaml")))
+    saved = _saved_config(folder / "config.yaml")
+    if saved.has_record and not (folder / "run.json").is_file():
+        raise _refusal(f"{folder} has lost the run.json with its classes. Put that back.", folder)
     config, trains = copy.deepcopy(saved), composed.command in RUNS
     for override in _new_overrides(typed, saved, trains):
         key, value = override.key_or_group, override.value()
@@ -121,7 +136,7 @@ def resumed(composed: DictConfig, typed: Sequence[Override]) -> tuple[DictConfig
         elif key in saved and not trains:  # a group's choice, such as data=table
             config[key] = composed[key]
         else:
-            raise _cannot_change(key, folder)
+            raise _refusal(f"{key} cannot change in a resumed run.", folder)
     if trains:
         _require_same_run(config, saved, folder)
     config.resume = config.output_dir = str(folder)

@@ -83,6 +83,8 @@ class Config:
     overrides: list[str] = field(default_factory=list)
     # A checksum of each environment variable that the run must find unchanged when it is resumed.
     environment: dict[str, str] = field(default_factory=dict)
+    # Whether the run began with a run.json, as every run after release 0.1.0 has.
+    has_record: bool = False
     # Also train the student alone, from the same weights and on the same batches.
     baseline: bool = True
     trainer: TrainerSettings = field(default_factory=TrainerSettings)

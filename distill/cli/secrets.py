@@ -36,11 +36,13 @@ _SPECIAL_TOKEN_NAME = re.compile(
 )
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 # The secrets inside a longer text: a URL's user and password, a signed URL's parameters, and
-# Hugging Face's tokens. Each match is what comes before the secret, and the secret.
+# tokens that show their issuer. Each match is what comes before the secret, and the secret.
 _SECRET_IN_TEXT = re.compile(
     r"(://)([^/\s]+)(?=@)"
     r"|([?&][\w-]*(?:token|key|secret|password|sig|signature|credential)=)([^&\s]+)"
-    r"|(\b)(hf_[a-z0-9]{30,})",
+    r"|(\b)((?:hf|gh[pousr])_[a-z0-9]{30,}|(?:github_pat|wandb_v1)_\w{40,}|glpat-[\w.-]{20,}"
+    r"|(?:sk|xox[abps])-[\w-]*[a-z0-9]{20}[\w-]*"
+    r"|(?-i:AIza[\w-]{35}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+))",
     re.IGNORECASE,
 )
 # Shorter values would be blanked out of ordinary words.

@@ -189,6 +189,7 @@ def test_several_ranks_write_one_folder(distill, tmp_path, regression, before, a
     command = [sys.executable, *before, *port, "-m", "distill", *regression, "losses=auto", *after]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and done.stdout.count("Saved in") == 1, done.stderr
+    assert "leaked" not in done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
     distill(*regression, "output_dir=one")
     for model in ("teacher", "baseline"):

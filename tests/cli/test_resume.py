@@ -88,3 +88,18 @@ def test_evaluation_takes_the_runs_task_and_refuses_another_teacher(distill):
     distill(*FIRST[1:], "output_dir=other", "seed=1")
     with pytest.raises(SystemExit, match="teacher"):
         distill("resume=run", "command=evaluate", "teacher.weights=other/teacher.safetensors")
+
+
+def test_a_damaged_config_or_a_lost_record_is_refused_in_one_line(distill, capsys):
+    distill(*FIRST)
+    whole = Path("run/config.yaml").read_bytes()
+    capsys.readouterr()
+    for damaged in (b"", b"- a", b"\xff\xfe", b"a: [", whole[: whole.index(b"\nlosses:")]):
+        Path("run/config.yaml").write_bytes(damaged)
+        with pytest.raises(SystemExit, match="config.yaml is damaged"):
+            distill("resume=run")
+    Path("run/config.yaml").write_bytes(whole)
+    Path("run/run.json").unlink()
+    with pytest.raises(SystemExit, match="has lost the run.json"):
+        distill("resume=run", "command=export")
+    assert capsys.readouterr().err == ""

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -177,6 +178,7 @@ def test_a_launchers_files_hold_no_secret_even_after_an_error(custom, tmp_path):
         "data.train=https://example.invalid/a@b",
         "data.train='photos/monkey=1'",
         "teacher.name=hf_hub:timm/resnet18",
+        "data.train=sk-learn-digits-of-2024/task-0123456789abcdef0123456789",
         "--config-dir",
     ],
 )
@@ -197,3 +199,13 @@ def test_a_hidden_password_resolves_to_what_was_typed(password):
         assert not password or override.value()["password"] != password
         resolved = OmegaConf.to_object(OmegaConf.create(override.value()))
     assert resolved == {"password": password, "other": [1.5, None, True, "a'\\"]}
+
+
+@pytest.mark.parametrize(
+    "prefix", ["hf_", "sk-", "sk-proj-a_b-", "ghp_", "github_pat_11A_", "glpat-", "xoxb-12-"]
+)
+def test_a_token_that_shows_its_issuer_is_hidden_under_any_key(configs, custom, prefix):
+    token = prefix + "Dummy0" * 7
+    with mock.patch.dict(os.environ):
+        assert "Dummy0" not in secrets.hidden_in_argument(f"teacher.login='Bearer {token}'")
+    assert configs(*custom, f"teacher.login={token}")[0].teacher["login"] == token
