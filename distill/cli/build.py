@@ -9,13 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distill.callbacks import Callback
-from distill.cli.instantiate import (
-    build,
-    build_callable,
-    build_function,
-    check_section,
-    parameters_of,
-)
+from distill.cli.instantiate import build, build_function, check_section, parameters_of
 from distill.cli.models import models_and_data
 from distill.cli.schema import AUTO, AutoConfig, Config, TermConfig, checked
 from distill.train.attaching import Losses
@@ -40,7 +34,7 @@ def _term(section: Any, where: str) -> dict[str, Any]:
     arguments = vars(checked(TermConfig, section, where))
     for key, kind in (("loss", object), ("weight", object), ("adapter", nn.Module)):
         if isinstance(arguments[key], dict):
-            arguments[key] = build_callable(arguments[key], f"{where}.{key}", kind)
+            arguments[key] = build(arguments[key], f"{where}.{key}", kind)
     return arguments
 
 

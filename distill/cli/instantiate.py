@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from inspect import Parameter, isroutine, signature
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
@@ -16,7 +16,7 @@ Built = TypeVar("Built")
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 # The keys of a section that the command reads itself, beside the arguments of its `_target_`.
-_COMMAND_KEYS = {
+COMMAND_KEYS = {
     "teacher": ("weights", "weights_prefix", "preprocess", "pretrain", "allow_untrained"),
     "student": ("weights", "weights_prefix", "preprocess"),
     "data": ("augment", "void", "task"),
@@ -42,7 +42,7 @@ def section_keys(target: object, where: str) -> list[str]:
     parameters = (parameters_of(target) if target else None) or {}
     named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
     arguments = [name for name, parameter in parameters.items() if parameter.kind in named]
-    return [*arguments, *_COMMAND_KEYS.get(where, ()), *_HYDRA_KEYS]
+    return [*arguments, *COMMAND_KEYS.get(where, ()), *_HYDRA_KEYS]
 
 
 def check_section(section: object, where: str) -> None:
@@ -90,12 +90,9 @@ def build(section: dict[str, Any], where: str, kind: type[Built], *args: Any) ->
     return built
 
 
-def build_callable(
-    section: dict[str, Any], where: str, kind: type[Any] = object
-) -> Callable[..., Any]:
+def build_callable(section: dict[str, Any], where: str) -> Callable[..., Any]:
     """Build a function or a callable object. With `_partial_: true`, that is the `_target_`."""
-    built: Callable[..., Any] = build(section, where, kind)
-    return built
+    return cast(Callable[..., Any], build(section, where, object))
 
 
 def build_function(section: dict[str, Any], where: str) -> Callable[..., Any]:

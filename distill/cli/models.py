@@ -10,7 +10,7 @@ from torch import nn
 from distill.adapters import shared_vocabulary
 from distill.batch import INPUT, Batch
 from distill.cli import old_runs, sizing
-from distill.cli.instantiate import build, parameters_of
+from distill.cli.instantiate import COMMAND_KEYS, build, parameters_of
 from distill.cli.preprocessing import build_preprocessing, is_text, resolve_preprocessing
 from distill.cli.schema import AUTO, PRUNED, Config, checked
 from distill.data import Augment, Images, Reword, Splits, Tokens
@@ -24,8 +24,6 @@ from distill.models import load_weights, named
 from distill.tasks import BaseTask, first_known
 from distill.train.settings import Pruning, Stage
 
-# The keys of a model's section that are not arguments of its `_target_`.
-_ABOUT_A_MODEL = ("weights", "weights_prefix", "preprocess", "pretrain", "allow_untrained")
 # At a higher rate, Adam makes a pretrained transformer forget what it knew.
 _FINE_TUNING_RATE = 1e-4
 
@@ -33,7 +31,7 @@ Models = dict[str, nn.Module]
 
 
 def _build_model(section: dict[str, Any], role: str) -> nn.Module:
-    arguments = {key: x for key, x in section.items() if key not in _ABOUT_A_MODEL}
+    arguments = {key: x for key, x in section.items() if key not in COMMAND_KEYS["teacher"]}
     if arguments.get("_target_") == sizing.BILSTM:  # until they are resolved, its defaults do
         arguments = {key: x for key, x in arguments.items() if x != AUTO}
     return build(arguments, role, nn.Module)
@@ -203,11 +201,10 @@ def models_and_data(config: Config) -> dict[str, Any]:
     if has_own_size and config.data.get("size", AUTO) is None:
         config.data["size"] = USUAL_SIZE
     pruning = {key: x for key, x in config.student.items() if key != "_target_"}
+    student = models["student"] if "student" in models else checked(Pruning, pruning, "student")
     return {
         "teacher": models["teacher"],
-        "student": models["student"]
-        if "student" in models
-        else checked(Pruning, pruning, "student"),
+        "student": student,
         "data": read_for(data, **preprocess),
         "pretrain": _pretraining(config.teacher),
         "student_preprocess": preprocess["student"],

@@ -1,13 +1,12 @@
 """Resolving each model's `preprocess` section from its library, the data and the user's keys."""
 
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distill.batch import INPUT
-from distill.cli.instantiate import build_callable
+from distill.cli.instantiate import build, build_callable
 from distill.cli.schema import AUTO, Config
 from distill.data import Splits, Tokens
 from distill.data.batches import first_sample, is_stream
@@ -56,18 +55,14 @@ def _resolve_tokens(config: Config, models: dict[str, nn.Module]) -> None:
         section = getattr(config, role)
         if (typed := typed_settings(section, role)) is None:
             continue
-        name = typed.get("tokenizer") or tokenizer_name(model)
-        if name is None and typed:
-            name = _resolved(config.teacher, TOKENS).get("tokenizer")
+        name = tokenizer_name(model)
         if name is None and not typed:
             continue
-        section["preprocess"] = {
-            "_target_": TOKENS,
-            **({"tokenizer": name} if name else {}),
-        } | typed
+        name = name or _resolved(config.teacher, TOKENS).get("tokenizer")
+        section["preprocess"] = {"_target_": TOKENS} | ({"tokenizer": name} if name else {}) | typed
         if "max_length" not in typed:
-            tokens = build_callable(section["preprocess"], f"{role}.preprocess", Tokens)
-            limits.append(token_limit(vars(tokens)["tokenizer"], model) or USUAL_TOKEN_LIMIT)
+            tokens = build(section["preprocess"], f"{role}.preprocess", Tokens)
+            limits.append(token_limit(tokens.tokenizer, model) or USUAL_TOKEN_LIMIT)
             defaulted.append(section["preprocess"])
     for settings in defaulted:  # so that the two models read the same words
         settings["max_length"] = min(limits)
@@ -79,7 +74,7 @@ def _are_unit_floats(samples: Any) -> bool:
         first = [first_sample(samples)]
     else:
         with preserved_random_state():
-            indices = islice(range(len(samples)), _SAMPLES_LOOKED_AT)
+            indices = range(min(len(samples), _SAMPLES_LOOKED_AT))
             first = [first_sample([samples[index]]) for index in indices]
     return all(sample[INPUT].min() >= 0 and sample[INPUT].max() <= 1 for sample in first)
 

@@ -1,6 +1,6 @@
 """The types of a run's config, and the checks that need no model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, cast
 
@@ -129,6 +129,12 @@ def unknown_setting(key: str, known: Iterable[str]) -> ConfigError:
     return ConfigError(f"There is no setting '{key}'.{hint}")
 
 
+def require_known(keys: Iterable[object], prefix: str, known: Sequence[str]) -> None:
+    """Refuse any of a section's keys that is not `known`. `prefix` makes them dotted keys."""
+    if unknown := set(map(str, keys)).difference(known):
+        raise unknown_setting(prefix + min(unknown), known)
+
+
 def field_names(schema: type) -> list[str]:
     return [item.name for item in fields(schema)]
 
@@ -137,8 +143,7 @@ def checked(schema: type[Schema], values: Any, where: str) -> Schema:
     """The section `where`, with these `values`, as an instance of `schema`."""
     if not isinstance(values, dict):
         raise ConfigError(f"{where} must be a mapping, not {values!r}.")
-    if unknown := values.keys() - field_names(schema):
-        raise unknown_setting(f"{where}.{min(map(str, unknown))}", field_names(schema))
+    require_known(values, f"{where}.", field_names(schema))
     try:
         return cast(Schema, OmegaConf.to_object(OmegaConf.merge(schema, values)))
     except OmegaConfBaseException as error:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from distill.batch import INPUT, LABELS, Batch, main_output
@@ -14,6 +13,7 @@ from distill.data.classes import class_names, follow_teacher, has_named_classes
 from distill.data.labels import listed
 from distill.data.model_inputs import image_settings
 from distill.data.preprocess import Preprocess
+from distill.data.samples import scaled
 from distill.errors import ConfigError, DataError
 from distill.graph import frozen, preserved_random_state
 from distill.models import BiLSTM, named
@@ -76,9 +76,8 @@ def output_of(model: nn.Module, preprocess: Preprocess | None, sample: Batch) ->
     """The model's main output for one sample; None if it fails, which a run reports in full."""
     try:
         batch = {key: [x] if is_text(x) else x[None] for key, x in sample.items() if key != LABELS}
-        raw = batch.get(INPUT)
-        if isinstance(raw, Tensor) and raw.dtype is torch.uint8 and raw.ndim == 4:
-            batch[INPUT] = raw / 255
+        if INPUT in batch:
+            batch[INPUT] = scaled(batch[INPUT])
         if preprocess is not None:
             made = preprocess(batch.pop(INPUT, None))
             batch |= made if isinstance(made, Mapping) else {INPUT: made}

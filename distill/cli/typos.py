@@ -18,6 +18,7 @@ from distill.cli.schema import (
     Config,
     ExportConfig,
     field_names,
+    require_known,
     unknown_setting,
 )
 from distill.errors import ConfigError
@@ -54,16 +55,11 @@ def check_group_choices(arguments: Iterable[str]) -> None:
             raise ConfigError(f"{argument}: {match[1]}= takes a name. distill --help lists them.")
 
 
-def _check_keys(section: DictConfig, prefix: str, known: Sequence[str]) -> None:
-    if unknown := set(map(str, section)).difference(known):
-        raise unknown_setting(prefix + min(unknown), known)
-
-
 def check_closed_sections(config: DictConfig) -> None:
     """Refuse a key that `+` slipped past the schema. Nothing would read it."""
-    _check_keys(config, "", field_names(Config))
+    require_known(config, "", field_names(Config))
     for name in ("trainer", "export"):
-        _check_keys(config.get(name, {}), f"{name}.", _CLOSED_SECTIONS[name])
+        require_known(config.get(name, {}), f"{name}.", _CLOSED_SECTIONS[name])
 
 
 def _refuse_lookalike(key: str, known: Iterable[str], likeness: float) -> None:
@@ -115,6 +111,6 @@ def check_open_sections(
         raise ConfigError("data.augment is null, or has keys, as in data.augment.flip=true.")
     # Building skips these where it has no use for them.
     if isinstance(config.teacher.get("pretrain"), DictConfig):
-        _check_keys(config.teacher.pretrain, "teacher.pretrain.", field_names(Stage))
+        require_known(config.teacher.pretrain, "teacher.pretrain.", field_names(Stage))
     if config.student.get("pretrain") is not None:
         raise ConfigError("student.pretrain is no setting. The teacher's is teacher.pretrain.")

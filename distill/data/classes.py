@@ -196,15 +196,13 @@ def in_class_order(data: Splits, names: Sequence[str]) -> Splits:
     return replace(data, **splits, classes=names, void=None)
 
 
-def follow_teacher(data: Splits, teacher_names: Sequence[str] | Mapping[int, str]) -> Splits:
-    """The data with its classes numbered as the teacher's are: `teacher_names` is its `id2label`.
+def follow_teacher(data: Splits, teacher_names: Sequence[str]) -> Splits:
+    """The data with its classes numbered as the teacher's are, which are `teacher_names` in order.
 
     Whole numbers stand for themselves, and an order that was given as `classes` is kept. Where no
     name matches, the order is kept too, and a note says how the classes were paired.
     """
-    if isinstance(teacher_names, Mapping):
-        teacher_names = [teacher_names[key] for key in sorted(teacher_names, key=int)]
-    names, teacher_names = class_names(data) or [], list(map(str, teacher_names))
+    names = class_names(data) or []
     if not has_named_classes(data):
         return data
     places = _match(names, teacher_names)

@@ -75,14 +75,11 @@ class Reword:
             sample = as_sample(samples[index])
             texts, label = _texts(sample), int(sample[LABELS]) if LABELS in sample else None
             yield index + 1, [texts, label], sum(map(len, texts))
+            no_label = None if label is None else IGNORED
             for _ in range(self.copies):
                 other = _texts(as_sample(samples[generator.randrange(len(samples))]))[0]
                 variant = [self._changed(text, other, generator) for text in texts]
-                yield (
-                    index + 1,
-                    [variant, None if label is None else IGNORED],
-                    sum(map(len, variant)),
-                )
+                yield index + 1, [variant, no_label], sum(map(len, variant))
 
     def __call__(self, data: Splits) -> Splits:
         if is_stream(data.train) or as_task(data.task).label_kind != "classes":

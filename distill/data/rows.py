@@ -101,20 +101,19 @@ def _header(file: TextFile, wanted: Sequence[str]) -> _Header:
 
 @lru_cache(maxsize=16)
 def _plain_names(names: tuple[str, ...]) -> list[str]:
-    """The columns' plain names. A ValueError says which is there twice."""
-    plain_names: dict[str, None] = {}
-    for name in map(plain, names):
-        if name in plain_names:
-            raise ValueError(f"has the column '{name}' twice, if case is ignored. Rename one.")
-        plain_names[name] = None
-    return list(plain_names)
+    return list(map(plain, names))
+
+
+def _require_distinct(names: list[str], where: str) -> None:
+    if len(set(names)) < len(names):
+        twice = statistics.mode(names)
+        raise DataError(f"{where} has the column '{twice}' twice, if case is ignored. Rename one.")
 
 
 def _by_plain_name(cells: dict[str, Any], where: str) -> dict[str, Any]:
-    try:
-        return dict(zip(_plain_names(tuple(cells)), cells.values(), strict=True))
-    except ValueError as error:
-        raise DataError(f"{where} {error}") from None
+    names = _plain_names(tuple(cells))
+    _require_distinct(names, where)
+    return dict(zip(names, cells.values(), strict=True))
 
 
 class _StrayQuote(DataError):
@@ -176,10 +175,7 @@ def _delimited(file: TextFile, wanted: Sequence[str], quoted: bool | None) -> It
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
     header = _header(file, wanted)
     names = header.names
-    try:
-        _plain_names(tuple(filter(None, names)))
-    except ValueError as error:
-        raise DataError(f"{file.path}, line {header.line} {error}") from None
+    _require_distinct(list(filter(None, names)), f"{file.path}, line {header.line}")
     last, first_totals = header.line, None
     for number, cells in _records(file, header, quoted):
         if not (joined := " ".join(cells)).strip():

@@ -96,25 +96,17 @@ def _sample(value: Any) -> Batch:
     return {INPUT: torch.tensor(inputs), LABELS: labels}
 
 
-class _ClassifiedRows:
-    """A table's samples with their classes, which are numbered only once all are read."""
+class _Rows(Spool):
+    """A table's samples, and any classes, which are numbered only once all are read."""
 
-    def __init__(self, rows: Spool, targets: Indices) -> None:
-        self._rows, self.targets = rows, targets
-        if hasattr(rows, "lengths"):
-            self.lengths = rows.lengths
-
-    def __len__(self) -> int:
-        return len(self._rows)
+    targets: Indices | None = None
 
     def __getitem__(self, index: int) -> Any:
-        return self._rows[index] | {LABELS: int(self.targets[index])}
-
-    def where(self, index: int) -> str:
-        return self._rows.where(index)
+        sample = super().__getitem__(index)
+        return sample if self.targets is None else sample | {LABELS: int(self.targets[index])}
 
     def fingerprint(self) -> str:
-        return digest(self._rows.fingerprint(), self.targets)
+        return digest(super().fingerprint(), self.targets)
 
 
 class _TableReader:
@@ -181,13 +173,15 @@ class _TableReader:
                 raise DataError(f"{path}, row {number}: {error}") from None
             yield number, [inputs, amounts], sum(map(len, texts))
 
-    def __call__(self, name: str) -> Spool | _ClassifiedRows:
+    def __call__(self, name: str) -> _Rows:
         path, codes, coded = Path(name).expanduser(), dict[str, int](), array("i")
-        rows = Spool(path, self._records(path, codes, coded), _sample)
+        rows = _Rows(path, self._records(path, codes, coded), _sample)
         self.classes.close()
         targets = np.array(list(map(self.classes.index, codes)), np.int64)[np.asarray(coded)]
         self.notes += unlabelled_notes(path, targets)
-        return rows if (targets == IGNORED).all() else _ClassifiedRows(rows, targets)
+        if (targets != IGNORED).any():
+            rows.targets = targets
+        return rows
 
 
 def table(

@@ -52,7 +52,7 @@ def test_labels_of_any_form_are_relabelled():
     ("labels", "teacher", "expected"),
     [
         (["joy", "anger"], ["JOY", "fear", "Anger"], [0, 2]),
-        (["sci_tech", "World"], {1: "Sci/Tech", 0: "world"}, [1, 0]),
+        (["sci_tech", "World"], ["world", "Sci/Tech"], [1, 0]),
         (["tench", "white-shark"], ["great white, white shark", "tench, Tinca tinca"], [1, 0]),
         (["C", "C++"], ["c++", "c#", "c"], [2, 0]),
         ([1, 0], ["1", "0"], [1, 0]),
@@ -69,7 +69,7 @@ def test_classes_that_the_teacher_names_otherwise(tmp_path):
     assert labels_in(paired.train) == [1, 0] and "neg = bad, pos = good" in paired.notes[0]
     assert follow_teacher(splits, ["x", "y", "z"]) is splits
     for teacher in (["pos", "bad"], ["pos", "neg", "neg"]):
-        with pytest.raises(DataError, match="but not neg.*`classes`"):
+        with pytest.raises(DataError, match=r"but not neg.*classes=\[\.\.\.\]"):
             follow_teacher(splits, teacher)
     chosen = table_of(tmp_path, ["pos", "neg"], classes=["neg", "pos"])
     assert labels_in(follow_teacher(chosen, ["pos", "neg"]).train) == [1, 0]
