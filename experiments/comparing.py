@@ -82,7 +82,7 @@ def table(rows: Mapping[str, Sequence[Scores]], score: str = "accuracy") -> Iter
         test, closed = f"{scale * mean(title, score):.2f}", ""
         if len(by_seed) > 1:
             test += f" ({', '.join(f'{scale * x[score]:.1f}' for x in by_seed)})"
-        if title not in (TEACHER, ALONE):
+        if title not in (TEACHER, ALONE) and teacher != alone:
             closed = f"{(mean(title, score) - alone) / (teacher - alone):.0%}"
         cells = title, test, closed, f"{scale * mean(title, f'validation_{score}'):.2f}"
         yield f"| {' | '.join(cells)} |"

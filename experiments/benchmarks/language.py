@@ -45,27 +45,30 @@ def _rows(title: str, sides: dict[str, Callable[[], Tensor]], student: nn.Module
         loss.backward()
         values[name] = loss.detach().float()
 
-    for name in sides:
+    def warm_up(name: str) -> None:
+        # Liger compiles at its first call, and CUDA's libraries take their workspaces.
+        if "Liger" in name or weight.is_cuda:
+            step(name)
+        student.zero_grad()
+        peaks[name] = peak_bytes(partial(step, name), device)
+        torch.testing.assert_close(values[name], values["eager"], rtol=slack, atol=0)
+
+    # Compiling is slow and may fail, so the others' rows are out before Liger starts.
+    times = dict.fromkeys(sides, float("inf"))
+    for group in ([x for x in sides if "Liger" not in x], [x for x in sides if "Liger" in x]):
         try:
-            # Liger compiles at its first call, and CUDA's libraries take their workspaces.
-            if "Liger" in name or weight.is_cuda:
-                step(name)
-            student.zero_grad()
-            peak = peak_bytes(partial(step, name), device)
-            torch.testing.assert_close(values[name], values["eager"], rtol=slack, atol=0)
-            peaks[name] = peak
+            for name in group:
+                warm_up(name)
+            for name in group * (20 if weight.is_cuda else 2):
+                times[name] = min(times[name], seconds(partial(step, name), device))
         except Exception as error:
             if not isinstance(error, ModuleNotFoundError):
                 traceback.print_exc()
             yield f"| {title}: {name} | | | | {describe_failure(error)} |"
-    times = dict.fromkeys(peaks, float("inf"))
-    for name in list(times) * (20 if weight.is_cuda else 2):
-        times[name] = min(times[name], seconds(partial(step, name), device))
-    for name, time in times.items():
-        figures = (
-            f"{time * 1e3:,.1f} ms | {times['eager'] / time:.2f} | {peaks[name] / 1e6:,.0f} MB"
-        )
-        yield f"| {title}: {name} | {figures} | |"
+            return
+        for name in group:
+            speed = f"{times[name] * 1e3:,.1f} ms | {times['eager'] / times[name]:.2f}"
+            yield f"| {title}: {name} | {speed} | {peaks[name] / 1e6:,.0f} MB | |"
 
 
 def _heads(device: torch.device, dtype: torch.dtype, width: int, classes: int) -> Iterator[str]:
@@ -126,7 +129,7 @@ def _whole_step(device: torch.device, width: int, classes: int) -> Iterator[str]
 def table(device: torch.device, *, small: bool) -> Iterator[str]:
     sizes = (SMALL_WIDTH, SMALL_CLASSES) if small else (WIDTH, CLASSES)
     yield "| Work | Time | Speed over eager | Peak | Note |\n|---|---|---|---|---|"
+    yield from _whole_step(device, *sizes)
     if small or has_bfloat16(device):
         yield from _heads(device, torch.bfloat16, *sizes)
     yield from _heads(device, torch.float32, *sizes)
-    yield from _whole_step(device, *sizes)

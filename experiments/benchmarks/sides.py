@@ -1,8 +1,8 @@
 """One loss, as each peer computes it and as `merge()` does. Each side gets copies of the models."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from distill import losses, merge
 from distill.graph import has_bfloat16
+from distill.train.devices.int8 import layers_to_quantise, quantised
 from experiments.benchmarks.workloads import MASK, Inputs, Tapped, Workload
 
 TEMPERATURE, SOFT = 4.0, 0.9
@@ -24,6 +25,8 @@ class Side:
     parameters: list[Tensor]
     # With channels last; and in bfloat16, where the hardware has it and nothing loops.
     is_tuned: bool = False
+    # Keeps the teacher in int8, if it is, for as long as the side lives.
+    contexts: ExitStack = field(default_factory=ExitStack)
 
     def __post_init__(self) -> None:
         self._optimizer = torch.optim.SGD(self.parameters, lr=1e-4, momentum=0.9)
@@ -49,10 +52,13 @@ def ours(
     *,
     tuned: bool = False,
     live: bool = False,
+    int8: bool = False,
     optimize: bool | Sequence[str] = True,
     compile: bool = False,
 ) -> Side:
-    work = work.copy()
+    work, contexts = work.copy(), ExitStack()
+    if int8:
+        contexts.enter_context(quantised(layers_to_quantise(work.teacher, work.student)))
     merged = merge(work.teacher, work.student, example, optimize=optimize, compile=compile)
     if live:
         merged.keep_live()
@@ -68,7 +74,7 @@ def ours(
     def loss(inputs: Inputs, labels: Tensor) -> Tensor:
         return merged(**inputs, classes=labels).loss
 
-    return Side(work, loss, list(merged.parameters()), is_tuned=tuned)
+    return Side(work, loss, list(merged.parameters()), is_tuned=tuned, contexts=contexts)
 
 
 def _trained(work: Workload) -> list[Tensor]:

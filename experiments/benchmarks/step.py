@@ -12,12 +12,13 @@ from distill.graph import Speedups, has_bfloat16
 from experiments.benchmarks import sides
 from experiments.benchmarks.measuring import describe_failure, now, peak_bytes, seconds
 from experiments.benchmarks.sides import Side
-from experiments.benchmarks.workloads import Batch, Workload
+from experiments.benchmarks.workloads import MASK, Batch, Workload
 
 Makers = dict[str, Callable[[], Side]]
 EPOCHS, BATCHES, NEW_LENGTHS = 10, 3, 8
 A, B, FLOOR = "A: torchdistill", "B: tuned hooks", "floor"
 OURS, TUNED, LIVE = "distill", "distill, tuned", "distill, `keep_live()`"
+INT8 = "distill, tuned, int8 teacher"
 HEADINGS = "Side", "A step", "Speed over A", "Over B", "Time over floor", "Start", "Peak", "Note"
 
 
@@ -73,7 +74,8 @@ def _start(makers: Makers, example: Batch) -> tuple[dict[str, Side], dict[str, f
             loss = side.step(*example)
             start_times[name] = now(device) - begin
             expected = loss if expected is None else expected
-            slack = 0.05 if side.is_tuned and has_bfloat16(device) else 1e-3
+            is_coarse = name == INT8 or (side.is_tuned and has_bfloat16(device))
+            slack = 0.05 if is_coarse else 1e-3
             torch.testing.assert_close(loss, expected, rtol=slack, atol=0, check_dtype=False)
             started[name] = side
         except Exception as error:
@@ -120,6 +122,8 @@ def _makers(work: Workload, example: Batch, compiles: bool) -> Makers:
     has_maps = any(tensor.ndim == 4 for tensor in example[0].values())
     if has_maps or (has_bfloat16(work.device) and not work.is_looped):  # else tuning does nothing
         makers[TUNED] = partial(ours, tuned=True)
+    if MASK in example[0]:
+        makers[INT8] = partial(ours, tuned=True, int8=True)
     if compiles:
         makers[f"{B}, compiled"] = partial(by_hand, compiled=True)
         makers[f"{TUNED}, `compile=True`"] = partial(ours, tuned=True, compile=True)
@@ -160,8 +164,10 @@ def table(work: Workload, device: torch.device, *, rounds: int, compiles: bool) 
         yield _row(f"{name}, {EPOCHS} epochs over fixed inputs", *figures(whole, floor))
         yield _row(f"{name}, a step from the store", *figures(stored, floor))
 
+    if work.is_padded or not (work.is_on_gpu or work.is_small):
+        return
     # These come last, since a failed capture may leave the device unusable.
-    for name in ("overlap", "graphs") if work.is_on_gpu or work.is_small else ():
+    for name in ("overlap", "graphs"):
         try:
             yield _with_speedup(work, makers.get(TUNED, makers[OURS]), name, rounds)
         except Exception as error:

@@ -161,7 +161,7 @@ def text(small: bool = False) -> Workload:
         sizes = {"hidden_size": width, "num_hidden_layers": layers, "intermediate_size": inner}
         return BertForSequenceClassification(config(**sizes))
 
-    teacher, student = ((48, 2, 96), (24, 1, 48)) if small else ((768, 12, 3072), (312, 4, 1200))
+    teacher, student = ((144, 2, 144), (24, 1, 48)) if small else ((768, 12, 3072), (312, 4, 1200))
     return Workload(
         bert(*teacher),
         bert(*student),

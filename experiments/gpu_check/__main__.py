@@ -18,11 +18,11 @@ from experiments.gpu_check import parts
 from experiments.gpu_check.results import FAILED, Result, markdown
 from experiments.gpu_check.workspace import Workspace
 
-# The most telling come first, in case time runs out.
-BENCHMARKS = "language vision text sentences recurrent vit decoder tiny whisper".split()
+# The most telling come first, in case time runs out. The last and slowest gets all that is left.
+BENCHMARKS = "vision text language recurrent vit decoder tiny whisper sentences".split()
 PARTS = ["tests", "resume", *BENCHMARKS]
 # The tests and the shell run share the machine, since neither is timed. Benchmarks run alone.
-_CHECKS_SHARE = 0.35
+_CHECKS_SHARE = 0.4
 _SECONDS_TO_CLEAN_UP = 20
 
 

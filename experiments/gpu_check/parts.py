@@ -56,7 +56,7 @@ def tests(space: Workspace, deadline: float) -> Iterator[Result]:
         yield Result("tests", "pytest", run.why())
     skips = Counter(reason for outcome, reason in latest.values() if outcome == "skipped")
     for reason, count in skips.items():
-        yield Result("tests", f"{count} tests or files", f"skipped: {reason}")
+        yield Result("tests", f"tests or files: {count}", f"skipped: {reason}")
     for test, (outcome, reason) in latest.items():
         if outcome in ("failed", "unfinished"):
             yield Result("tests", test, f"{FAILED}: {reason or outcome}")
