@@ -17,7 +17,7 @@ from distill import trees
 from distill.batch import LABELS, Batch
 from distill.data.pictures import picture_dataset
 from distill.data.seeds import seed_everything
-from distill.data.splits import Indices, Selection, Splits, where
+from distill.data.splits import Indices, Selection, Splits, spread, where
 from distill.data.views import UNFINISHED, Preprocessing, Views, checked_sample
 from distill.data.workers import Loader
 from distill.errors import DataError
@@ -67,11 +67,6 @@ def first_sample(samples: Any) -> Batch:
             lambda: next(iter(samples), {}) if is_stream(samples) else samples[0],
             lambda: where(samples, 0),
         )
-
-
-def _spread(length: int, count: int) -> Indices:
-    """Up to `count` indices, evenly spaced over a data set."""
-    return np.linspace(0, length - 1, min(length, count), dtype=int)
 
 
 def _cut(order: Indices, size: int) -> list[Indices]:
@@ -154,7 +149,7 @@ class Batches:
         if is_stream(data.train):
             first = next(self._pulled(data.train, None, _LOOKED_AT), (None, []))[1]
         else:
-            first = self._views.load(data.train, None, _spread(len(data.train), _LOOKED_AT))
+            first = self._views.load(data.train, None, spread(len(data.train), _LOOKED_AT))
         if not first:
             raise DataError("The train data has no samples.")
         # Whether batches may differ in length, as those of a user's `collate_fn` always may.
@@ -199,7 +194,7 @@ class Batches:
         train, views = self.data.train, self._views
         if is_stream(train):
             return False
-        indices = _spread(len(train), _LOOKED_AT // 4)
+        indices = spread(len(train), _LOOKED_AT // 4)
         first, later = (
             trees.tensors_in(views.finish(views.begin(train, epoch, indices)))
             for epoch in (0, views.count or 1)

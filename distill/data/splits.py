@@ -191,7 +191,7 @@ def _unstratified(samples: Any, name: str) -> Any:
     return samples
 
 
-def with_unstratified_validation(data: Splits) -> Splits:
+def as_first_released(data: Splits) -> Splits:
     """The data with its validation samples drawn without regard to their classes.
 
     A run that has no record of its data was split so, and has trained on all the other samples.

@@ -7,7 +7,7 @@ from torch import nn
 from distill.batch import LABELS, Batch, student_view, teacher_view
 from distill.data.batches import Batches
 from distill.data.classes import class_names, follow_teacher, has_named_classes, in_class_order
-from distill.data.splits import Splits, with_unstratified_validation
+from distill.data.splits import Splits, as_first_released
 from distill.errors import ConfigError, DataError
 from distill.graph import frozen, preserved_random_state
 from distill.models import named
@@ -26,7 +26,7 @@ def class_count(task: BaseTask, model: nn.Module, batch: Batch) -> int | None:
 def _as_in_the_run(data: Splits, folder: RunFolder) -> Splits | None:
     """The data as the run in this folder read it; None if there is no run yet."""
     if folder.predates_records():
-        return with_unstratified_validation(data)
+        return as_first_released(data)
     record = folder.read_record()
     if record is None:
         return None

@@ -15,7 +15,6 @@ from distill.graph import preserved_random_state
 from distill.loggers import Logger, LoggerGroup, TensorBoardLogger
 from distill.merged.views.show import describe_losses
 from distill.models import costs
-from distill.models.weights import load_weights
 from distill.train import signals
 from distill.train.attaching import pairs_differ
 from distill.train.console import Console
@@ -131,7 +130,7 @@ class Run:
         for name, objective in self._models.pretraining.items():
             role, teacher = role_of(name), objective.model
             if folder.holds(folder.model(role)):
-                load_weights(teacher, folder.model(role))
+                folder.load_model(role, teacher)
             else:
                 self._loop(role, objective, {role: (stage, spec.steps_in(stage))}, False).run()
                 spec.ranks.share(teacher.buffers())
@@ -150,7 +149,7 @@ class Run:
         def is_untrained() -> bool:
             """Whether it is the student as pruning has just made it again."""
             student, saved = self._models.student, copy.deepcopy(self._models.student)
-            load_weights(saved, path)
+            folder.load_model("student", saved)
             return all(map(torch.equal, student.state_dict().values(), saved.state_dict().values()))
 
         if self._pruner is None or not self._spec.ranks.by_the_leader(is_untrained):

@@ -21,7 +21,6 @@ from distill.data.views import Preprocessing
 from distill.errors import ConfigError, ExportError, InputError, nearest
 from distill.merged import Merged
 from distill.models import costs
-from distill.models.weights import load_weights
 from distill.pruning import Plan
 from distill.sharding import is_sharded
 from distill.tasks import Metric, first_known
@@ -317,9 +316,9 @@ class Trainer:
         """Load the run's weights. The student's are its final ones, "last", "best" or a file's."""
         self._provenance.check_inputs(of_teachers=False)
         for name, objective in self._models.pretraining.items():
-            load_weights(objective.model, self._folder.model(role_of(name)))
+            self._folder.load_model(role_of(name), objective.model)
         if checkpoint is None and self._folder.model("student").exists():
-            load_weights(self.student, self._folder.model("student"))
+            self._folder.load_model("student", self.student)
         else:
             kind = checkpoint or "last"
             path = self._folder.checkpoint(str(kind)) if kind in ("last", "best") else Path(kind)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from distill import data
 from distill.data.labels import Classes
-from distill.data.splits import with_unstratified_validation
+from distill.data.splits import as_first_released
 from distill.errors import DataError
 from tests.data.test_classes import labels_in, table_of
 from tests.data.test_readers import samples, written
@@ -146,12 +146,12 @@ def test_an_array_of_labels_may_be_a_column_or_any_kind_of_text(labels):
 )
 def test_a_run_without_a_record_keeps_its_numbering_or_is_refused(tmp_path, labels, as_text):
     with pytest.raises(DataError, match="classes='as_text'"):
-        with_unstratified_validation(table_of(tmp_path, labels))
-    kept = with_unstratified_validation(table_of(tmp_path, labels, classes="as_text"))
+        as_first_released(table_of(tmp_path, labels))
+    kept = as_first_released(table_of(tmp_path, labels, classes="as_text"))
     assert labels_in(kept.train) == as_text
 
 
 @pytest.mark.parametrize("labels", [[10, "2.0", 0], ["Dog", "ant", "dog."], [-1, 1]])
 def test_labels_that_were_always_numbered_so_are_not_refused(tmp_path, labels):
     as_text = labels_in(table_of(tmp_path, labels, classes="as_text").train)
-    assert labels_in(with_unstratified_validation(table_of(tmp_path, labels)).train) == as_text
+    assert labels_in(as_first_released(table_of(tmp_path, labels)).train) == as_text

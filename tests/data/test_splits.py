@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, Wei
 
 from distill.data import Reword, Splits
 from distill.data.classes import in_class_order
-from distill.data.splits import read_splits, with_unstratified_validation
+from distill.data.splits import as_first_released, read_splits
 from distill.errors import InputError
 from tests.data.test_readers import samples
 from tests.properties import many_cases
@@ -49,12 +49,12 @@ def test_the_unstratified_split_is_the_start_of_one_permutation():
     splits = held_out([0, 0, 0, 1] * 25, 0.2, classes=["a", "b"])
     order = np.random.default_rng(0).permutation(100)
     assert rows(splits.validation) != sorted(order[:20])
-    plain = with_unstratified_validation(in_class_order(Reword(0)(splits), ["b", "a"]))
+    plain = as_first_released(in_class_order(Reword(0)(splits), ["b", "a"]))
     assert rows(plain.validation) == sorted(order[:20])
     assert [(int(x["input"]), x["labels"]) for x in samples(plain.train)] == [
         (row, int(row % 4 < 3)) for row in sorted(order[20:])
     ]
-    assert with_unstratified_validation(plain) is plain
+    assert as_first_released(plain) is plain
 
 
 def test_a_loader_stands_for_its_data_set_and_collate_fn():

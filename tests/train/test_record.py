@@ -268,3 +268,11 @@ def test_a_teacher_that_will_be_trained_is_checked_and_stays_in_fp32_until_then(
     assert trainer.teacher[0].weight.dtype is torch.float32
     trainer.fit()
     assert trainer.teacher[0].weight.dtype is torch.bfloat16
+
+
+def test_a_damaged_student_is_not_loaded(run):
+    path = run / "run/student.safetensors"
+    content = path.read_bytes()
+    path.write_bytes(content[:-3] + bytes([content[-3] ^ 1]) + content[-2:])
+    with pytest.raises(DistillError, match="it is damaged"):
+        build(run).load()

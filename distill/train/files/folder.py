@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import nn
 
-from distill.errors import ConfigError
+from distill.data.fingerprints import digest
+from distill.errors import ConfigError, InputError
 from distill.files import write_text
-from distill.models.weights import save_weights
+from distill.models.weights import load_weights, save_weights
 from distill.sharding import whole
 from distill.train.devices.ranks import Ranks
 from distill.train.files import record
@@ -94,7 +97,21 @@ class RunFolder:
             gathered = whole(tensor)
             if self._ranks.leads:
                 weights[key] = gathered.cpu()
-        self._ranks.by_the_leader(lambda: save_weights(weights, self.model(role)))
+        self._ranks.by_the_leader(
+            lambda: save_weights(weights, self.model(role), {"checksum": digest(weights)})
+        )
+
+    def load_model(self, role: str, model: nn.Module) -> None:
+        """Refuses a file that is damaged. One from 0.1.0, or of the user's, has no checksum."""
+        path = self.model(role)
+        try:
+            with safe_open(path, "pt") as file:
+                checksum = (file.metadata() or {}).get("checksum")
+            if checksum not in (None, digest(load_file(path))):
+                raise ValueError("it is damaged, for its checksum is wrong")
+        except (OSError, SafetensorError, ValueError) as error:
+            raise InputError(f"Cannot read {path}: {error}.") from error
+        load_weights(model, path)
 
     def read_metrics(self) -> dict[str, dict[str, float]]:
         """Those of an earlier part of this run. They are only a report, so damage loses no more."""

@@ -15,7 +15,7 @@ _FORMAT, VERSION = "distill.run", 1
 
 def new_run_advice(folder: Path) -> str:
     weights = shlex.quote(f"student.weights={folder / 'student.safetensors'}")
-    return f"To train on from its student, start a new run with {weights}."
+    return f"To train on from its student, start a new run with {weights} in place of resume=."
 
 
 def _compared(preprocess: Mapping[str, Any] | None) -> dict[str, Any] | None:
@@ -53,6 +53,8 @@ class RunRecord:
                 isinstance(x, dict) for x in (record.preprocess, record.data, record.teachers)
             ):
                 raise ValueError("it is damaged")
+            if not all(isinstance(name, str) for name in record.classes or ()):
+                raise ValueError("its classes are no list of names")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"Cannot read {path} as a run's record: {error}") from error
         return record
