@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 @pytest.fixture
 def speedups(monkeypatch):
     """The tests' models are too small for any speed-up to be worth taking."""
-    for name in ("folding", "replays", "repeats", "storing", "steps", "classes", "logits"):
+    for name in (name for name in vars(Thresholds) if name[0] != "_" and name != "capturing"):
         monkeypatch.setattr(Thresholds, name, 2 if name in ("steps", "classes") else 0)
 
 

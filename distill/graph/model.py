@@ -16,7 +16,11 @@ from distill.graph.describe import describe_arguments
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
 from distill.graph.passes.find_heads import RecordedHead, deferring, find_head
-from distill.graph.passes.run_loops_ahead import layers_worth_fusing, returns_inner_states
+from distill.graph.passes.run_loops_ahead import (
+    chains_states,
+    layers_worth_fusing,
+    returns_inner_states,
+)
 from distill.graph.program import Op, Program
 from distill.graph.recording.find_control_flow import summarize_code
 from distill.graph.recording.record import record
@@ -62,7 +66,9 @@ class Model:
             not GRADIENT_VIEWERS.isdisjoint(code.names) or returns_inner_states(self.program)
         )
         # The kind of op of each module that may run ahead, by its key.
-        self._looped = {} if views_gradients else layers_worth_fusing(self.program)
+        self._looped = {} if views_gradients else layers_worth_fusing(self.program, self.frozen)
+        # Not for a teacher, whose live runs must round as its copies do.
+        self._starts_early = not self.frozen and chains_states(self.program)
         self._heads: dict[str, tuple[Program, RecordedHead | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -182,7 +188,12 @@ class Model:
             if blocks:
                 stack.enter_context(compiled(blocks))
             elif self._may_run_loops_ahead():  # its function mode would be compiled with them
-                stack.enter_context(LoopFusionMode(self.role, defers=not self._has_foreign_code))
+                mode = LoopFusionMode(
+                    self.role, defers=not self._has_foreign_code, starts_early=self._starts_early
+                )
+                cells = mode.stand_ins(filter(None, map(self.names.modules.get, self._looped)))
+                stack.enter_context(hooks.replaced_forwards(cells))
+                stack.enter_context(mode)
             for head in heads:
                 stack.enter_context(deferring(self.module, head))
             return self.run_plainly(arguments, taps, stop)

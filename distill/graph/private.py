@@ -5,6 +5,7 @@ lost: it has a slower stand-in here, or raises `Unsupported`.
 """
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -27,6 +28,7 @@ MACHINERY = (
     *("torch._subclasses", "torch._guards", "torch.fx", "torch.autograd", "torch.amp"),
     *("torch.overrides", "torch.utils.checkpoint", "torch.utils._", "torch._library"),
 )
+_ONEDNN_LINEAR = "torch:ops.mkldnn._linear_pointwise.default"
 
 
 @cache
@@ -161,6 +163,15 @@ def assert_on_device(condition: Tensor, message: str) -> bool:
     return True
 
 
+def set_gradient_hook(leaf: Tensor, hook: Callable[[Tensor], Any]) -> None:
+    """`register_hook` for a new leaf, without the handle that takes most of its time."""
+    if hasattr(Tensor, "_backward_hooks") and find("torch._C:DisableTorchFunction"):
+        with without_modes():
+            leaf._backward_hooks = OrderedDict({-1: hook})
+    else:
+        leaf.register_hook(hook)
+
+
 def has_gradient_hook(tensor: Tensor) -> bool:
     return tensor.retains_grad or bool(getattr(tensor, "_backward_hooks", None))
 
@@ -204,6 +215,17 @@ def wrapper_tensor(cls: type[Tensor], shape: Iterable[int], **options: Any) -> A
 def as_plain_tensors() -> AbstractContextManager[Any]:
     """A context in which no subclass's `__torch_function__` is asked."""
     return find("torch._C:DisableTorchFunctionSubclass")()  # type: ignore[no-any-return]
+
+
+def is_innermost_mode(mode: Any) -> bool:
+    """Whether `mode` is the first function mode to see an op. If so, `without_modes` works."""
+    innermost = find("torch.overrides:_get_current_function_mode")
+    return bool(innermost and find("torch._C:DisableTorchFunction") and innermost() is mode)
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    """A context in which no function mode and no subclass's `__torch_function__` is asked."""
+    return find("torch._C:DisableTorchFunction")()  # type: ignore[no-any-return]
 
 
 # Tracing a step down to its kernels
@@ -250,6 +272,8 @@ def compiler_is_loaded() -> bool:
 # It sets what is done with each function that runs, and returns what was set before. It is looked
 # up once, since a call of `find` would itself be compiled.
 _set_compiler = find("torch._C:_dynamo.eval_frame.set_eval_frame")
+# `_call_without_compiler`, marked for the compiler once that is loaded.
+_uncompiled: list[Callable[..., Any]] = []
 
 
 def _call_without_compiler(function: Callable[..., Any], args: Any) -> Any:
@@ -264,7 +288,9 @@ def call_uncompiled(function: Callable[..., Any], /, *args: Any) -> Any:
     """Call `function(compiler, *args)` outside any `torch.compile`, whose compiler that is."""
     if _set_compiler is None:
         return torch.compiler.disable(function)(None, *args)
-    return torch.compiler.disable(_call_without_compiler, recursive=False)(function, args)
+    if not _uncompiled:
+        _uncompiled.append(torch.compiler.disable(_call_without_compiler, recursive=False))
+    return _uncompiled[0](function, args)
 
 
 def call_compiled(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -301,3 +327,17 @@ def is_compiler_error(error: Exception) -> bool:
 def cpu_has_bfloat16() -> bool:
     is_supported = find("torch.cpu:_is_avx512_bf16_supported")
     return is_supported is not None and bool(is_supported())
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Whether this is an AMD CPU with AVX-512, on which MKL runs at half of oneDNN's speed."""
+    cpu: Any = (find("torch.cpu:get_capabilities") or dict)()
+    is_slow = torch.backends.mkl.is_available() and "AMD" in cpu.get("cpu_name", "")
+    return bool(is_slow and cpu.get("avx512_f") and find(_ONEDNN_LINEAR))
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer as `torch.compile` runs it on a CPU. It has no gradient."""
+    output: Tensor = find(_ONEDNN_LINEAR)(rows, weight, bias, "none", [], "")
+    return output

@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -31,8 +33,10 @@ from distill.graph.running.replay import (
     is_worth_folding,
 )
 from distill.graph.speedups.checksums import Checksums
+from distill.graph.speedups.compiled_blocks import is_compiler_outside
 from distill.graph.speedups.deferred import materialize
 from distill.graph.speedups.logits import Logits
+from distill.graph.speedups.products import OneDnnProducts, has_large_products
 from distill.graph.speedups.selection import Speedups, Thresholds, microseconds
 
 # A teacher keeps this many programs, and starts with as many credits. A recording costs one credit,
@@ -96,6 +100,9 @@ class Teacher(Model):
         if not self._set_live(self._temporary_obstacle(example)):
             with modes.frozen(module):
                 self._adopt(self.program, guards.input_spec(_cloned_inputs(example)))
+        # Whether its linear layers and cells go to oneDNN, which changes their last digits.
+        run_ahead = self._looped if speedups.loops else ()
+        self.uses_onednn = speedups.products and has_large_products(self.program, run_ahead)
         if speedups.compile and self.is_eager and not self._is_always_live:
             self._stay_live("compile=True compiles its own blocks")
 
@@ -156,7 +163,7 @@ class Teacher(Model):
         variables = {name: tensor.detach().clone() for name, tensor in stored.items()}
         self.last_program = None
         if taps:
-            with modes.frozen(self.module), explained(self.role, self.module):
+            with modes.frozen(self.module), explained(self.role, self.module), self._products():
                 is_live = self._is_always_live or once
                 values = None if is_live else self._run_copied(arguments, taps, deferred)
                 if values is None:
@@ -165,6 +172,14 @@ class Teacher(Model):
                     values = self._run_live(_cloned_inputs(arguments), taps, stop, deferred)[1]
             variables |= trees.map_tensors(_usable, _only_deferred(values, deferred))
         return None, variables
+
+    def _products(self) -> AbstractContextManager[Any]:
+        if not (self.uses_onednn and self.is_eager) or self.speedups.compile:
+            return nullcontext()
+        on_cpu = all(weight.is_cpu for weight in islice(self.module.parameters(), 1))
+        gains = on_cpu and torch.backends.mkldnn.enabled and not modes.autocast_state()
+        is_safe = gains and not (is_compiler_outside() or hooks.has_nested_encoder(self.module))
+        return OneDnnProducts() if is_safe else nullcontext()
 
     def run_unoptimized(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
         """Run its own Python as far as the `wanted` variables need, with no speed-up."""
@@ -255,7 +270,9 @@ class Teacher(Model):
             return False
         ops = [step for step in self.program.body.steps if isinstance(step, Op)]
         loops = self.speedups.loops and looped_layers(self.program)
-        return bool(loops) or (self.speedups.fold and can_fold(ops))
+        # Its own Python takes a fused kernel there, which a recording does not see.
+        attends = any(op.name == "multi_head_attention_forward" for op in ops)
+        return attends or bool(loops) or (self.speedups.fold and can_fold(ops))
 
     def _record_and_run(
         self,

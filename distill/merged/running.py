@@ -105,6 +105,9 @@ class Runner:
             member: shared_modules(members.student, member) if speedups.share else []
             for member in members.teachers
         }
+        for member, shared in self._shared.items():
+            if shared and isinstance(member.model, Teacher):  # both must give the same bits there
+                member.model.uses_onednn = False
         # The student's variables whose heads were last computed with their losses.
         self.fused: list[str] = []
         self._overlaps = speedups.overlap and not _shares_weights(members)
@@ -193,7 +196,7 @@ class Runner:
             links[local_name] += readers.get(name, ())
         taps = [tap.name for tap in model.resolve(list(links))[0]]
         deferred = [wanted[name] for name in heads]
-        if store is None or not taps:
+        if store is None or not taps or store.is_off_for(tuple(taps)):
             values = model.run(arguments, list(links), deferred)[1]
         else:
             uses = {name: _use(links[name], inputs) for name in taps}

@@ -1,5 +1,6 @@
 """One teacher's store: whether it is on, and how it answers a batch."""
 
+import math
 import sqlite3
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -128,6 +129,11 @@ class Store:
     def close(self) -> None:
         self.database.close()
         self.state, self._ended = "is closed", True
+
+    def is_off_for(self, names: tuple[str, ...]) -> bool:
+        """A quick test that it would surely leave these values to the teacher."""
+        is_quick = not self._always and self._gains.get(names, math.inf) < Thresholds.storing
+        return self._ended or is_quick
 
     def _end(self, reason: str) -> None:
         self.state, self._ended = f"is off, since {reason}", True

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from distill import losses, merge
+from distill.errors import ModelError
 from tests.by_hand import close
 from tests.merged.both_ways import both_ways
 from tests.pruning.by_hand import Wired
@@ -136,3 +137,27 @@ def test_the_states_that_a_model_returns_have_their_whole_gradients():
     result, states = merged(x), models[1](x)
     loss = functional.mse_loss(states[8], models[0](x)[8])
     close(torch.autograd.grad(result.loss, result.output), torch.autograd.grad(loss, states))
+
+
+def from_a_state(m, x, start):
+    state = start, start
+    for step in x.unbind(1):
+        state = m.cell(step, state)
+    return m.head(state[0])
+
+
+def test_a_students_cell_runs_ahead_from_its_first_step_if_its_operands_fit():
+    x, start = torch.randn(2, 9, 3), torch.randn(2, 4)
+    student = Wired(from_a_state, cell=nn.LSTMCell(3, 4), head=nn.Linear(4, 2))
+    teacher = Wired(lambda m, x, start: start[:, :2])
+
+    def attach(merged):
+        merged.add_loss(losses.MSE(), "output", "output")
+
+    fast, plain = both_ways(teacher, student, (x, start), attach, lambda m: m(x, start))
+    assert plain.kernels["addmm"] == 19 and fast.kernels["addmm"] < 19
+    merged = merge(teacher, student, (x, start))
+    attach(merged)
+    for wrong in ((x[..., :2], start), (x, start[:1]), (x, start[:, :3])):
+        with pytest.raises(ModelError, match=r"(?i)input|hidden"):
+            merged(*wrong)

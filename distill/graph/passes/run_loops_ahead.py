@@ -1,10 +1,14 @@
 """Find the layers of a recording's loops, and send their copied calls through a `LoopFuser`."""
 
 from collections import defaultdict
+from itertools import pairwise
+
+from torch import Tensor
 
 from distill.graph.program import Op, Program, values_in
 from distill.graph.running.copy import GraphBuilder, invoke
 from distill.graph.speedups.loop_fuser import FUSIBLE_OPS, LoopFuser
+from distill.graph.speedups.selection import Thresholds
 
 # Running a linear layer ahead saves about as much as watching this many ops costs.
 _OPS_A_LAYER = 8
@@ -20,8 +24,8 @@ def looped_layers(program: Program) -> dict[str, list[Op]]:
     return {} if program.obstacle else layers
 
 
-def layers_worth_fusing(program: Program) -> dict[str, str]:
-    """The ops' names by module, if enough can run ahead to pay for a function mode over all."""
+def _sliced_calls(program: Program) -> list[Op]:
+    """The calls of the looped layers whose inputs are known ahead."""
     ahead: list[Op] = []
     for calls in looped_layers(program).values():
         made = {value for op in ahead for value in op.results}
@@ -29,6 +33,23 @@ def layers_worth_fusing(program: Program) -> dict[str, str]:
         inputs = [op.reads[0] for op in calls[1:]]
         if len({value.storage for value in inputs}) < 2 or made.issuperset(inputs):
             ahead += calls
+    return ahead
+
+
+def _is_quick(op: Op) -> bool:
+    """Whether a step without gradients takes less time than checking it against a guess."""
+    weights = [value.stored for value in op.reads if value.stored is not None]
+    return (
+        all(x.is_cpu for x in weights)
+        and sum(map(Tensor.numel, weights)) < Thresholds.looped_weights
+    )
+
+
+def layers_worth_fusing(program: Program, frozen: bool) -> dict[str, str]:
+    """The ops' names by module, if enough can run ahead to pay for watching all the loops' ops."""
+    ahead = _sliced_calls(program)
+    if frozen and all(map(_is_quick, ahead)):
+        return {}
     ops = (step for step in program.body.steps if isinstance(step, Op))
     looped = sum(bool(program.loops.over_steps(op.site)) for op in ops)
     pays = any("cell" in op.name for op in ahead) or _OPS_A_LAYER * len(ahead) >= looped
@@ -57,9 +78,20 @@ def _undisturbed(program: Program) -> set[Op]:
     return undisturbed
 
 
+def chains_states(program: Program) -> bool:
+    """Whether every looped cell was seen to take its own last state, unchanged."""
+    cells = [calls for calls in looped_layers(program).values() if "cell" in calls[0].name]
+    steps = [pair for calls in cells for pair in pairwise(calls)]
+    undisturbed = _undisturbed(program) if steps else set()
+    return bool(steps) and all(
+        op in undisturbed and before.results.keys() <= set(op.reads) for before, op in steps
+    )
+
+
 def run_loops_ahead(builder: GraphBuilder, program: Program) -> None:
     """Rewrite the copied calls of looped layers to go through one `LoopFuser`."""
-    calls, graph = _undisturbed(program), builder.graph
+    layers, graph = layers_worth_fusing(program, frozen=True), builder.graph
+    calls = {op for op in _undisturbed(program) if op.scope in layers}
     nodes = [
         node for node in graph.nodes if builder.origins.get(node) in calls and node.meta["plain"]
     ]

@@ -42,7 +42,7 @@ class Deferred(Tensor):
         tensor._make = make
         if requires_grad:  # only code that goes round `__torch_function__` could send it one
             with private.as_plain_tensors():
-                tensor.register_hook(_refuse)
+                private.set_gradient_hook(tensor, _refuse)
         return tensor
 
     @property

@@ -9,9 +9,10 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,9 @@ FUSIBLE_OPS = frozenset({"lstm_cell", "gru_cell", "linear", "embedding"})
 # A loop may stop long before the end of what it slices, so this many steps are the first guess.
 _FIRST_CHUNK = 128
 _UNUSUAL_EMBEDDINGS = ("max_norm", "sparse", "scale_grad_by_freq")
+# A layer's input: the tensor that it is a part of, its offset, and all else about it, which must
+# be the same from step to step.
+_Slice = tuple[Tensor | None, int, tuple[Any, ...]]
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -56,21 +60,6 @@ def _cell_states(
 def _split_steps(steps: Tensor) -> Sequence[Tensor]:
     """Each step as a tensor that autograd takes for no view, in the memory of `steps`."""
     return steps.flatten(0, 1).unsafe_split(steps.shape[1])
-
-
-class _Slice(NamedTuple):
-    """A layer's input, as a part of a larger tensor."""
-
-    source: Tensor | None
-    offset: int
-    # All else about it, which must be the same from step to step.
-    kind: tuple[Any, ...]
-
-    def distance_from(self, other: "_Slice") -> int:
-        is_alike = (
-            self.source is not None and self.source is other.source and self.kind == other.kind
-        )
-        return self.offset - other.offset if is_alike else 0
 
 
 def _remaining_steps(first: Tensor, source: Tensor, stride: int, max_steps: int) -> Tensor | None:
@@ -121,7 +110,10 @@ def _is_inference(tensor: Tensor) -> bool:
 class SliceSources:
     """A record of the larger tensors that one run's slices were taken from."""
 
-    def __init__(self) -> None:
+    def __init__(self, starts_early: bool) -> None:
+        # By the id of the first of a row of slices: that slice, and the distance to the next.
+        self.firsts: dict[int, tuple[Tensor, int]] = {}
+        self._starts_early = starts_early
         # By a slice's id: the slice, its gradient's node when it was made, and its source.
         self._sources: dict[int, tuple[Tensor, Any, Tensor]] = {}
         # Inputs and states that the gradient does not pass through, though by hand it would.
@@ -130,6 +122,11 @@ class SliceSources:
     def note(self, source: Tensor, slices: Sequence[Tensor]) -> None:
         for part in slices:
             self._sources[id(part)] = part, part.grad_fn, source
+
+    def note_row(self, slices: Sequence[Tensor]) -> None:
+        """Note all the slices of a tensor in order, which a cell is then expected to follow."""
+        if self._starts_early and len(slices) > 1 and is_ordinary(first := slices[0]):
+            self.firsts[id(first)] = first, int(slices[1].storage_offset() - first.storage_offset())
 
     def source_of(self, part: Tensor) -> Tensor | None:
         """The tensor that `part` is a part of, and that its gradient goes straight to."""
@@ -163,7 +160,7 @@ class _FusedLayer:
     ) -> None:
         self._slices, self._kind, self.weights, self._defers = slices, kind, weights, defers
         self._tensors = [weight for weight in weights if isinstance(weight, Tensor)]
-        self._last: _Slice | None = None
+        self._last: _Slice = None, 0, ()
         # The state that it last gave, and the versions that this and the weights then had.
         self._state: Sequence[Tensor] = ()
         self._watched: list[Tensor] = []
@@ -187,35 +184,77 @@ class _FusedLayer:
             cell_states.part(0)
         self._deferred.clear()
 
-    def call(self, step: Tensor, state: Sequence[Tensor]) -> Any:
-        """This call's result if it was computed ahead, or None. Call `note_result` either way."""
-        last, source = self._last, self._slices.source_of(step)
-        facts = step.shape, step.stride(), step.dtype, step.requires_grad, torch.is_grad_enabled()
-        now = self._last = _Slice(
-            source, int(step.storage_offset()), (facts, private.version(step))
+    def _place(self, step: Tensor, state: Sequence[Tensor]) -> tuple[_Slice, int]:
+        """An input as a slice, and its distance from the last; 0 unless the call continues that."""
+        source, offset = self._slices.source_of(step), int(step.storage_offset())
+        version = private.version(step)
+        kind = (
+            step.shape,
+            step.stride(),
+            step.dtype,
+            step.requires_grad,
+            torch.is_grad_enabled(),
+            version,
         )
+        last_source, last_offset, last_kind = self._last
         continues = (
-            all(map(is_, state, self._state))
+            source is last_source is not None
+            and kind == last_kind
+            and all(map(is_, state, self._state))
             and private.versions(self._watched) == self._versions
             and not private.is_any_autocast_on()
         )
-        stride = now.distance_from(last) if continues and last else 0
-        if self._results and stride != self._stride:
-            self.stop()
-        elif stride and source is not None and not self._results:
-            self._look_ahead(step, source, stride, state)
-        if not self._results:
-            return None
-        if step.requires_grad or state:
+        return (source, offset, kind), offset - last_offset if continues else 0
+
+    def _fits(self, step: Tensor, state: Sequence[Tensor]) -> bool:
+        """Whether a cell would take these operands. The loop's kernel does not check them all."""
+        if step.ndim != 2 or len(state) != {"lstm_cell": 2, "gru_cell": 1}.get(self._kind):
+            return False
+        width = state[0].shape[-1]
+        gates = (2 + len(state)) * width
+        shapes = [*[(len(step), width)] * len(state), (gates, step.shape[1]), (gates, width)]
+        expected = zip([*state, *self._tensors], [*shapes, (gates,), (gates,)], strict=False)
+        return all(
+            (tensor.shape, tensor.dtype, tensor.device) == (shape, step.dtype, step.device)
+            for tensor, shape in expected
+        )
+
+    def _take_result(self, step: Tensor, state: Sequence[Tensor]) -> Any:
+        if state or step.requires_grad:
             for part in (step, *state):
                 self._slices.bypassed[id(part)] = weakref.ref(part)
         return self._results.pop()
+
+    def call(self, step: Tensor, state: Sequence[Tensor]) -> Any:
+        """This call's result if it was computed ahead, or None. Call `note_result` either way."""
+        self._last, stride = self._place(step, state)
+        if not self._state and id(step) in self._slices.firsts and self._fits(step, state):
+            stride = self._slices.firsts[id(step)][1]
+        if self._results and stride != self._stride:
+            self.stop()
+        elif stride and (source := self._last[0]) is not None and not self._results:
+            self._look_ahead(step, source, stride, state)
+        return self._take_result(step, state) if self._results else None
+
+    def waiting_result(self, step: Tensor, state: Sequence[Tensor]) -> Any:
+        """This call's result if that is waiting. If not, it gives None and changes nothing."""
+        if not self._results or len(state) != len(self._state):
+            return None
+        place, stride = self._place(step, state)
+        if stride != self._stride:
+            return None
+        self._last, result = place, self._take_result(step, state)
+        self.note_result(result)
+        return result
 
     def note_result(self, result: Any) -> None:
         """Note a call's result, which a cell is expected to take back as its next state."""
         self._state = result if self._kind == "lstm_cell" else (result,)
         self._watched = [x for x in self._state if type(x) is Tensor] + self._tensors
         self._versions = private.versions(self._watched)
+
+    def has(self, weights: Sequence[Any]) -> bool:
+        return len(weights) == len(self.weights) and all(map(is_, weights, self.weights))
 
     @property
     def is_stopped(self) -> bool:
@@ -239,6 +278,7 @@ class _FusedLayer:
         parts = _split_steps(steps)
         self.storages.add(storage_of(steps))
         self._slices.note(steps, parts)
+        self._slices.note_row(parts)
         return parts
 
     def _run(self, steps: Tensor, state: Sequence[Tensor]) -> list[Any]:
@@ -249,7 +289,8 @@ class _FusedLayer:
         # By position, as function modes expect: one layer, no dropout, one direction, steps first.
         settings = self._tensors, has_bias, 1, 0.0, torch.is_grad_enabled(), False, False
         start = [part.unsqueeze(0) for part in state]
-        with warnings.catch_warnings(action="ignore"):  # cuDNN's, that it has to gather the weights
+        # cuDNN warns that it has to gather the weights.
+        with warnings.catch_warnings(action="ignore") if steps.is_cuda else nullcontext():
             if self._kind == "gru_cell":
                 outputs = torch.gru(steps, start[0], *settings)[0]
             else:
@@ -279,10 +320,13 @@ class LoopFuser:
     It does not see a write through `.data`. Its user either rules those out, or reports them.
     """
 
-    def __init__(self, defers: bool = True) -> None:
-        """`defers` says that all the model's code can take a `Deferred` with a gradient."""
+    def __init__(self, defers: bool = True, starts_early: bool = False) -> None:
+        """`defers` says that all the model's code can take a `Deferred` with a gradient.
+
+        With `starts_early`, a cell runs ahead from the first of a row of slices.
+        """
         self._layers: dict[int, _FusedLayer] = {}
-        self.slices, self._defers = SliceSources(), defers
+        self.slices, self._defers = SliceSources(starts_early), defers
         self._is_stopped = False
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
@@ -317,10 +361,20 @@ class LoopFuser:
         layer.note_result(result)
         return result
 
+    def waiting_result(self, weights: Sequence[Any], step: Any, state: Sequence[Any]) -> Any:
+        """What `op` would give for a cell, if that is computed already. Otherwise None."""
+        layer = self._layers.get(id(weights[0]))
+        if layer is None or not layer.has(weights) or type(step) is not Tensor:
+            return None
+        return (
+            layer.waiting_result(step, state)
+            if is_ordinary(step) and not _is_inference(step)
+            else None
+        )
+
     def _layer(self, kind: str, weights: Sequence[Any]) -> _FusedLayer | None:
         layer = self._layers.get(id(weights[0]))
         if layer is None:
             layer = _FusedLayer(self.slices, kind, weights, self._defers)
             self._layers[id(weights[0])] = layer
-        is_same = len(weights) == len(layer.weights) and all(map(is_, weights, layer.weights))
-        return layer if is_same and not layer.is_stopped else None
+        return layer if layer.has(weights) and not layer.is_stopped else None

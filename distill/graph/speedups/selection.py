@@ -21,6 +21,8 @@ class Speedups:
     heads: bool = True
     # Fold a teacher's BatchNorm and constants, and pick its convolutions' layout.
     fold: bool = True
+    # Give a teacher's large matrix products to oneDNN, on the CPUs where that is faster.
+    products: bool = True
     # Run once what is frozen, and in both models.
     share: bool = True
     # On CUDA: run the teachers beside the student, and a copied teacher as one CUDA graph.
@@ -63,6 +65,11 @@ class Thresholds:
     capturing = 30.0
     # The steps that a loop has left.
     steps = 8
+    # The weights of a looped layer, for it to run ahead in a teacher on a CPU.
+    looped_weights = 2**15
+    # The weights and the rows of a product, for oneDNN.
+    weights = 2**17
+    rows = 16
     # The classes, and all the logits, of a head.
     classes = 1024
     logits = 2**22
