@@ -254,10 +254,10 @@ class Teacher(Model):
             self._credit -= 1 / _MAX_PROGRAMS
             if self._credit < 0:
                 break
-        if self._set_live(self._temporary_obstacle(arguments)):
-            return None
         if is_rare and not self._must_record_at_once():
             self._set_live("inputs like these have been rare so far")
+            return None
+        if self._set_live(self._temporary_obstacle(arguments)):
             return None
         if self._credit < 1 or self._recordings_in_a_row >= _MAX_RECORDINGS_IN_A_ROW:
             self._stay_live(change)
