@@ -18,7 +18,8 @@ def pytest_addoption(parser):
 @pytest.fixture
 def speedups(monkeypatch):
     """The tests' models are too small for any speed-up to be worth taking."""
-    for name in (name for name in vars(Thresholds) if name[0] != "_" and name != "capturing"):
+    # Not oneDNN's products, which would make the last digits depend on the CPU's maker.
+    for name in "folding replays repeats storing steps looped_weights classes logits".split():
         monkeypatch.setattr(Thresholds, name, 2 if name in ("steps", "classes") else 0)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distill import trees
 from distill.arguments import Arguments
 from distill.errors import DistillError, RecordingError, Unsupported
-from distill.graph import examples, hooks, modes, private
+from distill.graph import examples, hooks, modes, operators, private
 from distill.graph.describe import describe_arguments
 from distill.graph.naming.names import Names
 from distill.graph.naming.taps import Tap
@@ -167,7 +167,7 @@ class Model:
     def _may_run_loops_ahead(self) -> bool:
         if not self.speedups.loops or not any(starmap(can_run_ahead, self._looped_weights())):
             return False
-        if hooks.has_nested_encoder(self.module):
+        if hooks.has_nested_encoder(self.module) or operators.is_any_patched():
             return False
         return not (hooks.user_hook(self.module) or hooks.user_hook(self.module, backward=True))
 

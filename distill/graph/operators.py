@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from operator import is_
 from typing import Any
 
 import torch
@@ -159,3 +160,27 @@ def results_of(result: Any) -> Iterator[tuple[tuple[int, ...], Tensor]]:
         for index, part in enumerate(result):
             for path, tensor in results_of(part):
                 yield (index, *path), tensor
+
+
+def is_any_patched() -> bool:
+    """Whether a tensor's method or a functional is not PyTorch's own.
+
+    A function mode is handed ops by their names, so it would apply such a patch twice.
+    """
+    members = (*vars(torch.Tensor).values(), *vars(torch.nn.functional).values())
+    if len(members) != len(_stock_members) or not all(map(is_, members, _stock_members)):
+        if any(map(_is_foreign, members)):
+            return True
+        _stock_members[:] = members
+    return False
+
+
+def _is_foreign(member: Any) -> bool:
+    if isinstance(member, type) or not callable(member):
+        return False
+    home = getattr(member, "__globals__", {}).get("__name__", type(member).__module__)
+    return home.partition(".")[0] not in ("torch", "builtins", "typing")
+
+
+# The members that `is_any_patched` last saw, if they were all PyTorch's.
+_stock_members: list[Any] = []

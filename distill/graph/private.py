@@ -218,13 +218,13 @@ def as_plain_tensors() -> AbstractContextManager[Any]:
 
 
 def is_innermost_mode(mode: Any) -> bool:
-    """Whether `mode` is the first function mode to see an op. If so, `without_modes` works."""
+    """Whether `mode` is the first function mode to see an op; for None, whether none is on."""
     innermost = find("torch.overrides:_get_current_function_mode")
     return bool(innermost and find("torch._C:DisableTorchFunction") and innermost() is mode)
 
 
 def without_modes() -> AbstractContextManager[Any]:
-    """A context in which no function mode and no subclass's `__torch_function__` is asked."""
+    """A context in which no `__torch_function__` is asked. It needs `is_innermost_mode`."""
     return find("torch._C:DisableTorchFunction")()  # type: ignore[no-any-return]
 
 

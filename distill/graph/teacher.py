@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from distill import trees
 from distill.arguments import Arguments
 from distill.errors import DistillError
-from distill.graph import hooks, modes
+from distill.graph import hooks, modes, operators, private
 from distill.graph.model import Model
 from distill.graph.naming.taps import Tap, combine
 from distill.graph.passes.drop_dead_ops import drop_dead_ops
@@ -178,8 +178,11 @@ class Teacher(Model):
             return nullcontext()
         on_cpu = all(weight.is_cpu for weight in islice(self.module.parameters(), 1))
         gains = on_cpu and torch.backends.mkldnn.enabled and not modes.autocast_state()
-        is_safe = gains and not (is_compiler_outside() or hooks.has_nested_encoder(self.module))
-        return OneDnnProducts() if is_safe else nullcontext()
+        # A user's own function mode would no longer see the products.
+        if not gains or is_compiler_outside() or not private.is_innermost_mode(None):
+            return nullcontext()
+        would_differ = hooks.has_nested_encoder(self.module) or operators.is_any_patched()
+        return nullcontext() if would_differ else OneDnnProducts()
 
     def run_unoptimized(self, arguments: Arguments, wanted: Sequence[str]) -> dict[str, Any]:
         """Run its own Python as far as the `wanted` variables need, with no speed-up."""

@@ -107,7 +107,7 @@ def test_a_trainer_follows_a_teacher_that_is_changed_or_stops(tmp_path, first_st
         make(**options).fit()
         return student.state_dict()
 
-    stored = partial(run, "stored", store=str(tmp_path / "file"), optimize=["store"])
+    stored = partial(run, "stored", store=str(tmp_path / "file"))
     if through_data and first_step > 1:
         with pytest.raises(ReplayMismatch, match="changed through `.data`"):
             stored()

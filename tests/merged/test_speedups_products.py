@@ -17,6 +17,8 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch, speedups):
     monkeypatch.setattr(private, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(Thresholds, "weights", 0)
+    monkeypatch.setattr(Thresholds, "rows", 0)
 
 
 def decoding(m, x):
@@ -69,3 +71,11 @@ def test_an_input_of_the_wrong_width_gets_the_models_own_error():
     merged = merge(decoder(), nn.Identity(), torch.randn(2, 3, 4))
     with pytest.raises(ModelError, match="input_size"):
         taught(merged, torch.randn(2, 3, 5))
+
+
+@pytest.mark.parametrize(("owner", "name"), [(torch.Tensor, "cos"), (nn.functional, "linear")])
+def test_a_patch_of_pytorch_is_applied_once(owner, name, monkeypatch):
+    teacher, x = Wired(lambda m, x: m.layer(x).cos(), layer=nn.Linear(4, 3)), torch.randn(2, 4)
+    merged, original = merge(teacher, nn.Identity(), x), getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: 2 * original(*args))
+    close(taught(merged, x)[0], teacher(x))
