@@ -14,6 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from joblib import cpu_count  # type: ignore[import-untyped]
 from tqdm import tqdm
 
 from distill.errors import DistillError, Interrupted, TrainingError
@@ -46,7 +47,7 @@ def launch(function: Callable[[], Any], count: int) -> Any:
     context, ranks = multiprocessing.get_context("spawn"), {}
     with ExitStack() as stack:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store").as_uri()
-        threads = os.environ.get("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1)))
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(cpu_count() // count, 1)))
         shared = {"WORLD_SIZE": str(count), "DISTILL_RENDEZVOUS": store, "OMP_NUM_THREADS": threads}
         for rank in map(str, range(count)):
             receiver, sender = context.Pipe(duplex=False)

@@ -73,7 +73,7 @@ from distill.graph.hooks import (
 
 # The modes that a model runs in
 from distill.graph.modes import all_modules, autocast_state, frozen, has_bfloat16, in_mode
-from distill.graph.private import rnns_exportable_at_any_length
+from distill.graph.private import integer_product, rnns_exportable_at_any_length
 
 # Random numbers: saving their state, and making draws repeatable
 from distill.graph.modes import RandomState, preserved_random_state

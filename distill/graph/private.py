@@ -341,3 +341,9 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer as `torch.compile` runs it on a CPU. It has no gradient."""
     output: Tensor = find(_ONEDNN_LINEAR)(rows, weight, bias, "none", [], "")
     return output
+
+
+def integer_product(left: Tensor, right: Tensor) -> Tensor:
+    """The product of two matrices of int8, in int32."""
+    product: Tensor = require("torch:_int_mm", "An int8 teacher")(left, right)
+    return product

@@ -67,6 +67,8 @@ class TeacherInputs:
         self._sources = dict(sources)
         # The teacher's own device and dtype, where they are not the student's.
         self.placement: tuple[torch.device | str | None, torch.dtype | None] | None = None
+        # What autocast lowers its ops to, where the student's are not.
+        self.autocast_dtype: torch.dtype | None = None
         self._functions = {
             name: Signature.of(source) for name, source in sources.items() if callable(source)
         }

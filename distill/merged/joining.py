@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ def merge(
     check_finite: bool = False,
     plan: Plan | None = None,
     optimize: bool | str | Sequence[str] = True,
-    compile: bool = False,
+    compile: bool | Literal["auto"] = False,
 ) -> Merged:
     """Record both models on the example, and return one module that runs them together.
 
@@ -56,8 +56,10 @@ def merge(
         plan: If the student was pruned from the teacher, its plan. Each layer is then matched with
             its origin, and compared with the channels that it kept.
         optimize: Whether to take the speed-ups that change only the last digits; or which of
-            "store", "loops", "heads", "fold" and "share". "all" adds "overlap" and "graphs".
-        compile: Run both models' blocks through `torch.compile`.
+            "store", "loops", "heads", "fold", "products" and "share". "all" adds "overlap" and
+            "graphs".
+        compile: Run both models' blocks through `torch.compile`. With "auto", they run as they are
+            if that fails.
     """
     speedups = Speedups.of(optimize, compile)
     teachers = dict(teacher) if isinstance(teacher, Mapping) else {"": teacher}

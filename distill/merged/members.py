@@ -13,7 +13,7 @@ from distill.graph import (
     described_by_sibling,
     distinct_tensors,
 )
-from distill.matching import lookup as patterns
+from distill.matching import lookup
 from distill.merged.inputs import TeacherInputs
 from distill.pruning.origins import Origins
 
@@ -66,13 +66,13 @@ class MergedModel:
     def knows(self, name: str) -> bool:
         """Whether a name or a pattern is about something of this model's."""
         names = self.model.names
-        return bool(patterns.matches(name, names)) if patterns.is_pattern(name) else names.has(name)
+        return bool(lookup.matches(name, names)) if lookup.is_pattern(name) else names.has(name)
 
     def expand(self, name: str) -> list[str]:
         """The names that a pattern stands for, in either mode; or the name alone."""
-        if patterns.is_pattern(name) and patterns.misses_layers(name, self.model.names):
+        if lookup.is_pattern(name) and lookup.misses_layers(name, self.model.names):
             self.model.try_other_mode()
-        return patterns.expand(name, self.model.names)
+        return lookup.expand(name, self.model.names)
 
     def variable(self, name: str) -> Variable | None:
         """A variable of this model's, looked for in both modes and then at a layer's siblings."""

@@ -102,6 +102,16 @@ class Merged(nn.Module):
             member.model.example = member.feed.placed(member.model.example)
         return self
 
+    def autocast_teachers(self, dtype: torch.dtype | None = torch.bfloat16) -> Self:
+        """Run the teachers alone under autocast, with their weights as they are. None ends it.
+
+        `to_fx` and `training_graph` still have them in their own precision.
+        """
+        for member in self._members.teachers:
+            assert member.feed is not None
+            member.feed.autocast_dtype = dtype
+        return self
+
     def store_teachers(
         self,
         path: str | Path | None = None,

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distill import trees
@@ -29,6 +30,16 @@ def _to_student_device(values: Any, student: nn.Module) -> Any:
     if like is None:
         return values
     return trees.map_tensors(lambda x: x.to(like.device, non_blocking=like.is_cuda), values)
+
+
+def _autocast(member: MergedModel) -> AbstractContextManager[Any]:
+    """The context of a teacher that has an autocast of its own."""
+    if member.feed is None or member.feed.autocast_dtype is None:
+        return nullcontext()
+    weight = next(member.model.module.parameters(), None)
+    return torch.autocast(
+        "cpu" if weight is None else weight.device.type, member.feed.autocast_dtype
+    )
 
 
 def _mask_of(link: Link, inputs: Inputs) -> Tensor | None:
@@ -171,7 +182,10 @@ class Runner:
         for member, wanted in self._members.wanted(names).items():
             if wanted:
                 arguments = student_args if member.feed is None else member.feed(inputs)
-                values = self._placed(member, member.model.run(arguments, list(wanted.values()))[1])
+                with _autocast(member):
+                    values = self._placed(
+                        member, member.model.run(arguments, list(wanted.values()))[1]
+                    )
                 variables |= {name: values[local_name] for name, local_name in wanted.items()}
         return variables
 
@@ -215,7 +229,9 @@ class Runner:
         """A teacher's variables, and its outputs of the modules that the student shares."""
         teacher = member.model
         assert member.feed is not None and isinstance(teacher, Teacher)
-        wanted, is_here = step.wanted[member], member.feed.placement is None
+        wanted = step.wanted[member]
+        # On the student's device and in its precision, so that the two can share work.
+        is_here = member.feed.placement is None and member.feed.autocast_dtype is None
         fusable = {
             name: local_name
             for name, local_name in step.fusable_of(member).items()
@@ -227,7 +243,8 @@ class Runner:
         readers = step.readers | dict.fromkeys(shared_names, ())
         teacher.last_program = None
         heads = _with_heads(teacher, fusable)
-        values = self._run_teacher(member, inputs, wanted | shared_names, readers, heads)
+        with _autocast(member):
+            values = self._run_teacher(member, inputs, wanted | shared_names, readers, heads)
         outputs = [
             module.output_for_student(teacher.last_program, *map(values.get, module.variables))
             for module in shared

@@ -56,7 +56,7 @@ class Evaluator:
 
     def _teacher_predictions(self, name: str, batch: Batch) -> Any:
         view = self._spec.teacher_batch(self._teachers[name], name, batch)
-        with frozen(self._teachers[name]):
+        with frozen(self._teachers[name]), self._spec.hardware.teachers_autocast():
             return self._on_device(self._task.predict(self._teachers[name], view))
 
     def _on_device(self, predictions: Any) -> Any:

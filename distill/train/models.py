@@ -105,11 +105,13 @@ class RunModels:
             place=partial(placed_for, settings=spec.settings),
             plan=plan,
             optimize=self._optimize,
-            compile=spec.hardware.compiles,
+            compile=spec.settings.compile or (spec.hardware.compiles and "auto"),
             check_finite=spec.settings.check_finite,
         )
         if self._placement != (spec.hardware.device, None):
             self.distilled.merged.place_teachers(*self._placement)
+        if spec.hardware.teacher_dtype is not None:
+            self.distilled.merged.autocast_teachers(spec.hardware.teacher_dtype)
         self.distilled.merged.total_steps = spec.total_steps
         self._attached: list[str] = []
         self.baseline = None

@@ -17,6 +17,7 @@ from distill.models import ResNet
 from distill.train.devices import int8, tuning
 from tests.by_hand import close
 from tests.pruning.by_hand import Wired
+from tests.train.problems import Tagger
 from tests.train.test_resume import at_step
 
 pytestmark = pytest.mark.usefixtures("speedups")
@@ -174,3 +175,19 @@ def test_int8_rounds_each_row_and_feature_on_a_scale_of_its_own():
     with torch.no_grad(), int8.quantised([layer]):
         expected = rounded(x) @ rounded(layer.weight).T + layer.bias
         torch.testing.assert_close(layer(x), expected.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_recurrent_student_stays_in_fp32_beside_a_teacher_in_bf16(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tuning, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(tuning, "_LARGE", 10)
+    teacher = nn.Sequential(nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 3))
+    student, x = Tagger(5), torch.randn(8, 6, 4)
+    trainer = Trainer(teacher, student, x, output_dir=tmp_path, epochs=4, device="cpu")
+    trainer.fit()
+    assert "in fp32, the teacher in bf16" in capsys.readouterr().err
+    values = trainer.merged.fetch(["output", "teacher_output"], x, teacher_input=x)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = teacher(x)
+    assert torch.equal(values["teacher_output"], expected) and expected.dtype is torch.bfloat16
+    torch.testing.assert_close(values["output"], student(x))
+    assert teacher[0].weight.dtype is torch.float32

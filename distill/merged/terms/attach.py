@@ -17,7 +17,7 @@ from distill.graph import Variable, batch_axis_of, frozen, unflattened
 from distill.losses import Loss
 from distill.losses.base import declarations
 from distill.losses.several import check_count
-from distill.matching import lookup as patterns
+from distill.matching import lookup
 from distill.merged.inputs import name_inputs
 from distill.merged.members import MergedModel, MergedModels
 from distill.merged.terms.adapting import AdapterOptions, choose
@@ -136,9 +136,9 @@ def expand_names(
     count = min(len(names) for side in sides for names in side)
     # One name against a pattern would silently drop all of the pattern but its last layer.
     named = [*student_names, *(name for source in sources for name in source.names)]
-    if len(set(map(patterns.is_pattern, named))) > 1:
+    if len(set(map(lookup.is_pattern, named))) > 1:
         raise InputError(f"Use patterns on both sides or on neither, not {named}.")
-    chosen = [[patterns.by_depth(names, count) for names in side] for side in sides]
+    chosen = [[lookup.by_depth(names, count) for names in side] for side in sides]
     layers = [[[names[layer] for names in side] for side in chosen] for layer in range(count)]
     if takes_list is not None and len(student_names) == 1 and declared.lists_layers:
         layers = [[side[0] for side in chosen]]

@@ -60,6 +60,8 @@ class Hardware:
     dtype: torch.dtype | None
     channels_last: bool = False
     compiles: bool = False
+    # What autocast lowers the teachers alone to, beside a student that stays in fp32.
+    teacher_dtype: torch.dtype | None = None
 
     @classmethod
     def choose(cls, settings: TrainerSettings) -> "Hardware":
@@ -80,6 +82,8 @@ class Hardware:
     def __str__(self) -> str:
         precision = next(name for name, dtype in DTYPES.items() if dtype is self.dtype)
         parts = [f"{self.device} in {precision}"]
+        if self.teacher_dtype is not None:
+            parts.append("the teacher in bf16")
         if self.channels_last:
             parts.append("channels last")
         if self.compiles:
@@ -88,6 +92,12 @@ class Hardware:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype is None else torch.autocast(self.device.type, self.dtype)
+
+    def teachers_autocast(self) -> AbstractContextManager[Any]:
+        """Inside `autocast`, what the teachers run under."""
+        if self.teacher_dtype is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.teacher_dtype)
 
     def scaler(self, sharded: bool) -> torch.amp.GradScaler:
         enabled = self.dtype is torch.float16

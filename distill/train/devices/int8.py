@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from distill.graph import integer_product
+
 # In a narrower layer, quantising the input costs more than the product saves.
 _LEAST_WIDTH = 128
 # CUDA's kernel takes widths that are multiples of 8, and more than 16 rows.
@@ -29,9 +31,7 @@ def _forward(self: nn.Linear, input: Tensor) -> Tensor:
     count = len(rows)
     if input.is_cuda and count < _LEAST_ROWS:
         rows = functional.pad(rows, (0, 0, 0, _LEAST_ROWS - count))
-    output: Tensor = (
-        torch.ops.aten._int_mm(rows, self.get_buffer("int8_weight").t())[:count] * scales
-    )
+    output = integer_product(rows, self.get_buffer("int8_weight").t())[:count] * scales
     output.mul_(self.get_buffer("int8_scales"))
     if self.bias is not None:
         output.add_(self.bias)

@@ -26,6 +26,10 @@ _CONVOLUTIONAL = 100_000
 _LONG = 5_000
 
 
+def _is_recurrent(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in model.modules())
+
+
 def _runs(model: nn.Module, trains: bool, batch: Batch, task: BaseTask, hardware: Hardware) -> bool:
     """Whether a copy gives finite outputs, and if it trains a gradient, with these choices."""
     model = runnable_copy(model)
@@ -53,7 +57,6 @@ def tuned(spec: RunSpec, teachers: Mapping[str, nn.Module], student: nn.Module) 
     models = [*teachers.values(), student]
     layers = [module for model in models for module in model.modules()]
     device, size = hardware.device, sum(map(parameter_count, models))
-    is_recurrent = any(isinstance(x, nn.RNNBase | nn.RNNCellBase) for x in layers)
     dtypes = {x.dtype for teacher in teachers.values() for x in teacher.parameters()}
     dtypes -= {DTYPES[settings.teacher_precision]}
     is_plain = dtypes.union(x.dtype for x in student.parameters()) <= {torch.float32}
@@ -62,14 +65,13 @@ def tuned(spec: RunSpec, teachers: Mapping[str, nn.Module], student: nn.Module) 
         chosen = replace(hardware, **choice)  # type: ignore[arg-type]
         return chosen if all(_runs(*trial, spec.task, chosen) for trial in trials) else hardware
 
-    if (
-        settings.precision == AUTO
-        and size >= _LARGE
-        and is_plain
-        and not is_recurrent
-        and has_bfloat16(device)
-    ):
-        hardware = tried(dtype=torch.bfloat16)
+    if settings.precision == AUTO and size >= _LARGE and is_plain and has_bfloat16(device):
+        if not any(map(_is_recurrent, models)):
+            hardware = tried(dtype=torch.bfloat16)
+        elif not any(map(_is_recurrent, teachers.values())):
+            lowered = replace(hardware, dtype=torch.bfloat16)
+            if all(_runs(*trial, spec.task, lowered) for trial in trials[:-1]):
+                hardware = replace(hardware, teacher_dtype=torch.bfloat16)
     kernels = sum(parameter_count(x) for x in layers if isinstance(x, nn.Conv2d))
     has_maps = any(isinstance(x, Tensor) and x.ndim == 4 for x in example.values())
     gains = device.type == "cpu" or (device.type == "cuda" and hardware.dtype is not None)
