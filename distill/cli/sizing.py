@@ -37,7 +37,7 @@ _SIZE_KEYS = {
 }
 
 
-class Head(NamedTuple):
+class HeadSize(NamedTuple):
     """The outputs of a classifier: how many, and their names if they have any."""
 
     width: int | None
@@ -148,7 +148,7 @@ def _width_in_file(section: dict[str, Any], model: nn.Module) -> int | None:
     return widths.pop() if len(widths) == 1 else width
 
 
-def _head_arguments(section: dict[str, Any], model: nn.Module, head: Head) -> dict[str, Any]:
+def _head_arguments(section: dict[str, Any], model: nn.Module, head: HeadSize) -> dict[str, Any]:
     if section["_target_"] == HUGGING_FACE and head.names not in (None, named.class_names(model)):
         return {"classes": head.names}
     if head.width is None or (head.width == _width(model) and section["_target_"] != BILSTM):
@@ -156,16 +156,16 @@ def _head_arguments(section: dict[str, Any], model: nn.Module, head: Head) -> di
     return {_WIDTH_KEYS[section["_target_"]]: head.width}
 
 
-def _data_head(data: Splits, sample: Batch) -> Head:
+def _data_head(data: Splits, sample: Batch) -> HeadSize:
     """The head that the labels need."""
     labels = sample.get(LABELS)
     if data.class_count is None and isinstance(labels, Tensor) and labels.ndim < 2:
         are_numbers = labels.is_floating_point() or as_task(data.task).label_kind == "numbers"
-        return Head(labels.numel() if are_numbers else None)
-    return Head(data.class_count, class_names(data) if has_named_classes(data) else None)
+        return HeadSize(labels.numel() if are_numbers else None)
+    return HeadSize(data.class_count, class_names(data) if has_named_classes(data) else None)
 
 
-def _fits(width: int | None, needed: Head) -> bool:
+def _fits(width: int | None, needed: HeadSize) -> bool:
     """Whether a head can learn these labels. Whole numbers stand for themselves."""
     if width is None or needed.width is None or (width, needed.width) == (1, 2):
         return True
@@ -190,15 +190,15 @@ def _in_teachers_order(data: Splits, teacher: nn.Module) -> Splits:
 
 def _fit_teacher(
     config: Config, teacher: nn.Module, data: Splits, sample: Batch
-) -> tuple[dict[str, Any], Head, Splits]:
+) -> tuple[dict[str, Any], HeadSize, Splits]:
     """The arguments that size the teacher's head, that head, and the data in its order."""
     section, followed = config.teacher, _in_teachers_order(data, teacher)
-    head = built = Head(_width(teacher), named.class_names(teacher))
+    head = built = HeadSize(_width(teacher), named.class_names(teacher))
     if not _is_sizable(section, teacher):
         return {}, head, followed
     if section.get("weights") is not None:
         if (width := _width_in_file(section, teacher)) != head.width:
-            head = Head(width)
+            head = HeadSize(width)
     elif section.get("pretrain") is not None or not section.get("pretrained"):
         needed = _data_head(followed if followed.class_count == data.class_count else data, sample)
         is_binary = (head.width, needed.width) == (1, 2)
@@ -209,7 +209,7 @@ def _fit_teacher(
     return _head_arguments(section, teacher, head), head, data
 
 
-def _refuse_teachers_head(section: dict[str, Any], head: Head, needed: Head) -> ConfigError:
+def _refuse_teachers_head(section: dict[str, Any], head: HeadSize, needed: HeadSize) -> ConfigError:
     advice = [] if section.get("weights") is None else ["teacher.weights=null"]
     if (key := _WIDTH_KEYS[section["_target_"]]) in section:
         advice.append(f"teacher.{key}={needed.width}")
@@ -247,11 +247,11 @@ def head_arguments(
     if head.width is None and not is_by_name:
         output = output_of(teacher, preprocess["teacher"], sample)
         if output is not None and (learns_from_output or needed.width is None):
-            head = Head(output.shape[feature_axis(output)] if output.ndim > 1 else 1)
+            head = HeadSize(output.shape[feature_axis(output)] if output.ndim > 1 else 1)
     has_same_classes = needed.names and head.width == needed.width
     if head.width is None or has_same_classes or not _fits(head.width, needed):
         head = needed
     if config.student.get("weights") is not None:
         width = _width_in_file(config.student, student)
-        head = head if width == head.width else Head(width)
+        head = head if width == head.width else HeadSize(width)
     return arguments | {"student": _head_arguments(config.student, student, head)}

@@ -61,6 +61,7 @@ class AutoTask(BaseTask):
     """A task that is not known yet. It stays so, with no scores, if no other task fits the data."""
 
     name = "auto"
+    loss_takes_logits = True
     prefers_model_loss = True
 
     def loss(self) -> Loss:

@@ -65,6 +65,8 @@ class BaseTask:
     label_kind: ClassVar[str] = "classes"
     # Whether the labels go into the model's forward.
     passes_labels: ClassVar[bool] = False
+    # Whether `loss()` is given what goes into a model's final softmax or sigmoid, not its result.
+    loss_takes_logits: ClassVar[bool] = False
     # After the labels' name, a modifier of `add_loss`'s mask: where the output terms count.
     output_mask: ClassVar[str | None] = None
     # Whether a model that takes the labels and returns a loss is trained on that, not on `loss()`.

@@ -40,6 +40,8 @@ class _LastActivation(TorchFunctionMode):
 class LogitsTask(RowsTask):
     """A task whose predictions are logits."""
 
+    loss_takes_logits = True
+
     def _output(self, model: nn.Module, batch: Batch) -> Tensor:
         if model in _ENDINGS:
             output, ending = super()._output(model, batch), _ENDINGS[model]

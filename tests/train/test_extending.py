@@ -40,11 +40,10 @@ def words(labels):
     return [" ".join(str(token) for token in row if token > 0) for row in labels.tolist()]
 
 
-def ctc(logits, labels, mask):
+def ctc(log_probabilities, labels, mask):
     known = labels != -100
-    log_probabilities = logits.log_softmax(2).transpose(0, 1)
     total = functional.ctc_loss(
-        log_probabilities, labels[known], mask.sum(1), known.sum(1), reduction="sum"
+        log_probabilities.transpose(0, 1), labels[known], mask.sum(1), known.sum(1), reduction="sum"
     )
     return total, known.sum()
 
@@ -78,7 +77,7 @@ def utterances(count, seed):
 
 
 def recogniser(width):
-    return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 4))
+    return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 4), nn.LogSoftmax(2))
 
 
 class Diary(Callback):

@@ -287,3 +287,13 @@ def test_one_value_for_each_position_is_trained_and_scored_without_its_padding(
         load_file(tmp_path / "checkpoints/baseline_last.safetensors")["student.f.bias"],
         by_hand.f.bias,
     )
+
+
+@pytest.mark.parametrize("task", ["auto", "regression"])
+def test_a_regression_that_ends_in_a_sigmoid_is_trained_on_its_output(task):
+    teacher, student = (nn.Sequential(nn.Linear(4, 2), nn.Sigmoid()) for _ in range(2))
+    x, y = torch.randn(8, 4), torch.rand(8, 2)
+    merged = Trainer(
+        teacher, student, Splits(list(zip(x, y, strict=True)), task=task), **QUIET
+    ).merged
+    close(merged(x, labels=y, teacher_input=x).terms["task"], nn.functional.mse_loss(student(x), y))

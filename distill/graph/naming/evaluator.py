@@ -52,7 +52,7 @@ def _contents_read(op: Op) -> list[Value]:
     return op.reads[:1] if op.name in _LIKE_THE_SECOND else op.reads
 
 
-class Evaluator:
+class OpEvaluator:
     """Computes recorded values again from their ops. `note` must be given each op in turn."""
 
     def __init__(self, program: Program, inputs: Sequence[Tensor] | None) -> None:

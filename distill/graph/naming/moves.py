@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from distill.graph import operators
 from distill.graph.naming import axes
-from distill.graph.naming.evaluator import Evaluator, call_with, is_repeatable
+from distill.graph.naming.evaluator import OpEvaluator, call_with, is_repeatable
 from distill.graph.ops import attention, recurrent
 from distill.graph.program import Op, Value, values_in
 from distill.layout import Order
@@ -92,7 +92,7 @@ class OrderProbe:
         self._shape = [1 if axis in idle else size for axis, size in enumerate(source.shape)]
 
     @classmethod
-    def of(cls, op: Op, evaluator: Evaluator) -> "OrderProbe | None":
+    def of(cls, op: Op, evaluator: OpEvaluator) -> "OrderProbe | None":
         """The probe of an op. None for a learned layer, or without one source from the inputs."""
         if not is_repeatable(op) or len(op.results) > 1:
             return None
@@ -116,7 +116,7 @@ class OrderProbe:
         return cls(op, source, controls, varying)
 
     @classmethod
-    def _of_product(cls, op: Op, evaluator: Evaluator) -> "OrderProbe | None":
+    def _of_product(cls, op: Op, evaluator: OpEvaluator) -> "OrderProbe | None":
         if len(op.reads) != 2:
             return None
         for source, other in (op.reads, op.reads[::-1]):

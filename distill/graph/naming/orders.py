@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distill.graph import operators
 from distill.graph.naming import axes, steps
-from distill.graph.naming.evaluator import Evaluator, is_blank, is_repeatable
+from distill.graph.naming.evaluator import OpEvaluator, is_blank, is_repeatable
 from distill.graph.naming.moves import OrderProbe, keeps_order
 from distill.graph.naming.strides import producer
 from distill.graph.ops import attention, recurrent
@@ -83,7 +83,7 @@ class _OrderTracker:
     """Carries orders and steps from each op's arguments to its results."""
 
     def __init__(self, program: Program, inputs: Sequence[Tensor] | None) -> None:
-        self.evaluator = Evaluator(program, inputs)
+        self.evaluator = OpEvaluator(program, inputs)
         self._loops, self._clock = program.loops, count(1)
         self._blanks: set[Value] = set()
         # What was cut out of a sequence outside any loop, and so is no step.

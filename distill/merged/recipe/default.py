@@ -115,11 +115,12 @@ def _task_entry(survey: Survey, masks: Masks, target: str, task: BaseTask) -> En
             f"The student returns no tensor to compare with '{target}'. Leave the labels out, "
             "or attach losses of your own."
         )
+    name = ending.variable.name if task.loss_takes_logits else next(iter(survey.endings))
     if "mask" in Signature.of(loss).names:
         options |= masks.of(ending.variable)
         if task.outputs_by_position:
             options["mask"] = masks.name
-    return Entry("task", loss, ending.variable.name, "the labels", options)
+    return Entry("task", loss, name, "the labels", options)
 
 
 def _is_on_tokens(members: MergedModels, pair: Proposal) -> bool:
