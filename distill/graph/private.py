@@ -55,6 +55,11 @@ def _is_instance(value: Any, name: str) -> bool:
 # Operators
 
 
+def is_compilers_registry(value: Any) -> bool:
+    """Whether it is `torch.compile`'s list of the modules made so far. Only compiling reads it."""
+    return type(value).__module__ == "torch._dynamo.mutation_guard"
+
+
 def is_operator(func: Any) -> bool:
     """Whether `func` is one of `torch.ops`."""
     return _is_instance(func, "torch._ops:OpOverload") or is_overload_packet(func)

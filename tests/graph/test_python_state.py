@@ -424,3 +424,19 @@ def test_compiled_and_lazy_models():
     compiled(x)
     merged = merge(compiled, compiled, x)
     close(list(merged.fetch(["0", "teacher_0"], x).values()), [plain[0](x)] * 2)
+
+
+def test_what_the_compiler_has_seen_is_no_part_of_a_teachers_state():
+    """Once it has run, it notes every new module, and a teacher may make one as it runs."""
+    x = torch.randn(2, 4)
+    torch.compile(mlp(), backend="eager")(x)
+    unrelated = torch.fx.symbolic_trace(mlp())
+
+    def forward(self, x):  # it holds the compiler's module, and looks a name up as text
+        return nn.Tanh()(getattr(self, self.layer)(x))
+
+    teacher = Net(forward, f=nn.Linear(4, 4), layer="f", compiler=torch._dynamo)
+    merged = merge(teacher, nn.Identity(), x)
+    close(merged.fetch("teacher_output", x)["teacher_output"], teacher(x))
+    assert is_copied(merged), teacher_block(merged).why
+    del unrelated  # it had to be alive until here

@@ -81,6 +81,7 @@ def is_stateless(value: Any) -> bool:
         or value is sys.stderr
         or private.is_operator(value)
         or private.is_higher_order(value)
+        or private.is_compilers_registry(value)
     )
 
 
