@@ -18,6 +18,11 @@ def has_weights(module: nn.Module | None) -> bool:
     return module is not None and next(module.parameters(), None) is not None
 
 
+def share_parameters(first: nn.Module, second: nn.Module) -> bool:
+    """Whether some parameter is in both."""
+    return not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters()))
+
+
 def is_block(module: nn.Module | None) -> bool:
     """Whether a module is made of other modules and has weights."""
     return module is not None and bool(module._modules) and has_weights(module)

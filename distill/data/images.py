@@ -20,7 +20,7 @@ from distill.data.picture_files import (
     picture_formats,
 )
 from distill.data.pictures import PictureDataset
-from distill.data.splits import Splits, read_splits, targets_of
+from distill.data.splits import Splits, read_splits, spread, targets_of
 from distill.errors import DataError, InputError
 from distill.optional import require
 
@@ -183,8 +183,7 @@ class _FittedDataset(PictureDataset):
 
 def _differ_in_size(samples: Any) -> bool:
     """Whether the samples are pictures of several sizes, each with one class."""
-    count = min(len(samples), _SIZES_COMPARED)
-    pairs = [samples[int(index)] for index in np.linspace(0, len(samples) - 1, count)]
+    pairs = [samples[int(index)] for index in spread(len(samples), _SIZES_COMPARED)]
     if not all(hasattr(pair[0], "draft") and isinstance(pair[-1], int) for pair in pairs):
         return False
     return len({pair[0].size for pair in pairs}) > 1

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from distill import trees
+from distill.blocks import share_parameters
 from distill.errors import InputError
 from distill.graph import (
     RandomState,
@@ -88,9 +89,8 @@ class Merged(nn.Module):
         self, device: torch.device | str | None = None, dtype: torch.dtype | None = None
     ) -> Self:
         """Move or cast the teachers alone. Their inputs follow, and their values come back."""
-        ours = {id(parameter) for parameter in self.student.parameters()}
         for member in self._members.teachers:
-            if not ours.isdisjoint(map(id, member.model.module.parameters())):
+            if share_parameters(self.student, member.model.module):
                 raise InputError(
                     f"{member.model.role} shares weights with the student, so it cannot be "
                     "moved or cast alone."

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from distill.batch import student_view
+from distill.blocks import share_parameters
 from distill.callbacks import EMA, Callback, EarlyStopping, FeatureMaps, OnPolicy
 from distill.data.batches import Batches, Division
 from distill.data.pictures import read_for
@@ -76,11 +77,6 @@ def _teachers(teacher: Any, student: Any) -> dict[str, nn.Module]:
     if isinstance(student, Pruning) and len(teachers) > 1:
         raise InputError("Pruning cuts one teacher. Call distill.prune on it, and give its plan.")
     return teachers
-
-
-def _share_weights(teachers: Iterable[nn.Module], student: nn.Module) -> bool:
-    students = set(map(id, student.parameters()))
-    return any(id(weight) in students for teacher in teachers for weight in teacher.parameters())
 
 
 def _splits(data: Any, collate_fn: Any, losses: Any) -> Splits:
@@ -202,7 +198,7 @@ class Trainer:
         model = next(iter(teachers.values())) if isinstance(student, Pruning) else student
         model.to(hardware.device)
         placement: tuple[torch.device, torch.dtype | None] = hardware.device, None
-        if pretrain is None and not _share_weights(teachers.values(), model):
+        if pretrain is None and not any(share_parameters(x, model) for x in teachers.values()):
             shards = self.settings.strategy == "fsdp" and ranks.grouped
             placement = first_placement(teachers.values(), self.settings, hardware.device, shards)
         for module in teachers.values():
